@@ -1,0 +1,1 @@
+"""Bounds guards that can stay on for good."""

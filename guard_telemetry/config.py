@@ -1,0 +1,94 @@
+"""The guard's settings, parsed once from the environment into a frozen record."""
+
+from __future__ import annotations
+
+import enum
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from guard_telemetry.errors import InputError
+
+PREFIX = "VLLM_E2_GUARD_"
+
+
+class Mode(enum.Enum):
+    WARN = "warn"
+    ABORT = "abort"
+    RAISE = "raise"
+    OFF = "off"
+
+
+@dataclass(frozen=True)
+class Settings:
+    mode: Mode = Mode.WARN
+    fatal_sites: frozenset[str] = frozenset()
+    require: bool = False
+    interval_s: float = 0.05
+    idle_tail_s: float = 2.0
+    stats_s: float = 0.0
+    log_path: str | None = None
+    drill: bool = False
+
+    @classmethod
+    def from_env(cls, env: Mapping[str, str] = os.environ) -> Settings:
+        """Read the variables. A bad one raises a `ValueError` that names it and its value."""
+        values = {}
+        for variable, (field, parse, expected) in VARIABLES.items():
+            text = env.get(variable, "").strip()
+            if not text:
+                continue
+            try:
+                values[field] = parse(text)
+            except (KeyError, ValueError):
+                raise InputError(f"{variable}={text!r} is not valid: use {expected}") from None
+        return cls(**values)
+
+    def is_fatal(self, site: str) -> bool:
+        return self.mode is Mode.RAISE or site.lower() in self.fatal_sites
+
+
+def _switch(text: str) -> bool:
+    on, off = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+    return {**dict.fromkeys(on, True), **dict.fromkeys(off, False)}[text.lower()]
+
+
+def _sites(text: str) -> frozenset[str]:
+    names = frozenset(name.strip() for name in text.lower().split(","))
+    return names - {"", "none"}
+
+
+def _seconds(allowed: Callable[[float], bool]) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        if not allowed(seconds := float(text)):
+            raise ValueError(text)
+        return seconds + 0.0  # -0 prints as 0
+
+    return parse
+
+
+# variable: (field of Settings, parser, what the parser takes)
+VARIABLES: dict[str, tuple[str, Callable[[str], Any], str]] = {
+    PREFIX + "MODE": ("mode", lambda text: Mode(text.lower()), "warn, abort, raise or off"),
+    PREFIX + "FATAL_SITES": ("fatal_sites", _sites, "site names separated by commas"),
+    PREFIX + "REQUIRE": ("require", _switch, "0 or 1"),
+    PREFIX + "INTERVAL": (
+        "interval_s",
+        _seconds(lambda s: 0 < s < math.inf),
+        "a finite number of seconds above 0",
+    ),
+    PREFIX + "IDLE_TAIL": (
+        "idle_tail_s",
+        _seconds(lambda s: s >= 0),
+        "a number of seconds, 0 or more, or inf",
+    ),
+    PREFIX + "STATS": (
+        "stats_s",
+        _seconds(lambda s: 0 <= s < math.inf),
+        "a finite number of seconds, or 0 for no stats line",
+    ),
+    PREFIX + "LOG": ("log_path", os.path.expanduser, "the path of a file"),
+    PREFIX + "DRILL": ("drill", _switch, "0 or 1"),
+}

@@ -1,0 +1,60 @@
+"""The package's logger: structlog in front of the stdlib logger `guard_telemetry`."""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+import sys
+
+import structlog
+from structlog.typing import EventDict, WrappedLogger
+
+LOGGER_NAME = "guard_telemetry"
+_PLAIN_WORD = re.compile(r"[\w.,:/+@\[\])-]+", re.ASCII)
+
+
+def format_pairs(**pairs: object) -> str:
+    """Write `key=value` pairs without the unknown ones, quoting what could forge a pair or line."""
+    words = ((key, str(value)) for key, value in pairs.items() if value is not None)
+    return " ".join(f"{k}={v if _PLAIN_WORD.fullmatch(v) else json.dumps(v)}" for k, v in words)
+
+
+def _render(_: WrappedLogger, __: str, event: EventDict) -> tuple[tuple[str], dict[str, object]]:
+    message, exc_info = event.pop("event"), event.pop("exc_info", None)
+    line = f"{message} {format_pairs(**event)}".rstrip()
+    return (line,), {"exc_info": exc_info}
+
+
+log: structlog.stdlib.BoundLogger = structlog.stdlib.BoundLogger(
+    logging.getLogger(LOGGER_NAME),
+    processors=[structlog.stdlib.filter_by_level, _render],
+    context={},
+)
+
+
+def make_visible(host_logger: str | None = None) -> None:
+    """Show our lines in the host's log, or on standard error, unless the user has routed them."""
+    ours = logging.getLogger(LOGGER_NAME)
+    host = logging.getLogger(host_logger)
+    if ours.level == logging.NOTSET:
+        ours.setLevel(logging.INFO if host_logger is None else host.getEffectiveLevel())
+    if ours.handlers:
+        return
+    if host_logger is not None and host.handlers:
+        ours.handlers = list(host.handlers)
+        ours.propagate = False
+    elif not ours.hasHandlers():
+        ours.addHandler(_UntilConfigured())
+
+
+class _UntilConfigured(logging.Handler):
+    """Writes to standard error for as long as no other handler would, so nothing shows twice."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.getLogger().handlers and logging.getLogger(LOGGER_NAME).handlers == [self]:
+            try:
+                sys.stderr.write(self.format(record) + "\n")
+                sys.stderr.flush()
+            except Exception:
+                self.handleError(record)

@@ -1,0 +1,34 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "samples"
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """Other people's power logs and traces, which are kept beside the checkout."""
+    if not SAMPLES.is_dir():
+        pytest.skip("the third-party sample files are not beside this checkout")
+    return SAMPLES
+
+
+@pytest.fixture(autouse=True)
+def default_settings(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("VLLM_E2_GUARD_", "AGENTIC_")):
+            monkeypatch.delenv(name)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("GUARD_TEST_NO_SKIPS") and "gpu" not in item.path.parts:
+        report.outcome = "failed"
+        report.longrepr = f"a test that needs no GPU may not be skipped here: {report.longrepr[-1]}"
+    return report
