@@ -118,7 +118,7 @@ class IdlePolicy:
             self._copy = None
 
     def hurry(self, mark: int) -> None:
-        """Cover `mark` as soon as the device allows, without waiting for the tail or the cadence."""
+        """Cover `mark` as soon as the device allows, ahead of the tail and the cadence."""
         self._wanted = max(self._wanted, mark)
 
     def suspend(self, now_s: float) -> None:

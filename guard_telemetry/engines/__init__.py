@@ -1,0 +1,1 @@
+"""The seams of each engine. Policy lives elsewhere."""
