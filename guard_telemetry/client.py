@@ -1,0 +1,199 @@
+"""A small client for an OpenAI-compatible server, such as vLLM's or SGLang's."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import os
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from guard_telemetry.errors import InputError
+
+API_KEY_VARIABLES = ("VLLM_API_KEY", "OPENAI_API_KEY")
+_MAX_BODY_BYTES = 32 << 20
+_MAX_QUOTED_CHARACTERS = 300
+
+
+class ServerError(InputError):
+    """The server did not answer, or refused. `status` is its HTTP status, where it gave one."""
+
+    def __init__(self, message: str, status: int | None = None, body: str = "") -> None:
+        super().__init__(message)
+        self.status, self.body = status, body
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    tokens: int | None  # as the server counted them
+    finish_reason: str
+    first_token_s: float
+    duration_s: float
+
+
+class Client:
+    """`url` is the server's root, with or without `/v1`. The key comes from the environment."""
+
+    def __init__(self, url: str, timeout_s: float = 120.0) -> None:
+        self.url = _root(url)
+        self._timeout_s = timeout_s
+        self._key = next(filter(None, (os.getenv(n, "").strip() for n in API_KEY_VARIABLES)), "")
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise InputError(f"the API key in {' or '.join(API_KEY_VARIABLES)} is not plain text")
+        is_local = urllib.parse.urlsplit(self.url).hostname in ("localhost", "127.0.0.1", "::1")
+        proxies = urllib.request.ProxyHandler({} if is_local else None)
+        self._opener = urllib.request.build_opener(proxies, _NoRedirects)
+
+    def get(self, path: str, headers: Mapping[str, str] | None = None) -> str:
+        with self._request(path, None, headers) as response:
+            return response.read(_MAX_BODY_BYTES).decode(errors="replace")
+
+    def post(
+        self, path: str, body: Mapping[str, object], headers: Mapping[str, str] | None = None
+    ) -> dict[str, Any]:
+        with self._request(path, body, headers) as response:
+            return self._parse(response.read(_MAX_BODY_BYTES))
+
+    def first_model(self) -> str:
+        try:
+            return str(self._parse(self.get("/v1/models").encode())["data"][0]["id"])
+        except (LookupError, TypeError):
+            raise ServerError(f"{self.url} lists no model; name one with --model") from None
+
+    def complete(
+        self,
+        model: str,
+        prompt: str,
+        max_tokens: int,
+        *,
+        chat: bool = False,
+        fields: Mapping[str, object] | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Completion:
+        """Stream one completion. A stream that ends before its completion does is an error."""
+        path = "/v1/chat/completions" if chat else "/v1/completions"
+        body = {
+            "model": model,
+            **({"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}),
+            "max_tokens": max_tokens,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **(fields or {}),
+        }
+        pieces: list[str] = []
+        tokens = finish_reason = first_token_s = None
+        start_s = time.monotonic()
+        with self._request(path, body, headers) as response:
+            for event in self._events(response):
+                try:
+                    if (count := (event.get("usage") or {}).get("completion_tokens")) is not None:
+                        tokens = int(count)
+                    for choice in event.get("choices") or ():
+                        pieces.append(_text_of(choice))
+                        finish_reason = choice.get("finish_reason") or finish_reason
+                        if first_token_s is None and (pieces[-1] or finish_reason):
+                            first_token_s = time.monotonic() - start_s
+                except (AttributeError, TypeError, ValueError, OverflowError):
+                    raise self._not_compatible(json.dumps(event)) from None
+        if finish_reason is None or first_token_s is None:
+            raise ServerError(f"{self.url} broke off a completion; see the server's log")
+        duration_s = time.monotonic() - start_s
+        return Completion("".join(pieces), tokens, str(finish_reason), first_token_s, duration_s)
+
+    def _events(self, response: http.client.HTTPResponse) -> Iterator[dict[str, Any]]:
+        while line := response.readline(_MAX_BODY_BYTES):
+            if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                event = self._parse(data)
+                if event.get("error") or event.get("object") == "error":
+                    text = data.decode(errors="replace")
+                    raise ServerError(
+                        f"{self.url} failed a request: {self._quote(text)}", 200, text
+                    )
+                yield event
+
+    @contextmanager
+    def _request(
+        self, path: str, body: Mapping[str, object] | None, headers: Mapping[str, str] | None
+    ) -> Iterator[http.client.HTTPResponse]:
+        ours = {"Content-Type": "application/json"}
+        if self._key:
+            ours["Authorization"] = f"Bearer {self._key}"
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, {**ours, **(headers or {})})
+        try:
+            try:
+                response = self._opener.open(request, timeout=self._timeout_s)
+            except urllib.error.HTTPError as refusal:
+                with refusal:
+                    text = refusal.read(_MAX_BODY_BYTES).decode(errors="replace")
+                raise self._refused(path, refusal.code, text) from None
+            with response:
+                yield response
+        except (OSError, http.client.HTTPException, UnicodeError) as error:
+            reason = self._quote(str(getattr(error, "reason", error)))
+            raise ServerError(
+                f"no answer from {self.url}: {reason}; check the URL and that the server is up"
+            ) from error
+
+    def _refused(self, path: str, status: int, text: str) -> ServerError:
+        if status in (401, 403):
+            reason = f"put its API key in {' or '.join(API_KEY_VARIABLES)}"
+        elif 300 <= status < 400:
+            reason = "it redirects; give the final address"
+        else:
+            reason = self._quote(text) or "see the server's log"
+        return ServerError(f"{self.url}{path} answered {status}: {reason}", status, text)
+
+    def _parse(self, data: bytes) -> dict[str, Any]:
+        try:
+            document = json.loads(data)
+        except (ValueError, RecursionError):
+            document = None
+        if not isinstance(document, dict):
+            raise self._not_compatible(data.decode(errors="replace"))
+        return document
+
+    def _not_compatible(self, text: str) -> ServerError:
+        return ServerError(
+            f"{self.url} does not answer like an OpenAI-compatible server ({self._quote(text)}); "
+            "check the URL"
+        )
+
+    def _quote(self, text: str) -> str:
+        """The server's words on one printable line, without our key."""
+        text = text.replace(self._key, "***") if self._key else text
+        shown = "".join(c if c.isprintable() else " " for c in text[:_MAX_QUOTED_CHARACTERS])
+        return " ".join(shown.split())
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """Following one would hand the API key to whichever host it names."""
+
+    def redirect_request(self, *_: object, **__: object) -> None:
+        return None
+
+
+def _text_of(choice: Mapping[str, Any]) -> str:
+    delta = choice.get("delta") or {}
+    thought = delta.get("reasoning") or delta.get("reasoning_content")
+    return str(choice.get("text") or delta.get("content") or thought or "")
+
+
+def _root(url: str) -> str:
+    try:
+        parts = urllib.parse.urlsplit(url if "://" in url else f"http://{url}")
+        is_usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_usable = False
+    if not is_usable:
+        raise InputError(f"{url!r} is not a server's address; give one like http://127.0.0.1:8000")
+    if "@" in parts.netloc:
+        raise InputError(f"take the password out of the URL; put the key in {API_KEY_VARIABLES[0]}")
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"

@@ -1,0 +1,262 @@
+"""The one place that talks to NVML. It only reads, and a failed query becomes `None`."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pynvml
+
+from guard_telemetry.errors import InputError
+from guard_telemetry.power.sample import Gpu, Sample
+
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+
+_FIELD_POWER_INSTANT, _FIELD_POWER_AVERAGE = 186, 185
+_UNKNOWN_PSTATE = 32
+_MOST_EVENTS_PER_SAMPLE = 256  # an Xid storm must not stall the sampling
+_REMEDIES = {
+    4: "no permission to use the NVIDIA driver; give this user access to /dev/nvidia*",
+    9: "the NVIDIA driver is not loaded; load it, and check with nvidia-smi",
+    12: "no NVIDIA driver was found (libnvidia-ml.so.1); install it, or start the container "
+    "with --gpus all",
+    18: "the NVIDIA driver and its library differ in version; reboot to finish the driver update",
+}
+
+
+class NoGpuError(InputError):
+    """There is no driver, or it shows no GPU."""
+
+
+class Settings(NamedTuple):
+    """What an administrator may have set on a card, and that keeps it from idling."""
+
+    persistence_mode: bool | None = None
+    display_active: bool | None = None
+    application_clock_mhz: int | None = None
+    default_application_clock_mhz: int | None = None
+    max_sm_clock_mhz: int | None = None
+    may_suspend: bool = False
+    minor_number: int | None = None  # the N of /dev/nvidiaN
+
+
+class Nvml:
+    """An open NVML session over all GPUs, or over those named by index or UUID.
+
+    Keep one for as long as you sample: with persistence mode off, each new one starts the card up.
+    """
+
+    def __init__(self, select: Sequence[str] | None = None) -> None:
+        try:
+            pynvml.nvmlInit()
+        except pynvml.NVMLError as error:
+            fallback = f"NVML did not start (error {error.value}); check with nvidia-smi"
+            raise NoGpuError(_REMEDIES.get(error.value, fallback)) from error
+        self._events: Any = None
+        try:
+            self.driver_version: str | None = _ask(pynvml.nvmlSystemGetDriverVersion)
+            self.devices = _select(_find_devices(), select)
+        except BaseException:
+            self.close()
+            raise
+        self.gpus = [device.gpu for device in self.devices]
+        self._events = _ask(pynvml.nvmlEventSetCreate)
+        self.watches_xids = self._events is not None and all(
+            [device.watch_xids(self._events) for device in self.devices]  # noqa: C419
+        )
+
+    def __enter__(self) -> Nvml:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._events is not None:
+            _ask(pynvml.nvmlEventSetFree, self._events)
+            self._events = None
+        _ask(pynvml.nvmlShutdown)
+
+    def sample(self) -> list[Sample]:
+        """One reading of each GPU, a lost one included. Raises no NVML error."""
+        xids = self._take_xids()
+        return [device.sample(xids.get(device.address, ())) for device in self.devices]
+
+    def _take_xids(self) -> dict[int | None, tuple[int, ...]]:
+        xids: dict[int | None, tuple[int, ...]] = {}
+        for _ in range(_MOST_EVENTS_PER_SAMPLE if self._events is not None else 0):
+            if (event := _ask(pynvml.nvmlEventSetWait, self._events, 0)) is None:
+                break
+            # By address: a card that has fallen off the bus no longer tells its index.
+            address = _address(event.device)
+            xids[address] = (*xids.get(address, ()), event.eventData)
+        return xids
+
+
+class Device:
+    """One card. `handle` is `None` for one that the driver counts but cannot reach."""
+
+    def __init__(self, number: int, handle: Any) -> None:
+        self._handle = handle
+        self.address = _address(handle)
+        self.gpu = Gpu(
+            number,
+            self._ask(pynvml.nvmlDeviceGetUUID),
+            self._ask(pynvml.nvmlDeviceGetName),
+            _watts(self._ask(pynvml.nvmlDeviceGetEnforcedPowerLimit)),
+        )
+        self._runtime_status = _runtime_status_file(self._ask(pynvml.nvmlDeviceGetPciInfo))
+
+    def watch_xids(self, events: Any) -> bool:
+        if self._handle is None:
+            return False
+        try:
+            pynvml.nvmlDeviceRegisterEvents(
+                self._handle, pynvml.nvmlEventTypeXidCriticalError, events
+            )
+        except pynvml.NVMLError:
+            return False
+        return True
+
+    def sample(self, xids: tuple[int, ...] = ()) -> Sample:
+        handle = self._handle
+        if handle is None:
+            return Sample(self.gpu, status="lost")
+        # Any query would wake a suspended laptop GPU.
+        if self._runtime_status and _read_word(self._runtime_status) == "suspended":
+            return Sample(self.gpu, xids=xids, status="asleep")
+        try:
+            power_w = _watts(pynvml.nvmlDeviceGetPowerUsage(handle))
+        except pynvml.NVMLError as error:
+            if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
+                return Sample(self.gpu, xids=xids, status="lost")
+            power_w = None
+        instant_w, average_w = self._power_fields_w()
+        pstate = _ask(pynvml.nvmlDeviceGetPerformanceState, handle)
+        energy_mj = _ask(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)
+        rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+        # The first version counts the driver's reserve as used, which nvidia-smi does not.
+        memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2) or _ask(
+            pynvml.nvmlDeviceGetMemoryInfo, handle
+        )
+        pids = self.compute_pids()
+        return Sample(
+            self.gpu,
+            pstate=None if pstate == _UNKNOWN_PSTATE else pstate,
+            power_w=power_w or average_w or instant_w,
+            power_instant_w=instant_w,
+            power_average_w=average_w,
+            energy_j=None if energy_mj is None else energy_mj / 1000,
+            sm_clock_mhz=_ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
+            mem_clock_mhz=_ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_MEM),
+            utilization_pct=None if rates is None else rates.gpu,
+            memory_used_mib=None if memory is None else memory.used >> 20,
+            temperature_c=_ask(
+                pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU
+            ),
+            pcie_gen=_ask(pynvml.nvmlDeviceGetCurrPcieLinkGeneration, handle),
+            clock_reasons=self._ask_newest(
+                "nvmlDeviceGetCurrentClocksEventReasons",
+                "nvmlDeviceGetCurrentClocksThrottleReasons",
+            ),
+            compute_processes=None if pids is None else len(pids),
+            xids=xids,
+        )
+
+    def compute_pids(self) -> list[int] | None:
+        """The processes that hold a CUDA context. In a container these may be the host's pids."""
+        processes = self._ask_newest(
+            "nvmlDeviceGetComputeRunningProcesses", "nvmlDeviceGetComputeRunningProcesses_v2"
+        )
+        return None if processes is None else [process.pid for process in processes]
+
+    def settings(self) -> Settings:
+        persistent = self._ask(pynvml.nvmlDeviceGetPersistenceMode)
+        display = self._ask(pynvml.nvmlDeviceGetDisplayActive)
+        graphics = pynvml.NVML_CLOCK_GRAPHICS
+        return Settings(
+            persistence_mode=None if persistent is None else bool(persistent),
+            display_active=None if display is None else bool(display),
+            application_clock_mhz=self._ask(pynvml.nvmlDeviceGetApplicationsClock, graphics),
+            default_application_clock_mhz=self._ask(
+                pynvml.nvmlDeviceGetDefaultApplicationsClock, graphics
+            ),
+            max_sm_clock_mhz=self._ask(pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_SM),
+            may_suspend=self._runtime_status is not None,
+            minor_number=self._ask(pynvml.nvmlDeviceGetMinorNumber),
+        )
+
+    def _power_fields_w(self) -> list[float | None]:
+        ids = (_FIELD_POWER_INSTANT, _FIELD_POWER_AVERAGE)
+        if (fields := _ask(pynvml.nvmlDeviceGetFieldValues, self._handle, ids)) is None:
+            return [None, None]
+        return [None if field.nvmlReturn else _watts(field.value.uiVal) for field in fields]
+
+    def _ask(self, query: Callable[..., Any], *args: object) -> Any:
+        return None if self._handle is None else _ask(query, self._handle, *args)
+
+    def _ask_newest(self, *names: str) -> Any:
+        """The first answer among the names that drivers and bindings have had for one query."""
+        for name in names:
+            query = getattr(pynvml, name, None)
+            if query is not None and (answer := self._ask(query)) is not None:
+                return answer
+        return None
+
+
+def _ask(query: Callable[..., Any], *args: object) -> Any:
+    try:
+        return query(*args)
+    except pynvml.NVMLError:
+        return None
+
+
+def _find_devices() -> list[Device]:
+    count = _ask(pynvml.nvmlDeviceGetCount) or 0
+    devices = [Device(n, _ask(pynvml.nvmlDeviceGetHandleByIndex, n)) for n in range(count)]
+    if not any(device.address for device in devices):
+        raise NoGpuError("the NVIDIA driver shows no usable GPU; check with nvidia-smi")
+    return devices
+
+
+def _select(devices: list[Device], names: Sequence[str] | None) -> list[Device]:
+    chosen = set()
+    for name in names or ():
+        matches = [
+            device
+            for device in devices
+            if name == str(device.gpu.number)
+            or (name.startswith("GPU-") and (device.gpu.uuid or "").startswith(name))
+        ]
+        if len(matches) != 1:
+            raise InputError(
+                f"{name!r} does not name one GPU: give an index from 0 to {len(devices) - 1} "
+                "or a UUID, as nvidia-smi -L lists them"
+            )
+        chosen.add(matches[0])
+    return [device for device in devices if device in chosen or not names]
+
+
+def _watts(milliwatts: int | None) -> float | None:
+    return milliwatts / 1000 if milliwatts else None  # a card that answers never draws 0 mW
+
+
+def _address(handle: Any) -> int | None:
+    return None if handle is None else ctypes.cast(handle, ctypes.c_void_p).value
+
+
+def _runtime_status_file(pci: Any) -> Path | None:
+    """Where the kernel says that the card is suspended, if it may suspend the card at all."""
+    if pci is None:
+        return None
+    power = PCI_DEVICES / f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" / "power"
+    return power / "runtime_status" if _read_word(power / "control") == "auto" else None
+
+
+def _read_word(path: Path) -> str | None:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return None

@@ -1,0 +1,130 @@
+"""Writes a recording: a CSV file with one row per GPU per sample, each on disk when taken."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+from collections.abc import Iterable, Mapping
+from datetime import datetime, timezone
+
+from guard_telemetry.errors import InputError
+from guard_telemetry.power.sample import Gpu, Sample
+
+FORMAT_VERSION = 1
+COLUMNS = (
+    *("timestamp", "elapsed_s", "gpu", "pstate"),
+    *("power_w", "power_instant_w", "power_average_w", "energy_j"),
+    *("sm_clock_mhz", "mem_clock_mhz", "utilization_pct", "memory_used_mib", "temperature_c"),
+    *("pcie_gen", "clock_reasons", "compute_processes", "xids", "status"),
+    *("uuid", "name", "power_limit_w", "phase", "workload", "label", "source", "format_version"),
+)
+MAX_LABEL_LENGTH = 200
+
+
+class RecordingWriter:
+    """`simulated` marks every row as coming from a model, and every command then says so."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        label: str = "",
+        simulated: bool = False,
+        overwrite: bool = False,
+    ) -> None:
+        if len(label) > MAX_LABEL_LENGTH:
+            raise InputError(f"the label is over {MAX_LABEL_LENGTH} characters long; shorten it")
+        self.path = os.fspath(path)
+        source = "simulated" if simulated else "measured"
+        self._row_end = f"{_text(label)},{source},{FORMAT_VERSION}\n"
+        self._first_s: float | None = None
+        self._whole_bytes = 0
+        # A device or a pipe holds nothing that writing could destroy.
+        may_exist = overwrite or (os.path.exists(path) and not os.path.isfile(path))
+        flags = os.O_WRONLY | os.O_CREAT | (os.O_TRUNC if may_exist else os.O_EXCL)
+        try:
+            self._fd = os.open(path, flags, 0o666)
+        except FileExistsError:
+            raise InputError(f"{self.path} exists; choose another name, or pass --force") from None
+        except OSError as error:
+            raise InputError(
+                f"cannot write {self.path}: {error.strerror}; choose another path"
+            ) from error
+        try:
+            self._append(",".join(COLUMNS) + "\n")
+        except InputError:
+            self.close()
+            raise
+
+    def __enter__(self) -> RecordingWriter:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._fd >= 0:
+            os.close(self._fd)
+            self._fd = -1
+
+    def write(
+        self,
+        unix_s: float,
+        samples: Iterable[Sample],
+        *,
+        steady_s: float | None = None,
+        phase: str = "",
+        workload: Mapping[str, object] | None = None,
+    ) -> None:
+        """Add one round of samples. `steady_s` is the same moment on a clock that never steps."""
+        steady_s = unix_s if steady_s is None else steady_s
+        if self._first_s is None:
+            self._first_s = steady_s
+        moment = datetime.fromtimestamp(unix_s, timezone.utc).astimezone()
+        start = f"{moment.isoformat(timespec='milliseconds')},{steady_s - self._first_s:.3f}"
+        end = f"{_text(phase)},{_text(json.dumps(workload)) if workload else ''},{self._row_end}"
+        self._append("".join(f"{start},{_readings(s)},{_identity(s.gpu)},{end}" for s in samples))
+
+    def _append(self, rows: str) -> None:
+        data = rest = rows.encode()
+        try:
+            while rest:
+                rest = rest[os.write(self._fd, rest) :]
+        except OSError as error:
+            with contextlib.suppress(OSError):  # a pipe cannot take back half a row
+                os.ftruncate(self._fd, self._whole_bytes)
+                os.lseek(self._fd, self._whole_bytes, os.SEEK_SET)
+            raise InputError(
+                f"cannot write {self.path}: {error.strerror}; the rows written so far are intact"
+            ) from error
+        self._whole_bytes += len(data)
+
+
+def _readings(s: Sample) -> str:
+    cells = (
+        s.gpu.number,
+        None if s.pstate is None else f"P{s.pstate}",
+        *(
+            None if value is None else f"{value:.2f}"
+            for value in (s.power_w, s.power_instant_w, s.power_average_w, s.energy_j)
+        ),
+        *(s.sm_clock_mhz, s.mem_clock_mhz, s.utilization_pct, s.memory_used_mib, s.temperature_c),
+        *(s.pcie_gen, s.clock_reasons, s.compute_processes, " ".join(map(str, s.xids)), s.status),
+    )
+    return ",".join(["" if cell is None else str(cell) for cell in cells])
+
+
+@functools.lru_cache(maxsize=256)
+def _identity(gpu: Gpu) -> str:
+    limit = "" if gpu.power_limit_w is None else f"{gpu.power_limit_w:g}"
+    return f"{_text(gpu.uuid or '')},{_text(gpu.name or '')},{limit}"
+
+
+def _text(text: str) -> str:
+    """One cell on one line, which a spreadsheet will not run as a formula."""
+    text = "".join(c if c.isprintable() else " " for c in text).strip()
+    if text.startswith(("=", "+", "-", "@", "'")):
+        text = "'" + text
+    return '"' + text.replace('"', '""') + '"' if any(c in text for c in ',;"') else text

@@ -1,0 +1,1 @@
+from tests.power.scripted_nvml import driver  # noqa: F401
