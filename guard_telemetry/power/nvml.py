@@ -209,7 +209,7 @@ class Device:
 def _ask(query: Callable[..., Any], *args: object) -> Any:
     try:
         return query(*args)
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):
         return None
 
 
