@@ -1,0 +1,91 @@
+"""Records as files in one directory: `<engine_id>.json`, and `<engine_id>.<rank>.guard`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+import time
+from collections.abc import Container
+
+from guard_telemetry.state.record import MAX_RECORD_BYTES
+from guard_telemetry.state.store import Entry, Key, StoreError, rank_key
+
+
+class FileStore:
+    is_shared = False
+
+    def __init__(self, directory: str) -> None:
+        self.directory = directory
+        self.name = f"file://{directory}"
+
+    def swap(self, key: Key, payload: bytes) -> bytes | None:
+        path = self._path(key)
+        # Unguessable and made exclusively, since others may write to the directory too.
+        draft = os.path.join(self.directory, f".{os.urandom(8).hex()}.tmp")
+        try:
+            if (previous := _read(path)) is None:
+                os.makedirs(self.directory, exist_ok=True)
+            with open(draft, "xb") as file:
+                file.write(payload)
+            os.replace(draft, path)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                os.unlink(draft)
+            raise StoreError(error.strerror) from None
+        return previous[0] if previous else None
+
+    def remove(self, key: Key, payload: bytes) -> None:
+        path = self._path(key)
+        try:
+            if (found := _read(path)) and found[0] == payload:
+                os.unlink(path)
+        except OSError as error:
+            raise StoreError(error.strerror) from None
+
+    def read(self, skip: Container[Key] = ()) -> list[Entry]:
+        try:
+            names = os.listdir(self.directory)
+        except FileNotFoundError:
+            return []  # the first engine makes it
+        except OSError as error:
+            raise StoreError(error.strerror) from None
+        entries = []
+        for name in names:
+            key = _key(name)
+            if key and key not in skip and (found := _read(f"{self.directory}/{name}")):
+                entries.append(Entry(key, *found))
+        return entries
+
+    def close(self) -> None:
+        """Nothing is held open."""
+
+    def _path(self, key: Key) -> str:
+        suffix = ".json" if key.rank is None else f".{key.rank}.guard"
+        return os.path.join(self.directory, key.engine_id + suffix)
+
+
+def _key(name: str) -> Key | None:
+    stem, _, suffix = name.rpartition(".")
+    if suffix == "json" and stem:
+        return Key(stem)
+    return rank_key(stem) if suffix == "guard" else None
+
+
+def _read(path: str) -> tuple[bytes, float] | None:
+    """A file's bytes and age, or None if it is gone. What cannot be read is an empty record."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO would block for ever
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError:
+        return b"", 0.0
+    try:
+        status = os.fstat(descriptor)
+        size = min(status.st_size, MAX_RECORD_BYTES + 1)
+        payload = os.read(descriptor, size) if stat.S_ISREG(status.st_mode) else b""
+        return payload, time.time() - status.st_mtime
+    except OSError:
+        return b"", 0.0
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,132 @@
+"""Publishes any engine's state: snapshots on its scheduler's thread, writes from another."""
+
+from __future__ import annotations
+
+import atexit
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from guard_telemetry.log import log
+from guard_telemetry.state.pump import Pump
+from guard_telemetry.state.rates import Rates
+from guard_telemetry.state.record import Record, Status, new_record
+from guard_telemetry.state.settings import StateSettings
+from guard_telemetry.state.writer import StateWriter
+
+Fields = Mapping[str, Any]
+
+
+class _Steps(NamedTuple):
+    """Replaced whole, so that the writer's thread sees figures that belong together."""
+
+    ended: int
+    busy_s: float
+    open: int
+    since_s: float  # when the last step ended, or when the first open one began
+
+
+class EnginePublisher:
+    """Call every method but `close` on the scheduler's thread. None of them waits or raises.
+
+    The record says `starting` until the first snapshot. Step figures, and the rates and ratios of
+    `rates`, are filled in where a snapshot leaves them out.
+    """
+
+    def __init__(
+        self,
+        uri: str,
+        engine_id: str,
+        identity: Fields | None = None,
+        settings: StateSettings | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.engine_id = engine_id
+        self._identity = dict(identity or {})
+        self._settings = settings or StateSettings()
+        self._clock = clock
+        self._snapshot: tuple[Status, Fields] | None = (Status.STARTING, {})
+        self._due_s = clock()
+        self._steps = _Steps(0, 0.0, 0, clock())
+        self._rates = Rates(clock())
+        self._has_failed = False
+        self._is_hung = False
+        self._pump = Pump(StateWriter(uri, engine_id), self._make_record, self._settings.period_s)
+        atexit.register(self.close)
+
+    def update(
+        self, take_snapshot: Callable[[], Fields], *, urgent: bool = False, sleeping: bool = False
+    ) -> None:
+        """Call `take_snapshot`, for fields of the record, if a period has passed since the last.
+
+        Pass `urgent` for a change that no other call may follow soon: before the engine idles,
+        sleeps or starts a long prefill. That snapshot takes the place of the next regular one.
+        """
+        now_s = self._clock()
+        if now_s < self._due_s and not urgent:
+            return
+        period_s = self._settings.period_s
+        self._due_s = min(max(self._due_s, now_s) + period_s, now_s + 2 * period_s)
+        try:
+            if self._snapshot and self._snapshot[0] is Status.STARTING and not self._steps.open:
+                self._steps = self._steps._replace(since_s=now_s)  # starting is not idling
+            self._snapshot = (Status.SLEEPING if sleeping else Status.READY, take_snapshot())
+        except Exception:
+            self._snapshot = None  # an old or empty record would attract traffic
+            if not self._has_failed:
+                log.exception(
+                    "engine state snapshot failed: routers do not see this engine while it does",
+                    engine_id=self.engine_id,
+                )
+            self._has_failed = True
+        self._pump.wake()
+
+    def step_began(self) -> None:
+        ended, busy_s, open_steps, since_s = self._steps
+        self._steps = _Steps(
+            ended, busy_s, open_steps + 1, since_s if open_steps else self._clock()
+        )
+
+    def step_ended(self, ran_model: bool = True) -> None:
+        """Steps may overlap, and end in the order in which they began."""
+        ended, busy_s, open_steps, since_s = self._steps
+        now_s = self._clock()
+        if ran_model and open_steps:
+            busy_s += now_s - since_s
+        self._steps = _Steps(ended + ran_model, busy_s, max(0, open_steps - 1), now_s)
+
+    def idle(self) -> None:
+        """No step is open, even if the engine dropped one without ending it."""
+        if self._steps.open:
+            self._steps = self._steps._replace(open=0, since_s=self._clock())
+
+    def close(self) -> None:
+        """Remove the record and end the thread."""
+        atexit.unregister(self.close)
+        self._pump.close()
+
+    def _make_record(self) -> Record | None:
+        snapshot, steps, now_s = self._snapshot, self._steps, self._clock()
+        if snapshot is None:
+            return None
+        status, measured = snapshot
+        elapsed_s = max(0.0, now_s - steps.since_s)
+        if self._hangs(elapsed_s if steps.open else 0.0):
+            status = Status.HUNG
+        fields = {
+            **self._identity,
+            "steps_total": steps.ended,
+            "busy_s_total": round(steps.busy_s + (elapsed_s if steps.open else 0.0), 6),
+            "idle_s": 0.0 if steps.open or status is Status.STARTING else round(elapsed_s, 3),
+            **{name: value for name, value in measured.items() if value is not None},
+        }
+        rates = self._rates.update(now_s, {**fields, "finished_busy_s": steps.busy_s})
+        return new_record(self.engine_id, status, rates | fields)
+
+    def _hangs(self, step_s: float) -> bool:
+        was_hung, self._is_hung = self._is_hung, step_s > self._settings.hung_after_s
+        if self._is_hung and not was_hung:
+            log.error(
+                f"engine is marked hung: no step ended in {step_s:.0f}s", engine_id=self.engine_id
+            )
+        return self._is_hung

@@ -1,0 +1,92 @@
+"""The record: a JSON object with an engine's identity, its status and the fields of `metrics`."""
+
+from __future__ import annotations
+
+import enum
+import json
+import socket
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from guard_telemetry.state.metrics import LOAD, SCHEDULER
+
+Record = dict[str, Any]
+
+SCHEMA_VERSION = 1  # fields may be added within a version, and never change their meaning
+MAX_RECORD_BYTES = 1 << 20
+IDENTITY = ("engine_type", "engine_version", "model", "url", "role", "dp_rank", "num_ranks")
+
+_NO_LOAD = {m.field: -1 if m.field.startswith("gpu_") else 0 for m in LOAD}
+_UNKNOWN = dict.fromkeys((*IDENTITY, *(metric.field for metric in SCHEDULER)))
+_NUMBER_OR_NULL = frozenset({int, float, type(None)})
+_decode_object = msgspec.json.Decoder(dict).decode
+
+
+class Status(str, enum.Enum):
+    STARTING = "starting"
+    READY = "ready"
+    SLEEPING = "sleeping"
+    HUNG = "hung"
+
+
+def new_record(engine_id: str, status: Status, fields: Mapping[str, Any]) -> Record:
+    """A record with every field of the schema, null where `fields` does not give it."""
+    return {
+        "ts": time.time(),
+        "engine_id": engine_id,
+        "schema_version": SCHEMA_VERSION,
+        "status": status.value,
+        "host": socket.gethostname(),
+        **_NO_LOAD,
+        **_UNKNOWN,
+        **fields,
+    }
+
+
+def encode(record: Mapping[str, Any]) -> bytes:
+    """Strict JSON: a number that is not finite becomes null."""
+    payload = msgspec.json.encode(record, enc_hook=_plain_value)
+    if len(payload) > MAX_RECORD_BYTES:
+        raise ValueError(f"a record of {len(payload)} bytes is over the limit of 1 MiB")
+    return payload
+
+
+def decode(payload: bytes) -> Record:
+    """Raises `ValueError` for anything but a record."""
+    if len(payload) > MAX_RECORD_BYTES:
+        raise ValueError("it is over the limit of 1 MiB")
+    try:
+        try:
+            record: Record = _decode_object(payload)
+        except msgspec.DecodeError:
+            # Writers that use Python's json put NaN in, and editors a byte order mark.
+            record = _decode_object(encode(json.loads(payload)))
+    except (msgspec.DecodeError, RecursionError, ValueError):
+        raise ValueError("it is not a JSON object") from None
+    if as_number(record.get("ts")) is None:
+        raise ValueError("ts is not a number")
+    if not _NUMBER_OR_NULL.issuperset(map(type, map(record.get, _NO_LOAD))):
+        raise ValueError("a load field is not a number")
+    return record
+
+
+def as_number(value: object) -> float | None:
+    """A field that should hold a number, or None: anyone may have written the record."""
+    if type(value) is float or (type(value) is int and abs(value) < 1 << 64):
+        return value
+    return None
+
+
+def as_counts(value: object) -> dict[str, float]:
+    """The numbers in a field that should hold an object of them."""
+    items = value.items() if isinstance(value, dict) else ()
+    return {key: number for key, item in items if (number := as_number(item)) is not None}
+
+
+def _plain_value(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # numpy's scalars and arrays
+        return value.tolist()
+    raise TypeError(f"a record cannot hold a {type(value).__name__}")

@@ -1,0 +1,116 @@
+"""The load of a vLLM scheduler, read from its attributes: this imports no vLLM."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from guard_telemetry.state.record import Record, Status, new_record
+
+_QUEUES = ("waiting", "kv_holding_waiting", "async_kv_waiting", "skipped_waiting")
+
+
+def compute_snapshot(vllm_scheduler: Any, engine_id: str) -> Record:
+    """A record of the scheduler as it stands. Call it on the scheduler's thread.
+
+    It raises for a scheduler that it cannot read, and never reports that as no load.
+    """
+    status = Status.SLEEPING if is_paused(vllm_scheduler) else Status.READY
+    return new_record(engine_id, status, scheduler_fields(vllm_scheduler))
+
+
+def scheduler_fields(scheduler: Any) -> dict[str, Any]:
+    running, waiting = scheduler.running, _waiting_requests(scheduler)
+    prefills, decode_tokens = [], 0
+    for request in running:
+        tokens = request.num_tokens
+        left = tokens - tokens_run(request)
+        # A decoding request has its newest token left. More is a recomputation after preemption.
+        if left > 1 or (left > 0 and tokens <= request.num_prompt_tokens):
+            prefills.append(left)
+        else:
+            decode_tokens += tokens
+    queued_tokens = sum([request.num_tokens - request.num_computed_tokens for request in waiting])
+    return {
+        "num_running": len(running),
+        "num_waiting": len(waiting),
+        "pending_prefill_tokens": sum(prefills) + queued_tokens,
+        "ongoing_decode_tokens": decode_tokens,
+        "num_prefilling": len(prefills),
+        "max_prefill_remaining": max(prefills, default=0),
+        "request_slots": getattr(scheduler, "max_num_running_reqs", None),
+        "request_slots_used": len(running),
+        **_kv_fields(scheduler),
+        **_lora_fields(scheduler),
+        **_blocked_fields(scheduler),
+    }
+
+
+def tokens_run(request: Any) -> int:
+    """vLLM counts a token as computed once it is scheduled, so take off those still in flight."""
+    in_flight = getattr(request, "num_in_flight_tokens", 0)
+    # What was in flight at a preemption is still in `in_flight`, but no longer counted as computed.
+    stale = getattr(request, "num_stale_output_tokens", 0) if in_flight else 0
+    return request.num_computed_tokens - in_flight + stale  # type: ignore[no-any-return]
+
+
+def is_paused(scheduler: Any) -> bool:
+    """vLLM pauses its scheduler for every level of sleep."""
+    return getattr(getattr(scheduler, "pause_state", None), "name", "UNPAUSED") != "UNPAUSED"
+
+
+def _waiting_requests(scheduler: Any) -> list[Any]:
+    waiting = list(_unordered(scheduler.waiting))
+    for name in _QUEUES[1:]:
+        waiting += _unordered(getattr(scheduler, name, ()))
+    counts = getattr(scheduler, "get_request_counts", None)
+    if counts and counts()[1] > len(waiting):  # this vLLM has a queue by another name
+        running = set(map(id, scheduler.running))
+        requests = scheduler.requests.values()
+        return [r for r in requests if id(r) not in running and not r.is_finished()]
+    return waiting
+
+
+def _unordered(queue: Any) -> Iterable[Any]:
+    """Iterating a priority queue sorts it, in Python, which costs more than all the rest."""
+    queue = getattr(queue, "_queue", queue)
+    heap = getattr(queue, "_heap", None)
+    return queue if heap is None or (heap and isinstance(heap[0], tuple)) else heap  # type: ignore[no-any-return]
+
+
+def _kv_fields(scheduler: Any) -> dict[str, Any]:
+    manager = getattr(scheduler, "kv_cache_manager", None)
+    pool = getattr(manager, "block_pool", None)
+    if manager is None or pool is None:
+        return {}
+    total, free = pool.num_gpu_blocks, pool.get_num_free_blocks()
+    usable = total - 1  # the null block is never free, and never in use
+    used_frac = getattr(manager, "usage", 1 - free / usable if usable > 0 else 0.0)
+    fields = {
+        "gpu_blocks_total": total,
+        "gpu_blocks_free": free,
+        "gpu_kv_used_frac": used_frac,
+        "kv_pool_used_frac": {"full": used_frac},
+    }
+    # The groups of a hybrid model share the pool, so its blocks do not convert to tokens.
+    if getattr(manager, "num_kv_cache_groups", None) == 1 and hasattr(scheduler, "block_size"):
+        fields["kv_tokens_capacity"] = usable * scheduler.block_size
+        fields["kv_tokens_used"] = (usable - free) * scheduler.block_size
+    return fields
+
+
+def _lora_fields(scheduler: Any) -> dict[str, Any]:
+    if (config := getattr(scheduler, "lora_config", None)) is None:
+        return {}
+    adapters = {r.lora_request.lora_int_id for r in scheduler.running if r.lora_request}
+    return {"lora_slots": config.max_loras, "lora_slots_used": len(adapters)}
+
+
+def _blocked_fields(scheduler: Any) -> dict[str, Any]:
+    if (blocked := getattr(scheduler, "deferred_waiting", None)) is None:
+        return {}
+    statuses = [request.status._name_ for request in blocked]
+    fields = {"num_waiting_grammar": statuses.count("WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR")}
+    if scheduler.connector is not None:
+        fields["num_waiting_kv_transfer"] = statuses.count("WAITING_FOR_REMOTE_KVS")
+    return fields
