@@ -95,6 +95,22 @@ class IdlePolicy:
         """When `advance` next has something to do, if no mark comes and the device is silent."""
         return math.inf if self.resting or self._copy is not None else self._next_poll_s
 
+    def jump_polls(self, until_s: float, busy: bool) -> None:
+        """In virtual time, count the steady polls before `until_s` as made and read.
+
+        Call it after a WAIT, if `busy` will hold until then or no mark will come. The last of those
+        polls, and any that could end the tail, are left to `advance`.
+        """
+        is_steady = self._fence is None and self._copy is None and not self._failures
+        if self.state is not State.ACTIVE or not is_steady:
+            return
+        if not busy:
+            until_s = min(until_s, self._quiet_since_s + self.tail_s)
+        polls = math.ceil((until_s - self._next_poll_s) / self.interval_s) - 1
+        if polls > 0:
+            self.polls += polls
+            self._next_poll_s += polls * self.interval_s
+
     def fence_passed(self) -> None:
         assert self._fence is not None
         self._passed, self._fence = self._fence, None

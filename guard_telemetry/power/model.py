@@ -12,6 +12,7 @@ from __future__ import annotations
 import bisect
 import json
 import math
+import operator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -88,6 +89,11 @@ class ModelledGpu:
         """A copy at `at_s`, or copies up to `until_s` that come faster than the step down."""
         self._not_idle.add(at_s, (at_s if until_s is None else until_s) + self.profile.step_down_s)
 
+    def copy(self) -> ModelledGpu:
+        twin = ModelledGpu(self.profile)
+        twin._loaded, twin._not_idle = self._loaded.copy(), self._not_idle.copy()
+        return twin
+
     def level_at(self, at_s: float) -> Level:
         if self._loaded.holds(at_s):
             return self.profile.load
@@ -161,6 +167,11 @@ class _Spans:
         # An edge at an odd place falls inside a span that is there already, and so vanishes.
         self._edges[first:last] = [start_s] * (first % 2 == 0) + [end_s] * (last % 2 == 0)
 
+    def copy(self) -> _Spans:
+        twin = _Spans()
+        twin._edges = self._edges.copy()
+        return twin
+
     def holds(self, at_s: float) -> bool:
         return bisect.bisect_right(self._edges, at_s) % 2 == 1
 
@@ -168,7 +179,7 @@ class _Spans:
         first = bisect.bisect_right(self._edges, start_s) // 2 * 2
         last = (bisect.bisect_left(self._edges, end_s) + 1) // 2 * 2
         edges = self._edges[first:last]
-        return math.fsum(
-            min(end, end_s) - max(start, start_s)
-            for start, end in zip(edges[::2], edges[1::2], strict=True)
-        )
+        if not edges:
+            return 0.0
+        edges[0], edges[-1] = max(edges[0], start_s), min(edges[-1], end_s)
+        return math.fsum(map(operator.sub, edges[1::2], edges[::2]))

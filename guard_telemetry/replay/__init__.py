@@ -1,0 +1,1 @@
+"""Replays a request trace through a modelled engine, the real idle policy and a modelled GPU."""

@@ -1,0 +1,106 @@
+"""The modelled energy of a served trace, with the guard off and under each idle tail."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from guard_telemetry.config import Settings
+from guard_telemetry.power.model import RTX_3090, ModelledGpu, Profile
+from guard_telemetry.replay.polling import Polling, predict_polling
+from guard_telemetry.replay.service import Service
+
+DEFAULT_TAILS_S = (300.0, 60.0, 10.0, Settings.idle_tail_s, 0.0)
+_TIMELINE_STEPS = 240
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where the engines run, and how their guard is set."""
+
+    profile: Profile = RTX_3090
+    gpus_per_engine: int = 1
+    price_per_kwh: float = 0.15
+    interval_s: float = Settings.interval_s
+    tails_s: Sequence[float] = DEFAULT_TAILS_S
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One policy. Counts and energy are sums over the engines, and `idle_s` is their mean."""
+
+    tail_s: float | None  # None with the guard off, infinite for a reader that always polls
+    copies: int
+    idle_skips: int
+    idle_s: float
+    energy_j: float
+    timeline_w: list[float]  # the mean power in equal steps of the window
+
+    @property
+    def name(self) -> str:
+        if self.tail_s is None:
+            return "guard off"
+        return "always poll" if self.tail_s == math.inf else f"tail {self.tail_s:g} s"
+
+
+def compare_policies(
+    service: Service,
+    window_s: float,
+    site: Site,
+    progress: Callable[[float], None] = lambda _: None,
+) -> list[Outcome]:
+    """Always-poll, the tails from the longest down, then the guard off, from time 0 on."""
+    tails_s: list[float | None] = [*sorted({math.inf, *site.tails_s}, reverse=True), None]
+    loaded = [ModelledGpu(site.profile) for _ in service.engines]
+    for gpu, engine in zip(loaded, service.engines, strict=True):
+        gpu.touch(0.0)  # the engine has just started, under every policy
+        for start_s, end_s in engine.busy:
+            gpu.load(start_s, end_s)
+    outcomes = []
+    for tail_s in tails_s:
+        outcomes.append(_outcome(service, loaded, window_s, site, tail_s))
+        progress(len(outcomes) / len(tails_s))
+    return outcomes
+
+
+def longest_gap_s(service: Service, window_s: float) -> float:
+    """The longest time for which one of the engines had nothing to do."""
+    return max(
+        after[0] - before[1]
+        for engine in service.engines
+        for before, after in itertools.pairwise([(0, 0), *engine.busy, (window_s, window_s)])
+    )
+
+
+def _outcome(
+    service: Service,
+    loaded: Sequence[ModelledGpu],
+    window_s: float,
+    site: Site,
+    tail_s: float | None,
+) -> Outcome:
+    copies, idle_skips, idle_s = 0, 0, 0.0
+    step_s, energies_j = window_s / _TIMELINE_STEPS, [0.0] * _TIMELINE_STEPS
+    for engine, gpu in zip(service.engines, map(ModelledGpu.copy, loaded), strict=True):
+        if tail_s is not None:
+            polling = predict_polling(engine.busy, window_s, site.interval_s, tail_s)
+            copies += polling.copies
+            idle_skips += polling.idle_skips
+            _touch(gpu, polling, site.interval_s)
+        for n in range(_TIMELINE_STEPS):
+            usage = gpu.usage(n * step_s, (n + 1) * step_s)
+            energies_j[n] += usage.energy_j * site.gpus_per_engine
+            idle_s += usage.idle_s / len(service.engines)
+    timeline_w = [energy_j / step_s for energy_j in energies_j]
+    return Outcome(tail_s, copies, idle_skips, idle_s, sum(energies_j), timeline_w)
+
+
+def _touch(gpu: ModelledGpu, polling: Polling, interval_s: float) -> None:
+    for first_s, last_s in polling.runs:
+        if interval_s <= gpu.profile.step_down_s:
+            gpu.touch(first_s, last_s)
+        elif gpu.profile.step_down_s:  # the card steps down between two copies
+            for n in range(round((last_s - first_s) / interval_s) + 1):
+                gpu.touch(first_s + n * interval_s)

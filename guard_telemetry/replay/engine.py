@@ -1,0 +1,234 @@
+"""A scheduler that behaves like SGLang's, one pass at a time, with no clock of its own.
+
+A pass prefills if any request can be admitted, and decodes otherwise. Admission leaves room for a
+share of the output that the batch has yet to write. That share, the new-token ratio, decays while
+all goes well; when the KV cache then runs out, requests are retracted and the ratio resets.
+"""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections import deque
+from collections.abc import Hashable
+
+from guard_telemetry.replay.batch import MAX_RESERVED_TOKENS, Batch, Job, Queue
+from guard_telemetry.replay.cache import PrefixCache
+from guard_telemetry.replay.records import (
+    Admission,
+    EngineConfig,
+    Order,
+    Pass,
+    Request,
+    Role,
+    TokenGaps,
+    Work,
+)
+
+# SGLang's defaults.
+FIRST_RATIO = 0.7
+LEAST_RATIO = 0.098
+DECAY_PASSES = 600
+LONGEST_SORTED_QUEUE = 128
+
+
+def fits(request: Request, config: EngineConfig) -> bool:
+    """Whether the engine could serve the request if it had nothing else to do."""
+    output_tokens = 1 if config.role is Role.PREFILL else request.output_tokens
+    return max(1, request.input_tokens) + output_tokens <= config.kv_tokens
+
+
+class Engine:
+    def __init__(self, config: EngineConfig) -> None:
+        self.config = config
+        self.cache = PrefixCache(config)
+        self.waiting = Queue(prompts_are_computed=config.role is Role.DECODE)
+        self.running = Batch(config.block_tokens)
+        self.prefilling: Job | None = None  # between two chunks of its prompt
+        self._calm_passes = 0
+        self._is_full = False  # nothing is admitted until a request leaves the batch
+        self._joined: list[Job] = []  # since the last decode pass
+        self._last_decode_s = 0.0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.running.jobs or self.waiting.jobs or self.prefilling)
+
+    @property
+    def new_token_ratio(self) -> float:
+        decayed = FIRST_RATIO - (FIRST_RATIO - LEAST_RATIO) * self._calm_passes / DECAY_PASSES
+        return max(LEAST_RATIO, decayed)
+
+    def submit(self, request: Request) -> None:
+        if not fits(request, self.config):
+            raise ValueError(f"request {request.id} can never fit in the KV cache")
+        if not self.has_work:
+            self._calm_passes = 0
+        tokens_left = request.output_tokens
+        if self.config.role is Role.PREFILL:
+            tokens_left = min(1, tokens_left)
+        # Even an empty prompt has a start token.
+        self.waiting.add(Job(request, self.cache.root, max(1, request.input_tokens), tokens_left))
+
+    def step(self, now_s: float, until_s: float = -math.inf) -> Pass:
+        """Run one pass, and with it the like decode passes that would start before `until_s`."""
+        done = Pass(now_s, now_s)
+        if self.prefilling or (self.waiting.jobs and not self._is_full):
+            self._prefill(done)
+        if not done.scheduled.prefill_requests and not done.admissions:
+            self._decode(done, until_s)
+        done.active_blocks = self.config.kv_blocks - self.cache.available_blocks
+        done.queued = self.waiting.work()
+        done.kv_events, self.cache.events = self.cache.events, done.kv_events
+        return done
+
+    def _prefill(self, done: Pass) -> None:
+        config, block = self.config, self.config.block_tokens
+        computes = config.role is not Role.DECODE
+        budget = max(1, config.chunk_tokens // block) if computes else config.kv_blocks
+        reserved = self.running.tokens_to_reserve() * self.new_token_ratio
+        jobs: list[Job] = []
+        new_tokens = old_tokens = 0
+        job, self.prefilling = self.prefilling, None
+        while budget and (job := job or self._admit(done, len(jobs), reserved)):
+            tokens = min(job.tokens - job.computed_tokens, budget * block)
+            blocks = -(-tokens // block)
+            self.cache.allocate(blocks)
+            budget -= blocks
+            old_tokens += job.computed_tokens
+            new_tokens += tokens
+            job.computed_tokens += tokens
+            reserved += min(job.tokens_left, MAX_RESERVED_TOKENS)
+            jobs.append(job)
+            job = None
+        if jobs and computes:
+            done.end_s += config.timing.prefill_s(new_tokens)
+            done.scheduled = Work(len(jobs), new_tokens, old_tokens)
+        for job in jobs:
+            job.node = self.cache.store(job.request, job.node, job.computed_tokens // block)
+            if job.computed_tokens < job.tokens:
+                self.prefilling = job
+            else:
+                self._end_prefill(job, done)
+
+    def _admit(self, done: Pass, admitted: int, reserved_tokens: float) -> Job | None:
+        if not self.waiting.jobs:
+            return None
+        if self.config.order is Order.LONGEST_PREFIX and not done.admissions:
+            self._sort_by_prefix()
+        job, block = self.waiting.jobs[0], self.config.block_tokens
+        reusable = (job.tokens - 1) // block  # the last token is computed, to sample from it
+        if others := admitted + len(self.running.jobs):
+            _, shared = self.cache.match(job.request, reusable)
+            blocks_left = self.cache.available_blocks - (reusable + 1 - shared)
+            reserved_tokens += min(job.tokens_left, MAX_RESERVED_TOKENS)
+            if others >= self.config.max_running or blocks_left * block <= reserved_tokens:
+                self._is_full = True
+                return None
+        self.waiting.take()
+        job.node = self.cache.lock(job.request, self.cache.root, reusable)
+        job.computed_tokens = job.node.end * block
+        again = job.last_token_s is not None
+        done.admissions.append(Admission(job.request, job.computed_tokens, again))
+        return job
+
+    def _sort_by_prefix(self) -> None:
+        if not 1 < len(self.waiting.jobs) <= LONGEST_SORTED_QUEUE:
+            return
+        first_blocks: set[Hashable] = set()
+
+        def rank(job: Job) -> int:
+            cached, _ = self.cache.match(job.request, (job.tokens - 1) // self.config.block_tokens)
+            if cached:
+                return -cached
+            # Of the requests that begin alike, one goes ahead and the rest then find it cached.
+            key = self.cache.block_key(job.request, 0)
+            follows = key in first_blocks
+            first_blocks.add(key)
+            return int(follows)
+
+        self.waiting.jobs = deque(sorted(self.waiting.jobs, key=rank))
+
+    def _end_prefill(self, job: Job, done: Pass) -> None:
+        if job.tokens_left:
+            if job.last_token_s is None:
+                done.first_tokens.append(job.request)
+            else:
+                gap_s = done.end_s - job.last_token_s
+                done.token_gaps.append(TokenGaps(1, gap_s, gap_s))
+            job.tokens += 1
+            job.tokens_left -= 1
+            job.last_token_s = done.end_s
+            done.output_tokens += 1
+        if job.tokens_left:
+            self.running.add(job)
+            self._joined.append(job)
+        else:
+            self._finish(job, done)
+
+    def _decode(self, done: Pass, until_s: float) -> None:
+        batch, timing = self.running, self.config.timing
+        while batch.blocks_opened(1) > self.cache.available_blocks:
+            self._retract(batch.retract(), done)
+        size = len(batch.jobs)
+        share, growth = batch.context_tokens / self.config.kv_tokens, size / self.config.kv_tokens
+        first_s = timing.decode_s(share)
+        if not done.retracted and until_s > done.start_s + first_s:
+            done.count = self._like_passes(share, growth, first_s, until_s - done.start_s)
+        self.cache.allocate(batch.blocks_opened(done.count))
+        done.end_s += timing.decode_run_s(share, growth, done.count)
+        done.scheduled = Work(0, 0, 0, size, batch.context_tokens)
+        done.output_tokens = size * done.count
+
+        token_s, gaps = done.start_s + first_s, done.token_gaps
+        for job in self._joined:
+            assert job.last_token_s is not None
+            gaps.append(TokenGaps(1, token_s - job.last_token_s, token_s - job.last_token_s))
+        if older := size - len(self._joined):
+            gaps.append(
+                TokenGaps(older, token_s - self._last_decode_s, token_s - self._last_decode_s)
+            )
+        if later := done.count - 1:
+            last_s = timing.decode_s(share + later * growth)
+            gaps.append(TokenGaps(size * later, timing.decode_s(share + growth), last_s))
+        self._joined.clear()
+        self._last_decode_s = done.end_s
+
+        self._calm_passes = 0 if done.retracted else self._calm_passes + done.count
+        for job in batch.advance(done.count):
+            self._finish(job, done)
+
+    def _like_passes(self, share: float, growth: float, first_s: float, within_s: float) -> int:
+        """How many decode passes start within `within_s`, before a job ends or KV runs out."""
+        batch, timing, available = self.running, self.config.timing, self.cache.available_blocks
+        count = batch.passes_to_next_ending()
+        if count * first_s > within_s:
+            count = math.ceil(within_s / first_s)  # an upper bound, since passes only get slower
+        if timing.decode_run_s(share, growth, count - 1) >= within_s:
+            count = bisect.bisect_left(
+                range(count), within_s, key=lambda n: timing.decode_run_s(share, growth, n)
+            )
+        if count * len(batch.jobs) > available and batch.blocks_opened(count) > available:
+            count = bisect.bisect_right(range(1, count), available, key=batch.blocks_opened)
+        return count
+
+    def _retract(self, job: Job, done: Pass) -> None:
+        if job in self._joined:
+            self._joined.remove(job)
+        else:
+            job.last_token_s = self._last_decode_s
+        self._release(job)
+        self.waiting.add(job)
+        done.retracted.append(job.request)
+
+    def _finish(self, job: Job, done: Pass) -> None:
+        whole_blocks = job.computed_tokens // self.config.block_tokens
+        job.node = self.cache.store(job.request, job.node, whole_blocks)
+        self._release(job)
+        done.finished.append(job.request)
+
+    def _release(self, job: Job) -> None:
+        blocks = -(-job.computed_tokens // self.config.block_tokens)
+        self.cache.release(job.node, blocks - job.node.end)
+        job.node, job.computed_tokens = self.cache.root, 0
+        self._is_full = False

@@ -1,0 +1,101 @@
+"""What goes into a modelled engine, and what comes out of each of its passes."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from guard_telemetry.replay.timing import Timing
+
+
+class Request(NamedTuple):
+    """Two prompts are the same for as long as their `hash_ids` are."""
+
+    id: int
+    arrival_s: float
+    input_tokens: int
+    output_tokens: int
+    hash_ids: tuple[int, ...] = ()
+
+
+class Role(enum.Enum):
+    AGGREGATED = "aggregated"
+    PREFILL = "prefill"  # stops after the first token
+    DECODE = "decode"  # is handed the prompt's KV and the first token
+
+
+class Order(enum.Enum):
+    FIRST_COME = "fcfs"
+    LONGEST_PREFIX = "lpm"
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    role: Role = Role.AGGREGATED
+    order: Order = Order.FIRST_COME
+    kv_blocks: int = 16_384
+    block_tokens: int = 64
+    hash_tokens: int = 512  # the prompt tokens that one of a request's hash_ids stands for
+    chunk_tokens: int = 8192
+    max_running: int = 256
+    timing: Timing = field(default_factory=Timing)
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.kv_blocks * self.block_tokens
+
+
+class Admission(NamedTuple):
+    request: Request
+    reused_tokens: int
+    again: bool  # after a retraction
+
+
+class KvEvent(NamedTuple):
+    """Blocks `first_block` to `end_block` - 1 of a request entered or left the prefix cache."""
+
+    stored: bool
+    request: Request
+    first_block: int
+    end_block: int
+
+
+class Work(NamedTuple):
+    """Forward-pass metrics. `kv_tokens` are the context that is there before the pass."""
+
+    prefill_requests: int = 0
+    prefill_tokens: int = 0
+    prefill_kv_tokens: int = 0
+    decode_requests: int = 0
+    decode_kv_tokens: int = 0
+
+
+class TokenGaps(NamedTuple):
+    """Output tokens whose waits since the token before rise from `first_s` to `last_s`."""
+
+    tokens: int
+    first_s: float
+    last_s: float
+
+
+@dataclass(slots=True)
+class Pass:
+    """One forward pass, or a run of `count` decode passes over the same batch.
+
+    `scheduled` describes the first of them, `queued` and `active_blocks` the end of the last.
+    """
+
+    start_s: float
+    end_s: float
+    count: int = 1
+    output_tokens: int = 0
+    active_blocks: int = 0
+    scheduled: Work = field(default_factory=Work)
+    queued: Work = field(default_factory=Work)
+    admissions: list[Admission] = field(default_factory=list)
+    first_tokens: list[Request] = field(default_factory=list)
+    token_gaps: list[TokenGaps] = field(default_factory=list)
+    retracted: list[Request] = field(default_factory=list)
+    finished: list[Request] = field(default_factory=list)
+    kv_events: list[KvEvent] = field(default_factory=list)

@@ -1,0 +1,147 @@
+"""The result of a replay as one JSON document, from which the table and the plot are drawn."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from guard_telemetry.config import Settings
+from guard_telemetry.power.model import ASSUMPTIONS, profile_document
+from guard_telemetry.replay.energy import Outcome, Site, longest_gap_s
+from guard_telemetry.replay.fleet import Fleet
+from guard_telemetry.replay.service import Latencies, Service
+
+REPORT_FORMAT = 1
+YEAR_S = 365 * 86400
+_J_PER_KWH = 3.6e6
+_NEGLIGIBLE_SHARE = 0.001
+
+Report = dict[str, Any]
+
+
+def build_report(
+    service: Service,
+    fleet: Fleet,
+    site: Site,
+    window_s: float,
+    outcomes: Sequence[Outcome],
+    notes: Sequence[str] = (),
+) -> Report:
+    def per_second(count: int) -> float | None:
+        return count / service.duration_s if service.duration_s else None
+
+    policies = [_policy(outcome, outcomes[0], window_s, site) for outcome in outcomes]
+    gap_s = longest_gap_s(service, window_s)
+    saves = any(p["saved_frac"] >= _NEGLIGIBLE_SHARE for p in policies if p["tail_s"] is not None)
+    return {
+        "format": REPORT_FORMAT,
+        "modelled": True,
+        "requests": service.requests,
+        "completed": service.completed,
+        "rejected": len(service.rejected),
+        "input_tokens": service.input_tokens,
+        "output_tokens": service.output_tokens,
+        "duration_s": service.duration_s,
+        "busy_s": sum(engine.busy_s for engine in service.engines) / len(service.engines),
+        "window_s": window_s,
+        "longest_gap_s": gap_s,
+        "requests_per_s": per_second(service.completed),
+        "input_tokens_per_s": per_second(service.input_tokens),
+        "output_tokens_per_s": per_second(service.output_tokens),
+        "ttft_s": _percentiles(service.ttft),
+        "inter_token_s": _percentiles(service.inter_token),
+        "reused_tokens": service.reused_tokens,
+        "cache_hit_frac": service.reused_tokens / (service.input_tokens or 1),
+        "retractions": service.retractions,
+        "engines": [
+            {
+                "role": engine.role.value,
+                "requests": engine.requests,
+                "passes": engine.passes,
+                "busy_s": engine.busy_s,
+                "peak_kv_used_frac": engine.peak_blocks / fleet.config.kv_blocks,
+            }
+            for engine in service.engines
+        ],
+        "gpus": len(service.engines) * site.gpus_per_engine,
+        "profile": profile_document(site.profile),
+        "interval_s": site.interval_s,
+        "price_per_kwh": site.price_per_kwh,
+        "policies": policies,
+        "tail_saves_energy": saves,
+        "conclusion": _conclusion(policies, site) if saves else _no_saving(gap_s, site),
+        "assumptions": [*ASSUMPTIONS, "a year is this window over and over"],
+        "notes": [*notes, *_warnings(service, fleet)],
+    }
+
+
+def _percentiles(latencies: Latencies) -> dict[str, float | None]:
+    return {
+        "mean": latencies.mean_s(),
+        **{f"p{p}": latencies.percentile_s(p) for p in (50, 90, 99)},
+    }
+
+
+def _policy(outcome: Outcome, always: Outcome, window_s: float, site: Site) -> dict[str, Any]:
+    kwh_per_year = outcome.energy_j / window_s * YEAR_S / _J_PER_KWH
+    return {
+        "policy": outcome.name,
+        "tail_s": None if outcome.tail_s == math.inf else outcome.tail_s,
+        "copies": outcome.copies,
+        "idle_skips": outcome.idle_skips,
+        "idle_state_s": outcome.idle_s,
+        "modelled_mean_power_w": outcome.energy_j / window_s,
+        "modelled_energy_j": outcome.energy_j,
+        "modelled_kwh_per_year": kwh_per_year,
+        "modelled_cost_per_year": kwh_per_year * site.price_per_kwh,
+        "saved_frac": round(1 - outcome.energy_j / always.energy_j, 9) + 0
+        if always.energy_j
+        else 0,
+    }
+
+
+def featured(policies: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The tail to speak of: the guard's default if it was tried, or else the shortest."""
+    return next((p for p in policies if p["tail_s"] == Settings.idle_tail_s), policies[-2])
+
+
+def _conclusion(policies: Sequence[dict[str, Any]], site: Site) -> str:
+    always, tail, off = policies[0], featured(policies), policies[-1]
+    saved_kwh = always["modelled_kwh_per_year"] - tail["modelled_kwh_per_year"]
+    extra_kwh = tail["modelled_kwh_per_year"] - off["modelled_kwh_per_year"]
+    return (
+        f"In the model, a {tail['tail_s']:g} s tail saves {saved_kwh:,.0f} kWh a year "
+        f"({tail['saved_frac']:.1%}, worth {saved_kwh * site.price_per_kwh:,.0f}) against always "
+        f"polling, and uses {extra_kwh:,.0f} kWh more than no guard."
+    )
+
+
+def _no_saving(gap_s: float, site: Site) -> str:
+    card = site.profile
+    if card.awake.power_w <= card.idle.power_w:
+        return "The tail saves nothing: this card draws no more when it is polled than when idle."
+    needed_s = min(site.tails_s) + card.step_down_s
+    little, few = ("nothing", "no") if gap_s <= needed_s else ("under 0.1%", "hardly any")
+    return (
+        f"The tail saves {little}: this traffic has {few} gaps in which the GPU could idle. That "
+        f"takes over {needed_s:g} s of quiet, and the longest gap is {gap_s:.1f} s."
+    )
+
+
+def _warnings(service: Service, fleet: Fleet) -> list[str]:
+    warnings = []
+    if service.rejected:
+        largest = max(r.input_tokens + r.output_tokens for r in service.rejected)
+        warnings.append(
+            f"{len(service.rejected):,} of the requests can never fit in the KV cache of "
+            f"{fleet.config.kv_tokens:,} tokens, and were left out. The first arrives at "
+            f"{service.rejected[0].arrival_s:g} s, and the largest has {largest:,} tokens: "
+            "raise --kv-blocks."
+        )
+    if (service.ttft.percentile_s(50) or 0) > 5:
+        warnings.append(
+            "Most requests wait over 5 s for a first token, so the modelled engine is overloaded. "
+            "If yours is not, raise --speedup or --engines."
+        )
+    return warnings
