@@ -16,9 +16,9 @@ import argparse
 import math
 import os
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import replace
+from time import monotonic
 
 from guard_telemetry.cli import replay_options
 from guard_telemetry.cli.common import Exit, print_json
@@ -94,11 +94,11 @@ def _play(trace: Trace, fleet: Fleet, period_s: float, args: argparse.Namespace)
 def _progress(task: str) -> Callable[[float], None]:
     """Says nothing of a short task. A terminal gets one line, and a log a line now and then."""
     is_terminal = sys.stderr.isatty()
-    due_s = time.monotonic() + 2
+    due_s = monotonic() + 2
 
     def show(share: float) -> None:
         nonlocal due_s
-        if (now_s := time.monotonic()) >= due_s:
+        if (now_s := monotonic()) >= due_s:
             due_s = now_s + (0.2 if is_terminal else 5)
             # The line is erased from its start by whatever is printed next.
             end = "\x1b[K\r" if is_terminal else "\n"

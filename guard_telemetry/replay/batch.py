@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import heapq
 from collections import deque
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from guard_telemetry.replay.cache import Node
@@ -25,6 +26,7 @@ class Job:
     node: Node  # the end of its locked path in the cache
     tokens: int  # prompt and output so far
     tokens_left: int
+    first_key: Hashable  # of its first block, in the cache
     computed_tokens: int = 0
     last_token_s: float | None = None
     joined_at_pass: int = 0

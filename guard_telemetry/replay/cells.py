@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
 from functools import partial
@@ -25,8 +26,8 @@ _MOMENT = re.compile(rf"\[?(?:[a-z]{{3}}, )?{_DATE}(?:[t :,_]+{_CLOCK})?\]?")
 _TIME_OF_DAY = re.compile(r"(\d+):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?:_\d{3})+(?:\.\d*)?")
 _MARKS = {
-    ".": str.maketrans(dict.fromkeys(",' \xa0\u202f\u2019", "_")),
-    ",": str.maketrans({**dict.fromkeys(".' \xa0\u202f\u2019", "_"), ",": "."}),
+    ".": str.maketrans(dict.fromkeys(",' \u2019", "_")),
+    ",": str.maketrans({**dict.fromkeys(".' \u2019", "_"), ",": "."}),
 }
 
 
@@ -104,7 +105,7 @@ def _read(
 
 
 def _number(text: str, decimal: str) -> float:
-    plain = text.translate(_MARKS[decimal])
+    plain = unicodedata.normalize("NFKC", text).translate(_MARKS[decimal])
     if ("_" in plain and not _GROUPED.fullmatch(plain)) or not math.isfinite(value := float(plain)):
         raise ValueError(text)
     return value

@@ -13,7 +13,6 @@ from guard_telemetry.replay.polling import Polling, predict_polling
 from guard_telemetry.replay.service import Service
 
 DEFAULT_TAILS_S = (300.0, 60.0, 10.0, Settings.idle_tail_s, 0.0)
-_TIMELINE_STEPS = 240
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Outcome:
     idle_skips: int
     idle_s: float
     energy_j: float
-    timeline_w: list[float]  # the mean power in equal steps of the window
+    gpus: list[ModelledGpu]  # one of each engine's cards
 
     @property
     def name(self) -> str:
@@ -81,26 +80,23 @@ def _outcome(
     site: Site,
     tail_s: float | None,
 ) -> Outcome:
-    copies, idle_skips, idle_s = 0, 0, 0.0
-    step_s, energies_j = window_s / _TIMELINE_STEPS, [0.0] * _TIMELINE_STEPS
-    for engine, gpu in zip(service.engines, map(ModelledGpu.copy, loaded), strict=True):
-        if tail_s is not None:
+    copies, idle_skips, gpus = 0, 0, [gpu.copy() for gpu in loaded]
+    if tail_s is not None:
+        for engine, gpu in zip(service.engines, gpus, strict=True):
             polling = predict_polling(engine.busy, window_s, site.interval_s, tail_s)
             copies += polling.copies
             idle_skips += polling.idle_skips
-            _touch(gpu, polling, site.interval_s)
-        for n in range(_TIMELINE_STEPS):
-            usage = gpu.usage(n * step_s, (n + 1) * step_s)
-            energies_j[n] += usage.energy_j * site.gpus_per_engine
-            idle_s += usage.idle_s / len(service.engines)
-    timeline_w = [energy_j / step_s for energy_j in energies_j]
-    return Outcome(tail_s, copies, idle_skips, idle_s, sum(energies_j), timeline_w)
+            _touch(gpu, polling)
+    usages = [gpu.usage(0, window_s) for gpu in gpus]
+    idle_s = sum(usage.idle_s for usage in usages) / len(usages)
+    energy_j = sum(usage.energy_j for usage in usages) * site.gpus_per_engine
+    return Outcome(tail_s, copies, idle_skips, idle_s, energy_j, gpus)
 
 
-def _touch(gpu: ModelledGpu, polling: Polling, interval_s: float) -> None:
-    for first_s, last_s in polling.runs:
-        if interval_s <= gpu.profile.step_down_s:
+def _touch(gpu: ModelledGpu, polling: Polling) -> None:
+    if polling.interval_s <= gpu.profile.step_down_s:
+        for first_s, last_s in polling.runs:
             gpu.touch(first_s, last_s)
-        elif gpu.profile.step_down_s:  # the card steps down between two copies
-            for n in range(round((last_s - first_s) / interval_s) + 1):
-                gpu.touch(first_s + n * interval_s)
+    elif gpu.profile.step_down_s:  # the card steps down between two copies
+        for at_s in polling.copy_times_s():
+            gpu.touch(at_s)

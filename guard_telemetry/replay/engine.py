@@ -67,8 +67,9 @@ class Engine:
         tokens_left = request.output_tokens
         if self.config.role is Role.PREFILL:
             tokens_left = min(1, tokens_left)
-        # Even an empty prompt has a start token.
-        self.waiting.add(Job(request, self.cache.root, max(1, request.input_tokens), tokens_left))
+        tokens = max(1, request.input_tokens)  # even an empty prompt has a start token
+        first_key = self.cache.block_key(request, 0)
+        self.waiting.add(Job(request, self.cache.root, tokens, tokens_left, first_key))
 
     def step(self, now_s: float, until_s: float = -math.inf) -> Pass:
         """Run one pass, and with it the like decode passes that would start before `until_s`."""
@@ -135,17 +136,17 @@ class Engine:
     def _sort_by_prefix(self) -> None:
         if not 1 < len(self.waiting.jobs) <= LONGEST_SORTED_QUEUE:
             return
-        first_blocks: set[Hashable] = set()
+        cache, block = self.cache, self.config.block_tokens
+        first_keys: set[Hashable] = set()
 
         def rank(job: Job) -> int:
-            cached, _ = self.cache.match(job.request, (job.tokens - 1) // self.config.block_tokens)
-            if cached:
-                return -cached
+            if job.first_key in cache.root.children:
+                return -cache.match(job.request, (job.tokens - 1) // block)[0]
             # Of the requests that begin alike, one goes ahead and the rest then find it cached.
-            key = self.cache.block_key(job.request, 0)
-            follows = key in first_blocks
-            first_blocks.add(key)
-            return int(follows)
+            if job.first_key in first_keys:
+                return 1
+            first_keys.add(job.first_key)
+            return 0
 
         self.waiting.jobs = deque(sorted(self.waiting.jobs, key=rank))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from guard_telemetry.replay.energy import Outcome
 from guard_telemetry.replay.report import Report, featured
 
 _ALWAYS, _TAIL, _OTHER_TAIL, _OFF = "#d55e00", "#0072b2", "#9ecae9", "#444444"
+_STEPS = 240
 
 
 def check_plot_path(path: str) -> None:
@@ -30,7 +32,7 @@ def plot(report: Report, outcomes: Sequence[Outcome], title: str, path: str) -> 
     figure.suptitle(f"{title} on {cards}: modelled, not measured", parse_math=False)
     policies = report["policies"]
     colours = {featured(policies)["policy"]: _TAIL, "always poll": _ALWAYS, "guard off": _OFF}
-    _draw_power(over_time, [o for o in outcomes if o.name in colours], colours, report["window_s"])
+    _draw_power(over_time, [o for o in outcomes if o.name in colours], colours, report)
     bars = per_year.barh(
         [policy["policy"] for policy in policies],
         [policy["modelled_kwh_per_year"] for policy in policies],
@@ -46,15 +48,19 @@ def plot(report: Report, outcomes: Sequence[Outcome], title: str, path: str) -> 
 
 
 def _draw_power(
-    axes: Any, outcomes: Sequence[Outcome], colours: dict[str, str], window_s: float
+    axes: Any, outcomes: Sequence[Outcome], colours: dict[str, str], report: Report
 ) -> None:
+    window_s = report["window_s"]
     units = (("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
     unit, unit_s = next((u for u in units if window_s >= 3 * u[1]), units[-1])
+    edges_s = [n * window_s / _STEPS for n in range(_STEPS + 1)]
     for outcome in outcomes:
-        steps = len(outcome.timeline_w)
+        steps_j = (
+            sum(gpu.usage(*step).energy_j for gpu in outcome.gpus) for step in pairwise(edges_s)
+        )
         axes.stairs(
-            outcome.timeline_w,
-            [n * window_s / steps / unit_s for n in range(steps + 1)],
+            [step_j * report["gpus"] / len(outcome.gpus) / edges_s[1] for step_j in steps_j],
+            [edge_s / unit_s for edge_s in edges_s],
             baseline=None,
             label=outcome.name,
             color=colours[outcome.name],

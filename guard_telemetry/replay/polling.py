@@ -14,7 +14,15 @@ from guard_telemetry.replay.service import Span
 class Polling:
     copies: int
     idle_skips: int
-    runs: list[Span]  # the first and last copy of each run, with one every interval between
+    interval_s: float
+    runs: list[Span]  # the first and last copy between two rests
+
+    def copy_times_s(self) -> Iterator[float]:
+        """The first copy after a rest is made at once, and the others keep the cadence."""
+        for first_s, last_s in self.runs:
+            yield first_s
+            later = math.ceil((last_s - first_s) / self.interval_s - 1e-6)
+            yield from (last_s - n * self.interval_s for n in reversed(range(later)))
 
 
 def predict_polling(
@@ -36,11 +44,12 @@ def predict_polling(
             if policy.resting:
                 runs.append((first_copy_s, last_copy_s))
                 first_copy_s = math.inf
-            policy.jump_polls(until_s, is_busy)
+            elif first_copy_s < math.inf:
+                policy.jump_polls(until_s, is_busy)
             now_s = policy.wake_at_s()
     if first_copy_s < math.inf:
         runs.append((first_copy_s, last_copy_s))
-    return Polling(policy.polls, policy.idle_skips(end_s), runs)
+    return Polling(policy.polls, policy.idle_skips(end_s), interval_s, runs)
 
 
 def _stretches(busy: Sequence[Span], end_s: float, tail_s: float) -> Iterator[Span]:

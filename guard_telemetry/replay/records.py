@@ -71,6 +71,9 @@ class Work(NamedTuple):
     decode_kv_tokens: int = 0
 
 
+NO_WORK = Work()
+
+
 class TokenGaps(NamedTuple):
     """Output tokens whose waits since the token before rise from `first_s` to `last_s`."""
 
@@ -91,8 +94,8 @@ class Pass:
     count: int = 1
     output_tokens: int = 0
     active_blocks: int = 0
-    scheduled: Work = field(default_factory=Work)
-    queued: Work = field(default_factory=Work)
+    scheduled: Work = NO_WORK
+    queued: Work = NO_WORK
     admissions: list[Admission] = field(default_factory=list)
     first_tokens: list[Request] = field(default_factory=list)
     token_gaps: list[TokenGaps] = field(default_factory=list)

@@ -31,7 +31,7 @@ class Latencies:
         self.count += count
         self._sum_s += count * (first_s + last_s) / 2
         place = round(math.log(first_s + _SHORTEST_S) * _BINS_PER_E)
-        while (edge_s := math.exp((place + 0.5) / _BINS_PER_E)) < last_s and last_s > first_s:
+        while first_s < last_s and (edge_s := math.exp((place + 0.5) / _BINS_PER_E)) < last_s:
             below = round(count * (edge_s - first_s) / (last_s - first_s))
             self._bins[place] += below
             count, first_s, place = count - below, edge_s, place + 1

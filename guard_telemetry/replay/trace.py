@@ -8,12 +8,13 @@ import json
 import re
 import sys
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TextIO
 
 from guard_telemetry.errors import InputError
 from guard_telemetry.replay.cells import UNITS_S, CellError, is_time, read_counts, read_times
+from guard_telemetry.replay.columns import find_columns
 from guard_telemetry.replay.records import Request
 from guard_telemetry.textfile import open_text
 
@@ -22,20 +23,7 @@ MAX_LINE_CHARS = 1_000_000
 MAX_SPAN_S = 400 * 86400
 _MAX_TITLE_LINES = 30
 
-# Column names, in lower case and letters only. The first of each that a file has is used.
-_TIME = (
-    "arrivedat arrivaltime arrival requesttimestamp timestamp ts starttime createdat datetime "
-    "timelocal timeiso time date t"
-)
-_INPUT = (
-    "inputlength contexttokens numprefilltokens inputtokens prompttokens requesttokens "
-    "promptlength promptlen inputlen isl input prompt"
-)
-_OUTPUT = (
-    "outputlength generatedtokens numdecodetokens outputtokens completiontokens responsetokens "
-    "completionlength outputlen osl output completion"
-)
-_UNIT_NAMES = {"": None, "utc": None, "sec": "s", "seconds": "s", **{u: u for u in UNITS_S}}
+_COMMENT = re.compile(r"//|```|#(?![A-Z/0]+[!?]|N/A|#+[,;\t\n])")  # not a spreadsheet's #DIV/0!
 _LOG_TIME = re.compile(r"\[(\d\d/[A-Za-z]{3}/\d{4}:[\d:.]+(?: [+-]\d{4})?)\]")
 
 _Lines = Iterator[tuple[int, str]]
@@ -97,7 +85,10 @@ def _lines(file: TextIO) -> _Lines:
             raise _LineError(number, "this is not a text trace: save it as CSV or JSON lines")
         if number > MAX_REQUESTS + _MAX_TITLE_LINES:
             raise _LineError(number, f"the limit is {MAX_REQUESTS:,} requests: split the trace")
-        if line.strip(' \t\n,;|"\x1a\xa0') and not line.startswith("#"):
+        if _COMMENT.match(line):
+            if number == 1 and "," in line and find_columns(_names(line, ",")):
+                yield number, line  # a header, as numpy writes it
+        elif line.strip(' \t\n,;|"\x1a\xa0'):
             yield number, line.lstrip("\ufeff")
 
 
@@ -107,13 +98,15 @@ def _read_table(lines: _Lines) -> _Table:
         return _Table()
     if head[0][1].lstrip().startswith("{"):
         return _read_json(itertools.chain(head, lines))
+    if re.match(r"\s*\[\s*(\{|$)", head[0][1]):
+        raise _LineError(head[0][0], "this is a JSON array: make JSON lines of it with jq -c '.[]'")
     if (log_time := _LOG_TIME.search(head[0][1])) and log_time[0] != head[0][1].strip():
         return _read_access_log(itertools.chain(head, lines))
     for place, (_, line) in enumerate(head):
         for delimiter in sorted(",;\t|", key=line.count, reverse=True):
-            names = [cell.strip() for cell in line.replace('"', "").split(delimiter)]
-            rest = head[place + 1 :]
-            if _is_header(names, rest, delimiter):
+            names, rest = _names(line, delimiter), head[place + 1 :]
+            # Of two lines in a row that name a time, the first is a title.
+            if find_columns(names) and not (rest and find_columns(_names(rest[0][1], delimiter))):
                 return _read_csv(itertools.chain(rest, lines), delimiter, names)
             is_whole = len(names) == 3 or not any(mark in line for mark in ",;\t|")
             if place == 0 and is_whole and is_time(names[0]):
@@ -126,40 +119,16 @@ def _read_table(lines: _Lines) -> _Table:
     )
 
 
-def _is_header(names: Sequence[str], rest: Sequence[tuple[int, str]], delimiter: str) -> bool:
-    """A title such as `Date: 1 May` names a time too, but has digits or a wider header below."""
-    time_at, _ = _time_column(names)
-    if time_at is None or any(name[:1].isdigit() for name in names):
-        return False
-    return not any(_time_column(line.split(delimiter))[0] is not None for _, line in rest[:1])
-
-
-def _letters(name: str) -> str:
-    return re.sub("[^a-z]", "", name.lower().replace("8601", ""))
-
-
-def _column(names: Sequence[str], known: str) -> int | None:
-    found = [_letters(name) for name in names]
-    return next((found.index(name) for name in known.split() if name in found), None)
-
-
-def _time_column(names: Sequence[str]) -> tuple[int | None, str | None]:
-    """Where the arrival time is, and the unit that the names imply."""
-    found = [_letters(name) if not re.search(r"\d[-/:.]\d", name) else "" for name in names]
-    for name, (suffix, unit) in itertools.product(_TIME.split(), _UNIT_NAMES.items()):
-        if name + suffix in found and (name != "t" or len(names) <= 3):
-            is_mooncake = name == "timestamp" and "inputlength" in found
-            return found.index(name + suffix), unit or ("ms" if is_mooncake else None)
-    return None, None
+def _names(line: str, delimiter: str) -> list[str]:
+    return [cell.strip() for cell in line.replace('"', "").split(delimiter)]
 
 
 def _read_csv(lines: _Lines, delimiter: str, names: list[str]) -> _Table:
-    time_at, unit = _time_column(names)
-    assert time_at is not None
+    columns = find_columns(names)
+    assert columns is not None
+    time_at, unit, date_at, input_at, output_at, hashes_at = columns
     # Beside a comma that separates cells, only a point can be the decimal mark.
     table = _Table(unit=unit, decimal="." if delimiter == "," and len(names) > 1 else None)
-    input_at, output_at = _column(names, _INPUT), _column(names, _OUTPUT)
-    hashes_at, date_at = _column(names, "hashids"), _column(names, "date")
     number, width = 0, len(names)
 
     def texts() -> Iterator[str]:
@@ -175,7 +144,7 @@ def _read_csv(lines: _Lines, delimiter: str, names: list[str]) -> _Table:
             if time == names[time_at]:  # the header again, where two files were joined
                 continue
             table.lines.append(number)
-            table.times.append(time if date_at in (None, time_at) else _dated(row[date_at], time))
+            table.times.append(time if date_at is None else _dated(row[date_at], time))
             if input_at is not None:
                 table.inputs.append(sys.intern(row[input_at].strip()))
             if output_at is not None:
@@ -199,10 +168,9 @@ def _read_json(lines: _Lines) -> _Table:
             row = json.loads(line)
             if not columns:
                 names = list(row)
-                time_at, table.unit = _time_column(names)
-                if time_at is None:
+                if not (found := find_columns(names)):
                     raise KeyError("timestamp")
-                places = (time_at, _column(names, _INPUT), _column(names, _OUTPUT))
+                table.unit, places = found.unit, (found.time, found.input, found.output)
                 lists = (table.times, table.inputs, table.outputs)
                 columns = [
                     (names[n], c) for n, c in zip(places, lists, strict=True) if n is not None
@@ -252,6 +220,8 @@ def _trace(table: _Table, options: ReadOptions) -> Trace:
             row,
             f"{table.times[row]!r} makes the trace over 400 days long: check it and --time-unit",
         )
+    if not are_numbers and len(times) >= 20 and not any(time % 60 for time in times):
+        notes.append("The times have no seconds, which makes gaps that the traffic did not have.")
     lengths = []
     for cells, side, default in (
         (table.inputs, "input", options.input_tokens),
