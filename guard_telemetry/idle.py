@@ -54,8 +54,10 @@ class IdlePolicy:
         self._fence: int | None = None  # the mark that the pending fence follows
         self._passed = -1  # the mark that the last passed fence followed
         self._copy: int | None = None  # the mark that the pending copy will cover
-        self._torn = False
-        self._failures = 0
+        self._torn = 0  # copies in a row
+        self._failing: set[Action] = set()
+        self._failures = 0  # since the last mark
+        self._fence_refused_at = -1  # the number of polls at the time
         self._rest_began_s = now_s
         self._rested_s = 0.0
 
@@ -78,12 +80,13 @@ class IdlePolicy:
             return Action.WAIT
 
         poll_is_due = now_s >= self._next_poll_s
-        may_hurry = not self._failures  # a failing device is asked at the cadence, never faster
-        if self._fence is None and self._needs_fence() and (may_hurry or poll_is_due):
+        may_hurry = not self._failing  # a failing device is asked at the cadence, never faster
+        may_fence = may_hurry or (poll_is_due and self.polls > self._fence_refused_at)
+        if self._fence is None and self._needs_fence() and may_fence:
             self._fence = self._marks
             return Action.FENCE
-        awaited = self.covered < self._wanted <= self._passed
-        if self._copy is None and (poll_is_due or (may_hurry and (self._torn or awaited))):
+        awaited = self.covered < self._wanted <= self._passed and not self._torn
+        if self._copy is None and (poll_is_due or (may_hurry and (self._torn == 1 or awaited))):
             self._copy = self._passed
             self.polls += 1
             if poll_is_due:
@@ -114,22 +117,23 @@ class IdlePolicy:
     def fence_passed(self) -> None:
         assert self._fence is not None
         self._passed, self._fence = self._fence, None
+        self._failing.discard(Action.FENCE)
 
     def copy_read(self, torn: bool = False) -> None:
-        """A torn copy covers nothing, and is made again at once."""
+        """A torn copy covers nothing, and is made again: at once, then at the cadence."""
         assert self._copy is not None
         if not torn:
             self.covered = self._copy
-        self._copy, self._torn = None, torn
+        self._copy, self._torn = None, self._torn + 1 if torn else 0
+        self._failing.discard(Action.COPY)
 
-    def failed(self, action: Action, now_s: float) -> None:
+    def failed(self, action: Action) -> None:
         """The device refused the pending fence or copy. It is asked again at the next poll."""
+        self._failing.add(action)
         self._failures += 1
         if action is Action.FENCE:
             self._fence = None
-            if now_s >= self._next_poll_s and self._copy is None:
-                self._torn = False
-                self._schedule_poll(now_s)
+            self._fence_refused_at = self.polls
         else:
             self._copy = None
 

@@ -19,6 +19,7 @@ COMMANDS = {
     "incidents": "merge and summarize incident logs",
     "patch": "patch an installed vLLM that allows no plugins",
     "state": "show the load and guard state of every engine",
+    "fit": "fit a power profile for replay to a powerlog recording",
     "serve": "export engine state and GPU power to Prometheus",
     "replay": "model what the idle tail saves on a request trace",
 }

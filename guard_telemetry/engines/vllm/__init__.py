@@ -1,5 +1,79 @@
-"""The vLLM plugin."""
+"""The vLLM plugin. The entry point and the source patch both come in here, and hook once."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+from guard_telemetry.config import VARIABLES, Settings
+from guard_telemetry.log import make_visible
+
+_ATTACHED = "_guard_telemetry_attached"
+_WARNED = "_GUARD_TELEMETRY_WARNED"
 
 
 def register() -> None:
-    pass
+    """vLLM calls this in each of its processes, some short-lived: so it starts nothing."""
+    from guard_telemetry.engines.rank import refuse_or_warn
+    from guard_telemetry.engines.vllm import seams
+
+    settings = _settings()
+    register_variables()
+    try:
+        worker_base, scheduler = seams.WORKER_BASE.load(), seams.SCHEDULER.load()
+    except (ImportError, AttributeError) as error:
+        # The first process tells its children, so that there is one warning and not three.
+        if settings.require or not os.environ.get(_WARNED):
+            os.environ[_WARNED] = "1"
+            refuse_or_warn(settings, f"this vLLM is not supported ({error}). {seams.REMEDY}")
+        return
+    _after_init(worker_base, attach_worker)
+    _after_init(scheduler, attach_scheduler)
+
+
+def register_variables() -> None:
+    """Make our names known to vLLM. Its compile cache hashes their values, so they have none."""
+    known = getattr(importlib.import_module("vllm.envs"), "environment_variables", {})
+    for name in VARIABLES:
+        known.setdefault(name, lambda: None)
+
+
+def attach_worker(worker: Any) -> None:
+    if _is_first_time(worker):
+        from guard_telemetry.engines.vllm.worker import GuardedWorker
+
+        GuardedWorker(worker, _settings())
+
+
+def attach_scheduler(scheduler: Any) -> None:
+    if _is_first_time(scheduler):
+        from guard_telemetry.engines.vllm import quarantine
+
+        quarantine.attach(scheduler, _settings())
+
+
+def _settings() -> Settings:
+    make_visible("vllm")
+    return Settings.from_env()
+
+
+def _is_first_time(target: object) -> bool:
+    if vars(target).get(_ATTACHED):
+        return False
+    setattr(target, _ATTACHED, True)
+    return True
+
+
+def _after_init(owner: Any, attach: Callable[[Any], None]) -> None:
+    if not _is_first_time(original := owner.__init__):
+        return
+
+    @functools.wraps(original)  # copies the mark, too
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        attach(self)
+
+    owner.__init__ = __init__

@@ -1,0 +1,114 @@
+"""The hot path: steps begun and ended, and the reader's wake-up.
+
+There is no lock and no clock read here, since either costs several times the whole hook. The
+engine bumps a counter and then tests `parked`; the reader sets `parked` and then reads the
+counters again. Under the GIL one of the two sees the other, so no wake-up is lost.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+
+from guard_telemetry.errors import GuardError
+
+
+class Activity:
+    """What the engine has done so far. Entering it is a step."""
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self.steps = 0
+        self.other_marks = 0
+        self.open_steps = 0
+        self.expects_steps = False
+        self.parked = False
+        self.stop_message: str | None = None
+        self.wake = wake
+        # Each notes the stream that a device's work was just queued on, for the reader's fence.
+        self.stream_notes: tuple[Callable[[], None], ...] = ()
+
+    def check_pending(self) -> None:
+        """Count a step, and raise `GuardError` if a stop is armed. Call it first in every step."""
+        self.steps += 1
+        if self.parked:
+            self.wake()
+        if self.stop_message is not None:
+            raise GuardError(self.stop_message)
+
+    def step(self) -> Activity:
+        """`with step():` is `check_pending()`, and keeps the reader awake for the block's work."""
+        return self
+
+    def __enter__(self) -> None:
+        self.check_pending()
+        self.begin_work()
+
+    def __exit__(self, *_: object) -> None:
+        self.end_work()
+
+    def begin_work(self) -> None:
+        """Keep the reader awake until `end_work`, without counting a step."""
+        self.open_steps += 1
+        if self.parked:
+            self.wake()
+
+    def end_work(self) -> None:
+        try:
+            for note_stream in self.stream_notes:
+                note_stream()
+        finally:
+            # Marked before it is closed, so the reader never sees neither.
+            self.mark()
+            self.open_steps -= 1
+
+    def mark(self) -> None:
+        """Say that checked work has just been launched."""
+        self.other_marks += 1
+        if self.parked:
+            self.wake()
+
+    def read(self) -> tuple[int, bool]:
+        """The number of marks, and whether the counters may move with no further mark."""
+        busy = self.open_steps > 0 or not (self.steps or self.expects_steps)
+        return self.steps + self.other_marks, busy
+
+    def after_fork(self) -> None:
+        self.stream_notes = ()
+
+
+class LockedActivity(Activity):
+    """The same, for a Python that has no GIL."""
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        super().__init__(wake)
+        self._lock = threading.RLock()
+
+    def check_pending(self) -> None:
+        with self._lock:
+            super().check_pending()
+
+    def begin_work(self) -> None:
+        with self._lock:
+            super().begin_work()
+
+    def end_work(self) -> None:
+        with self._lock:
+            super().end_work()
+
+    def mark(self) -> None:
+        with self._lock:
+            super().mark()
+
+    def read(self) -> tuple[int, bool]:
+        with self._lock:
+            return super().read()
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        self._lock = threading.RLock()
+
+
+def new_activity(wake: Callable[[], None]) -> Activity:
+    has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
+    return Activity(wake) if has_gil else LockedActivity(wake)

@@ -1,0 +1,1 @@
+"""Counters on the device, the kernels that fill them, and their copy to the host."""

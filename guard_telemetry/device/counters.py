@@ -1,0 +1,82 @@
+"""One device's counter buffer, filled by the torch twin and read by a plain copy."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from guard_telemetry.device import twin
+from guard_telemetry.device.arguments import legal_range, require_tensor
+from guard_telemetry.sites import SLOT_COUNT, Sites
+from guard_telemetry.violations import COUNT, SLOT_WORDS, Ledger, Violation
+
+if TYPE_CHECKING:
+    from guard_telemetry.transfer import Snapshot
+
+
+def resolve_device(device: torch.device) -> torch.device:
+    """The device as its tensors name it."""
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu") if device.type == "cpu" else device
+
+
+def to_snapshot(host_buffer: torch.Tensor) -> Snapshot:
+    slots = host_buffer.numpy()[:-1].reshape(SLOT_COUNT, SLOT_WORDS)
+    return {int(slot): slots[slot].tolist() for slot in np.flatnonzero(slots[:, COUNT])}
+
+
+class Counters:
+    """The buffer is never moved or freed: captured kernels hold its address."""
+
+    uses_kernel = False
+
+    def __init__(self, device: torch.device, sites: Sites) -> None:
+        self.device = device
+        self.name = str(device)
+        self.ledger = Ledger(sites)
+        self.twin_lock = threading.Lock()  # torch drops the GIL in the middle of an add
+        with torch.inference_mode(False):
+            self.buffer = torch.zeros(SLOT_COUNT * SLOT_WORDS + 1, dtype=torch.int64, device=device)
+            self.slots = self.buffer[:-1].view(SLOT_COUNT, SLOT_WORDS)
+            # An engine's latest step, for kernels that were captured with no step of their own.
+            self.step_word = self.buffer[-1:]
+
+    def check(
+        self, slot: int, tensor: torch.Tensor, low: int, high: int, fill: int, step: int
+    ) -> bool:
+        """Check and repair `tensor`, and say whether that launched work for the reader to cover."""
+        low, last, fill = legal_range(require_tensor(tensor).dtype, low, high, fill)
+        return tensor.numel() > 0 and self._launch(slot, tensor, low, last, fill, step)
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def note_stream(self) -> None:
+        """Have the next fence wait for the work that this thread has queued."""
+
+    def place_fence(self) -> Callable[[], bool]:
+        return lambda: True  # the copy below is itself ordered after the checks
+
+    def begin_copy(self) -> Callable[[], Snapshot | None]:
+        snapshot = to_snapshot(self.buffer.cpu())
+        return lambda: snapshot
+
+    def read_now(self) -> list[Violation]:
+        """Wait for the device and take its unreported hits. Only while no reader is reading."""
+        self.ledger.update(to_snapshot(self.buffer.cpu()))
+        return self.ledger.take_reports(last_chance=True)
+
+    def after_fork(self) -> None:
+        self.twin_lock = threading.Lock()
+        self.read_now()
+
+    def _launch(
+        self, slot: int, tensor: torch.Tensor, low: int, last: int, fill: int, step: int
+    ) -> bool:
+        twin.check(self, slot, tensor, low, last, fill, step)
+        return True

@@ -1,0 +1,121 @@
+"""Counters on a CUDA device: the Triton kernel, and a copy that nobody waits for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+
+from guard_telemetry.device import twin
+from guard_telemetry.device.arguments import SIGNED_RANGES
+from guard_telemetry.device.counters import Counters, to_snapshot
+from guard_telemetry.errors import GuardError
+from guard_telemetry.log import log
+from guard_telemetry.sites import OTHER, Sites
+from guard_telemetry.violations import NO_STEP
+
+if TYPE_CHECKING:
+    from guard_telemetry.transfer import Snapshot
+
+
+def new_counters(device: torch.device, sites: Sites) -> Counters:
+    if device.type != "cuda":
+        return Counters(device, sites)
+    if torch.cuda.is_current_stream_capturing():
+        # Made here, the buffer would be part of the graph, and every replay would zero it.
+        raise GuardError(
+            f"the first check on {device} came during CUDA graph capture: run one check before "
+            "it, or wrap the capture in guard_telemetry.suspended()"
+        )
+    return CudaCounters(device, sites)
+
+
+def warn_of_twin(error: Exception) -> None:
+    log.warning(
+        "bounds-guard cannot build its Triton kernel, and falls back to slower torch operations. "
+        "Check that Triton and a C compiler are installed.",
+        error=repr(error),
+    )
+
+
+class CudaCounters(Counters):
+    def __init__(self, device: torch.device, sites: Sites) -> None:
+        super().__init__(device, sites)
+        self._streams: set[torch.cuda.Stream] = set()
+        # Streams come from a pool: the high-priority one is least likely to be the engine's too.
+        self._side_stream = torch.cuda.Stream(device, priority=-1)
+        self._copied = torch.cuda.Event()
+        self._zeroed: torch.cuda.Event | None = torch.cuda.Event()
+        self._zeroed.record(torch.cuda.current_stream(device))
+        self._landing: torch.Tensor | None = None
+        self._kernel_check = self._compile()
+        self.uses_kernel = self._kernel_check is not None
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def note_stream(self) -> None:
+        self._streams.add(torch.cuda.current_stream(self.device))
+
+    def place_fence(self) -> Callable[[], bool]:
+        self._enter_device()
+        events = [stream.record_event() for stream in tuple(self._streams)]
+
+        def has_passed() -> bool:
+            self._enter_device()
+            return all(event.query() for event in events)
+
+        return has_passed
+
+    def begin_copy(self) -> Callable[[], Snapshot | None]:
+        self._enter_device()
+        if self._zeroed is not None:
+            if not self._zeroed.query():
+                return dict  # the buffer still holds what its memory held before
+            self._zeroed = None
+        if self._landing is None:
+            # A copy into pageable memory would block, and can deadlock with the engine.
+            self._landing = torch.empty_like(self.buffer, device="cpu", pin_memory=True)
+        landing = self._landing
+        with torch.cuda.stream(self._side_stream):
+            landing.copy_(self.buffer, non_blocking=True)
+        self._copied.record(self._side_stream)
+
+        def poll() -> Snapshot | None:
+            self._enter_device()
+            return to_snapshot(landing) if self._copied.query() else None
+
+        return poll
+
+    def _enter_device(self) -> None:
+        # A new thread starts on device 0, and would make a context on a GPU that is not ours.
+        torch.cuda.set_device(self.device)
+
+    def _launch(
+        self, slot: int, tensor: torch.Tensor, low: int, last: int, fill: int, step: int
+    ) -> bool:
+        with torch.cuda.device(self.device):
+            capturing = self.is_capturing()
+            step = NO_STEP if capturing else step
+            if self._kernel_check is None:
+                twin.check(self, slot, tensor, low, last, fill, step)
+            else:
+                self._kernel_check(self.buffer, slot, tensor, low, last, fill, step)
+        if not capturing:
+            self.note_stream()
+        return not capturing
+
+    def _compile(self) -> Callable[..., None] | None:
+        """Build every variant now: an engine may treat a later compile as fatal."""
+        try:
+            from guard_telemetry.device import kernel
+
+            with torch.cuda.device(self.device):
+                for dtype in SIGNED_RANGES:
+                    clean = torch.zeros(1, dtype=dtype, device=self.device)
+                    kernel.check(self.buffer, OTHER, clean, 0, 0, 0, NO_STEP)
+        except Exception as error:
+            warn_of_twin(error)
+            return None
+        return kernel.check

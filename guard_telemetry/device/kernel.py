@@ -1,0 +1,135 @@
+"""The Triton kernel behind `check`, and the function that any kernel can count with.
+
+Integer arguments are declared int64 and never specialized, and pointers are not specialized on
+alignment. So there is one variant per dtype, and nothing compiles after warm-up.
+"""
+
+# mypy: allow-untyped-defs, allow-untyped-decorators, allow-incomplete-defs
+
+import inspect
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from guard_telemetry import violations as words
+from guard_telemetry.device.arguments import INT64_MAX, merged_dims
+from guard_telemetry.sites import SLOT_COUNT
+
+BLOCK_ENTRIES = 1024
+KERNEL_DIMS = 3
+
+_SLOT_WORDS = tl.constexpr(words.SLOT_WORDS)
+_LOCK = tl.constexpr(words.LOCK)
+_SERIAL = tl.constexpr(words.SERIAL)
+_FACTOR = tl.constexpr(words.CHECKSUM_FACTOR)
+_NO_ROW = tl.constexpr(words.NO_ROW)
+_NO_STEP = tl.constexpr(words.NO_STEP)
+_INT64_MAX = tl.constexpr(INT64_MAX)
+STEP_WORD = tl.constexpr(SLOT_COUNT * words.SLOT_WORDS)
+
+
+def unspecialized(function: Callable[..., None]) -> Any:
+    """`triton.jit`, with no variant for any argument's value or alignment."""
+    parameters = inspect.signature(function).parameters.values()
+    names = [p.name for p in parameters if p.annotation is not tl.constexpr]
+    return triton.jit(function, do_not_specialize=names, do_not_specialize_on_alignment=names)
+
+
+@triton.jit
+def wide(number):
+    return tl.zeros((), tl.int64) + number
+
+
+@triton.jit
+def _put(witness, position: tl.constexpr, word, checksum):
+    tl.store(witness + position, wide(word))
+    return checksum * _FACTOR + wide(word)
+
+
+@triton.jit
+def record(counters, slot, bad, indices, values, low, last, step, row):
+    """Count the `bad` entries of a block, offer the first as witness, and give their number."""
+    hits = tl.sum(bad.to(tl.int64))
+    if hits > 0:
+        stored = counters + slot * _SLOT_WORDS
+        serial = tl.atomic_add(stored, hits) + hits
+        index = tl.min(tl.where(bad, indices.to(tl.int64), _INT64_MAX))
+        value = tl.sum(tl.where(bad & (indices == index), values.to(tl.int64), 0))
+        known_step = tl.where(step == _NO_STEP, tl.load(counters + STEP_WORD), wide(step))
+        # One winner writes, and a loser does not wait: any real offender will do.
+        if tl.atomic_xchg(stored + _LOCK, 1) == 0:
+            witness = stored + _SERIAL
+            checksum = _put(witness, 0, serial, wide(1))
+            checksum = _put(witness, 1, index, checksum)
+            checksum = _put(witness, 2, value, checksum)
+            checksum = _put(witness, 3, known_step, checksum)
+            checksum = _put(witness, 4, row, checksum)
+            checksum = _put(witness, 5, low, checksum)
+            checksum = _put(witness, 6, last, checksum)
+            tl.store(witness + 7, checksum)
+            tl.debug_barrier()
+            tl.atomic_xchg(stored + _LOCK, 0)
+    return hits
+
+
+@triton.jit
+def guarded(site, values, indices, mask, low, high, fill):
+    """For your own kernels: `values`, with those outside `low <= x < high` counted and replaced.
+
+    `site` is a tensor from `guard_telemetry.kernels.site`. `values`, `indices` and `mask` are
+    blocks of one shape; `indices` tells the report where each value came from.
+    """
+    counters = tl.load(site).to(tl.pointer_type(tl.int64))
+    as_int64 = values.to(tl.int64)
+    bad = mask & ((as_int64 < low) | (as_int64 >= high))
+    record(counters, tl.load(site + 1), bad, indices, values, low, wide(high) - 1, wide(0), _NO_ROW)
+    return tl.where(bad, fill, values).to(values.dtype)
+
+
+@unspecialized
+def check_kernel(
+    data,
+    counters,
+    slot: tl.int64,
+    low: tl.int64,
+    last: tl.int64,
+    fill: tl.int64,
+    step: tl.int64,
+    first_index: tl.int64,
+    count: tl.int64,
+    size1: tl.int64,
+    size2: tl.int64,
+    stride0: tl.int64,
+    stride1: tl.int64,
+    stride2: tl.int64,
+    BLOCK: tl.constexpr,
+):
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    live = index < count
+    offset = index * stride2
+    if size2 < count:  # 64-bit division is slow, and one dimension needs none
+        outer = index // size2
+        offset = outer // size1 * stride0 + outer % size1 * stride1 + index % size2 * stride2
+    values = tl.load(data + offset, mask=live, other=0).to(tl.int64)
+    bad = live & ((values < low) | (values > last))
+    record(counters, slot, bad, first_index + index, values, low, last, step, _NO_ROW)
+    tl.store(data + offset, wide(fill).to(data.dtype.element_ty), mask=bad)
+
+
+def check(
+    buffer: torch.Tensor, slot: int, tensor: torch.Tensor, low: int, last: int, fill: int, step: int
+) -> None:
+    """One launch, unless the tensor has more than three dimensions that do not merge."""
+    dims = [(1, 0)] * KERNEL_DIMS + merged_dims(tensor)
+    (size0, stride0), (size1, stride1), (size2, stride2) = dims[-KERNEL_DIMS:]
+    count = size0 * size1 * size2
+    launch = check_kernel[(-(-count // BLOCK_ENTRIES),)]
+    outer = [range(0, size * stride, stride) for size, stride in dims[KERNEL_DIMS:-KERNEL_DIMS]]
+    for part, offsets in enumerate(itertools.product(*outer)):
+        data = tensor.as_strided((), (), tensor.storage_offset() + sum(offsets)) if part else tensor
+        layout = (part * count, count, size1, size2, stride0, stride1, stride2)
+        launch(data, buffer, slot, low, last, fill, step, *layout, BLOCK_ENTRIES)
