@@ -1,0 +1,152 @@
+"""What every engine must show. A test module subclasses this, and gives it an `engine` fixture."""
+
+import json
+import re
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from guard_telemetry.sites import ENGINE_SITES
+from tests.integration.servers import START_TIMEOUT_S, wait_until
+
+STATS = (
+    r"bounds-guard reader: (\d+) polls, (\d+) idle skips in the last (\d+)s \(steps seen: (\d+)\)"
+)
+PROMPTS = ("The capital of France is", "Once upon a time, in a", "def main():")
+BAD = 2**30
+INTERVALS_PER_LINE = 20
+
+
+def stats_lines(server, since=0):
+    """(polls, skips, seconds, steps) of each stats line."""
+    return [tuple(map(int, line)) for line in re.findall(STATS, server.log[since:])]
+
+
+def next_stats(server, count):
+    since = len(server.log)
+    wait_until(lambda: len(stats_lines(server, since)) >= count, 60, f"{count} stats lines")
+    return stats_lines(server, since)[:count]
+
+
+def wait_until_parked(server):
+    server.wait_for_log(r"reader: 0 polls", since=len(server.log))
+
+
+def answers(server):
+    replies = [server.complete(prompt) for prompt in PROMPTS]
+    assert [status for status, _ in replies] == [200] * len(PROMPTS), replies
+    return [choice["text"] for _, choice in replies]
+
+
+def command(*words):
+    return subprocess.run(
+        [sys.executable, "-m", "guard_telemetry", *map(str, words)], capture_output=True, text=True
+    )
+
+
+class EndToEnd:
+    @pytest.fixture
+    def server(self, guarded, engine):
+        return guarded(engine)
+
+    def test_the_start_log_gives_the_settings_and_every_site(self, server):
+        started = "bounds-guard reader started (mode=abort, interval=0.05s, idle tail=1s)."
+        assert server.log.count(started) == 1
+        assert f"bounds-guard sites rank=0 active={','.join(ENGINE_SITES)}" in server.log
+        assert not re.search(r"Unknown vLLM environment variable.*VLLM_E2_GUARD", server.log)
+
+    def test_a_server_parks_with_no_request(self, server):
+        before_requests = server.log.partition("/v1/completions")[0]
+        assert "reader: 0 polls" in before_requests or server.wait_for_log("reader: 0 polls")
+
+    def test_the_reader_keeps_full_cadence_under_load_and_parks_after(self, server):
+        with ThreadPoolExecutor() as pool:
+            load = pool.submit(server.complete, "Count on:", max_tokens=200, ignore_eos=True)
+            server.wait_for_log(r"reader: [1-9]\d* polls", since=len(server.log))
+            busy = next_stats(server, 3)
+            assert not load.done(), "the load ended too soon to judge the cadence"
+            assert load.result()[0] == 200
+        assert [skips for _, skips, *_ in busy] == [0, 0, 0]
+        assert max(polls for polls, *_ in busy) >= INTERVALS_PER_LINE - 1
+
+        wait_until_parked(server)
+        idle = next_stats(server, 2)
+        assert [polls for polls, *_ in idle] == [0, 0]
+        assert all(skips >= INTERVALS_PER_LINE - 1 for _, skips, *_ in idle)
+        assert idle[0][3] == idle[1][3] > busy[0][3]
+
+    def test_output_is_the_same_unguarded_where_a_bad_token_id_kills(self, server, launch, engine):
+        since = len(server.log)
+        guarded_answers = answers(server)
+        wait_until_parked(server)
+        assert "bounds-guard violation" not in server.log[since:]
+
+        with launch(engine, {"VLLM_E2_GUARD_MODE": "off"}) as unguarded:
+            assert answers(unguarded) == guarded_answers
+            assert "bounds-guard reader" not in unguarded.log
+            status, _ = unguarded.complete(PROMPTS[0], request_id=f"fault-token_ids-{BAD}")
+            assert status != 200
+            unguarded.wait_for_exit(90)
+            assert "IndexError" in unguarded.log
+
+    @pytest.mark.parametrize("site", ENGINE_SITES)
+    def test_a_bad_index_is_named_and_ends_only_its_request(self, server, site):
+        clean = server.complete(PROMPTS[1], max_tokens=6)
+        since, request_id = len(server.log), f"fault-{site}-{BAD}"
+        with ThreadPoolExecutor() as pool:
+            bystander = pool.submit(server.complete, PROMPTS[1], max_tokens=6)
+            status, _ = server.complete(f"A {site} fault", max_tokens=1, request_id=request_id)
+        assert status == 500
+        assert bystander.result() == clean
+        server.wait_for_log(
+            rf"bounds-guard violation site={site} count=1 index=\d+ value={BAD} low=-?\d+ "
+            rf"high=\d+ step=\d+ phase=prefill rank=0 request=\S*{request_id}",
+            since=since,
+        )
+        assert server.complete(PROMPTS[1], max_tokens=6) == clean
+
+    def test_an_incident_names_the_request_but_never_its_prompt(self, server):
+        request_id, log = "fault-token_ids-m1-decode", server.folder / "incidents.jsonl"
+        assert server.complete("a secret prompt", request_id=request_id)[0] == 500
+        wait_until(lambda: request_id in log.read_text(), 30, "the incident")
+        incident = json.loads(log.read_text().splitlines()[-1])
+        assert (incident["site"], incident["value"], incident["phase"]) == (
+            "token_ids",
+            -1,
+            "decode",
+        )
+        assert incident["versions"][incident["engine"]] == server.engine.version
+        assert "secret" not in log.read_text()
+        assert request_id in command("incidents", log).stdout
+
+    def test_a_drill_passes_at_every_site_and_is_labelled(self, server):
+        for site in ENGINE_SITES:
+            since = len(server.log)
+            drill = command("drill", "--url", server.url, "--site", site)
+            assert drill.returncode == 0, drill.stdout + drill.stderr
+            server.wait_for_log(rf"violation site={site} count=1 .* drill=true", since=since)
+
+    def test_an_endless_tail_keeps_polling_and_raise_stops_the_server(self, launch, engine):
+        settings = {"MODE": "raise", "IDLE_TAIL": "inf", "STATS": "1", "DRILL": "1"}
+        with launch(engine, {f"VLLM_E2_GUARD_{k}": v for k, v in settings.items()}) as server:
+            assert command("drill", "--url", server.url).returncode == 0
+            assert all(polls > 0 and skips == 0 for polls, skips, *_ in next_stats(server, 5))
+            assert server.complete(PROMPTS[0])[0] == 200, "a drill must not stop the server"
+
+            # One token, so the hit is on the last step that the engine takes.
+            hit_s = time.monotonic()
+            server.complete(PROMPTS[2], max_tokens=1, request_id=f"fault-token_ids-{BAD}")
+            server.wait_for_exit(30 - (time.monotonic() - hit_s))
+            stop = rf"stopping the server: bounds-guard violation site=token_ids .* value={BAD}"
+            assert re.search(stop, server.log)
+
+    def test_a_bad_setting_stops_the_start(self, launch, engine):
+        server = launch(engine, {"VLLM_E2_GUARD_INTERVAL": "fast"})
+        try:
+            server.wait_for_exit(START_TIMEOUT_S)
+        finally:
+            server.kill()
+        assert "VLLM_E2_GUARD_INTERVAL='fast' is not valid" in server.log
