@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import math
 import os
 import socket
 import time
@@ -24,7 +25,7 @@ class GuardState:
 
     engine_id: str
     rank: int
-    active: bool
+    active: bool | None
     mode: str | None = None
     gpu_uuid: str | None = None
     sites: Sequence[str] = ()
@@ -81,17 +82,27 @@ class GuardPublisher:
     def __init__(
         self, uri: str, key: Key, read_state: Callable[[], GuardState], period_s: float = 0.05
     ) -> None:
-        self._reported_at_s = -float("inf")
+        self._read_state = read_state
+        self._violations = 0
+        self._counted_at_s = -math.inf
         writer = StateWriter(uri, key.engine_id, rank=key.rank)
-        self._pump = Pump(writer, lambda: read_state().to_record(), period_s)
+        self._pump = Pump(writer, lambda: self._read().to_record(), period_s)
         atexit.register(self.close)
 
-    def reported(self) -> None:
-        """A violation was counted: publish it now, not at the next heartbeat."""
-        self._reported_at_s = time.monotonic()
+    def wake(self) -> None:
+        """The state has changed: publish it now, not at the next heartbeat."""
         self._pump.wake()
 
-    def close(self, keep_record: bool = False) -> None:
-        """Remove the record, unless it tells of a violation that may have ended the engine."""
+    def close(self, keep_record: bool | None = None) -> None:
+        """Remove the record; by default, not if its last violation may have ended the engine."""
         atexit.unregister(self.close)
-        self._pump.close(keep_record or time.monotonic() - self._reported_at_s < UNSEEN_FOR_S)
+        if keep_record is None:
+            self._read()
+            keep_record = time.monotonic() - self._counted_at_s < UNSEEN_FOR_S
+        self._pump.close(keep_record)
+
+    def _read(self) -> GuardState:
+        state = self._read_state()
+        if (violations := sum(state.violations.values())) > self._violations:
+            self._violations, self._counted_at_s = violations, time.monotonic()
+        return state

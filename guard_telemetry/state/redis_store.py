@@ -61,10 +61,7 @@ class RedisStore:
             names = list(keys)
             for start in range(0, len(names), _BATCH):
                 batch = names[start : start + _BATCH]
-                pipeline = self._client.pipeline(transaction=False).mget(batch)
-                for name in batch:
-                    pipeline.pttl(name)
-                payloads, *ttls_ms = pipeline.execute()
+                payloads, ttls_ms = self._values_and_ttls_ms(batch)
                 entries += [
                     Entry(keys[name], payload, _age_s(ttl_ms))
                     for name, payload, ttl_ms in zip(batch, payloads, ttls_ms, strict=True)
@@ -74,6 +71,19 @@ class RedisStore:
 
     def close(self) -> None:
         self._client.connection_pool.disconnect()
+
+    def _values_and_ttls_ms(self, names: list[bytes]) -> tuple[list[bytes | None], list[int]]:
+        """One round trip, packed here: a pipeline object would triple the cost of a reading."""
+        with self._client.client() as session:
+            connection = session.connection
+            words = [b"$%d\r\n%b\r\n" % (len(name), name) for name in names]
+            mget = b"*%d\r\n$4\r\nMGET\r\n%b" % (len(words) + 1, b"".join(words))
+            try:
+                connection.send_packed_command([b"*2\r\n$4\r\nPTTL\r\n".join([mget, *words])])
+                return connection.read_response(), [connection.read_response() for _ in names]
+            except BaseException:
+                connection.disconnect()  # replies that were not read must not answer a later call
+                raise
 
     @contextmanager
     def _as_store_error(self) -> Iterator[None]:

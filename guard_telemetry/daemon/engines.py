@@ -1,0 +1,125 @@
+"""What the daemon knows of engines: this host's records, and those of the recently dead."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Container
+from dataclasses import dataclass, field, replace
+
+from guard_telemetry.state import GuardState, Key, StateReader
+from guard_telemetry.state.record import Record, as_number
+
+LIVE_AGE_S = 2.0
+RECHECK_FOREIGN_S = 60.0
+
+
+@dataclass
+class Seen:
+    """A key's latest record."""
+
+    record: Record
+    written_s: float
+    is_live: bool
+    is_local: bool
+    earlier_violations: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass
+class Engine:
+    engine_id: str
+    record: Record | None = None  # None where only its ranks have been seen
+    is_live: bool = False
+    is_local: bool = False
+    ranks: list[GuardState] = field(default_factory=list)  # this host's, live or not
+    live_ranks: list[GuardState] = field(default_factory=list)  # on any host
+
+    def number(self, name: str) -> float | None:
+        return as_number(self.record.get(name)) if self.record else None
+
+    @property
+    def is_guarded(self) -> bool | None:
+        """Whether every rank checks its steps and reads the counts; None if it is early to say."""
+        if not self.is_live or not self.record or self.record.get("status") == "starting":
+            return None
+        if self.record.get("engine_type") == "replay":
+            return None
+        guarding = sum(bool(rank.active and not rank.failing) for rank in self.live_ranks)
+        return guarding >= max(1, len(self.live_ranks), self.number("num_ranks") or 0)
+
+
+class EngineTracker:
+    """`host` is this host's name, or None to follow every host's engines."""
+
+    def __init__(self, uri: str, host: str | None, keep_dead_s: float) -> None:
+        # A dead engine's file stays behind, so it is found even if it died between two readings.
+        self.reader = StateReader(uri, max_age_s=max(keep_dead_s, LIVE_AGE_S))
+        self.engines: dict[str, Engine] = {}
+        self.error: str | None = None
+        self.bad_records = 0
+        self._host = host
+        self._seen: dict[Key, Seen] = {}
+        self._foreign: set[Key] = set()
+        self._recheck_at_s = 0.0
+
+    def refresh(self, now_s: float, gpu_uuids: Container[str | None]) -> None:
+        if now_s >= self._recheck_at_s:
+            self._foreign, self._recheck_at_s = set(), now_s + RECHECK_FOREIGN_S
+        fleet = self.reader.read(skip=self._foreign)
+        self.error, self.bad_records = fleet.error, len(fleet.bad_records)
+
+        # In a container an engine has another host name, but its GPU is still ours.
+        our_names = {self._host, None} | {
+            _host_of(record)
+            for record in fleet.records.values()
+            if isinstance(uuid := record.get("gpu_uuid"), str) and uuid in gpu_uuids
+        }
+        local = {k for k, r in fleet.records.items() if not self._host or _host_of(r) in our_names}
+        our_ids = {key.engine_id for key in local}
+        self._foreign = {k for k in (*self._foreign, *fleet.records) if k.engine_id not in our_ids}
+
+        for seen in self._seen.values():
+            seen.is_live = False
+        for key, record in fleet.records.items():
+            if key.engine_id in our_ids:
+                self._note(key, record, now_s, fleet.ages_s[key], key in local)
+        oldest_s = now_s - self.reader.max_age_s
+        self._seen = {key: seen for key, seen in self._seen.items() if seen.written_s >= oldest_s}
+        self.engines = self._join()
+
+    def _note(self, key: Key, record: Record, now_s: float, age_s: float, is_local: bool) -> None:
+        seen = Seen(record, now_s - age_s, age_s <= LIVE_AGE_S, is_local)
+        if key.rank is not None and (before := self._seen.get(key)):
+            seen.earlier_violations = before.earlier_violations
+            if before.record.get("pid") != record.get("pid"):
+                # A restart under the same id must not wipe out the hit that caused it.
+                seen.earlier_violations.update(
+                    GuardState.from_record(key, before.record).violations
+                )
+        self._seen[key] = seen
+
+    def _join(self) -> dict[str, Engine]:
+        engines: dict[str, Engine] = {}
+        for key in sorted(self._seen, key=lambda key: (key.engine_id, key.rank or 0)):
+            seen = self._seen[key]
+            if (engine := engines.get(key.engine_id)) is None:
+                engine = engines[key.engine_id] = Engine(key.engine_id)
+            if key.rank is None:
+                engine.record, engine.is_live = seen.record, seen.is_live
+                engine.is_local = seen.is_local
+                continue
+            rank = GuardState.from_record(key, seen.record)
+            if seen.earlier_violations:
+                counts = seen.earlier_violations.copy()
+                counts.update(rank.violations)
+                rank.violations = dict(counts)
+            if seen.is_live:
+                engine.live_ranks.append(rank)
+            else:  # only its counts outlive it
+                rank = replace(rank, active=None, parked=None, failing=None, sites=())
+            if seen.is_local:
+                engine.ranks.append(rank)
+        return engines
+
+
+def _host_of(record: Record) -> str | None:
+    return host if isinstance(host := record.get("host"), str) else None

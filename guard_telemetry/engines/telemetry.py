@@ -1,0 +1,120 @@
+"""Wires any engine's guard state to the operator's store, and to the engine's own /metrics.
+
+The ranks and the HTTP server are separate processes. So the server makes a private directory, its
+children learn of it through the environment, and each rank publishes there as to any file store.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import socket
+import tempfile
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from guard_telemetry.config import Mode
+from guard_telemetry.errors import MissingExtraError
+from guard_telemetry.log import log
+from guard_telemetry.state import (
+    EnginePublisher,
+    GuardPublisher,
+    GuardState,
+    Key,
+    StateReader,
+    StateSettings,
+    StateWriter,
+)
+from guard_telemetry.state.guard_metrics import guard_families
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+    from guard_telemetry.engines.rank import Rank
+
+_RANKS_URI, _SERVER_URL = "_GUARD_TELEMETRY_RANKS_URI", "_GUARD_TELEMETRY_SERVER_URL"
+_directories: dict[str, tempfile.TemporaryDirectory[str]] = {}  # each is removed at exit
+
+
+def announce_server(host: str | None, port: int | None, tls: bool = False) -> None:
+    """Call it in the HTTP server, before it starts the engine. `port` is None if it has none."""
+    if host in (None, "", "0.0.0.0", "::"):
+        host = socket.gethostname()
+    address = f"[{host}]" if ":" in str(host) else host
+    url = f"http{'s' if tls else ''}://{address}:{port}" if port else ""
+    if os.environ.get(_SERVER_URL) == url and _RANKS_URI in os.environ:
+        return  # one of several HTTP processes of a server that has announced itself
+    os.environ[_SERVER_URL] = url
+    in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    try:
+        directory = tempfile.TemporaryDirectory("", "guard-telemetry-", in_memory, True)
+    except OSError as error:
+        os.environ.pop(_RANKS_URI, None)
+        log.warning("bounds-guard metrics will be missing from /metrics", error=error)
+    else:
+        _directories[directory.name] = directory
+        os.environ[_RANKS_URI] = Path(directory.name).as_uri()
+
+
+def publish_engine(
+    settings: StateSettings, engine_id: str, identity: Mapping[str, Any]
+) -> EnginePublisher | None:
+    """Start publishing the engine's record, as `starting`. None if there is nowhere to."""
+    if settings.uri is None:
+        return None
+    url = settings.url or os.environ.get(_SERVER_URL) or None
+    try:
+        return EnginePublisher(settings.uri, engine_id, {"url": url, **identity}, settings)
+    except MissingExtraError as error:
+        log.error(f"engine state is NOT published: {error}")
+        return None
+
+
+def publish_rank(rank: Rank, settings: StateSettings, engine_id: str) -> None:
+    """Publish the rank's guard state until it closes, whatever the mode."""
+    key, read_state = Key(engine_id, rank.index), partial(_guard_state, rank, engine_id)
+
+    def start(uri: str, keep_record: bool | None) -> None:
+        publisher = GuardPublisher(uri, key, read_state, settings.period_s)
+        rank.on_change.append(publisher.wake)
+        rank.on_close.append(partial(publisher.close, keep_record))
+
+    if settings.uri:
+        try:
+            start(settings.uri, keep_record=None)
+        except MissingExtraError as error:
+            log.error(f"bounds-guard state is NOT published: {error}")
+    if private_uri := os.environ.get(_RANKS_URI):
+        if rank.settings.mode is Mode.OFF:  # it will never change, so it needs no thread
+            StateWriter(private_uri, engine_id, rank=rank.index).publish(read_state().to_record())
+        else:
+            start(private_uri, keep_record=False)
+
+
+class GuardCollector:
+    """For the HTTP server's Prometheus registry. It reads files, and so never wakes a rank."""
+
+    def __init__(self) -> None:
+        uri = os.environ.get(_RANKS_URI)
+        self._reader = StateReader(uri, math.inf) if uri else None  # a server ends with its ranks
+
+    def collect(self) -> Iterator[Metric]:
+        records = self._reader.read().records if self._reader else {}
+        return guard_families([GuardState.from_record(k, records[k]) for k in sorted(records)])
+
+
+def _guard_state(rank: Rank, engine_id: str) -> GuardState:
+    status = rank.status()
+    state = GuardState(engine_id, status.rank, None, status.mode, status.gpu_uuid)
+    state.sites, state.violations = status.active_sites, status.violations
+    if rank.started:
+        state.active = bool(status.active_sites)
+        state.polls, state.idle_skips = status.polls, status.idle_skips
+        state.steps_seen = status.steps_seen
+        state.parked = status.reader_state in ("parked", "suspended")
+        state.failing = status.reader_error is not None or status.reader_state == "stopped"
+    elif rank.settings.mode is Mode.OFF or (status.inactive_sites and not status.violations):
+        state.active = False  # else it is warming up or has closed, which is no fault
+    return state

@@ -1,0 +1,54 @@
+"""The guard's series on vLLM's own /metrics, and the server's address for its records."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from typing import Any
+
+from guard_telemetry.engines import telemetry
+from guard_telemetry.engines.hooks import Hooks
+from guard_telemetry.log import log
+
+_REGISTRY_MODULE = "vllm.v1.metrics.prometheus"
+_ROUTE_MODULE = "vllm.entrypoints.serve.instrumentator.metrics"
+_HAS_GUARD = "_guard_telemetry_collector"
+
+
+def register() -> None:
+    """Only an API server ever reaches these hooks."""
+    hooks = Hooks()
+    try:
+        if arg_utils := sys.modules.get("vllm.engine.arg_utils"):
+            _before_from_cli_args(arg_utils.AsyncEngineArgs, hooks.contained("the URL", _announce))
+        registries = importlib.import_module(_REGISTRY_MODULE)
+        hooks.after(registries, "get_prometheus_registry", _add_collector)
+        if route := sys.modules.get(_ROUTE_MODULE):  # it has taken the function by name already
+            hooks.after(route, "get_prometheus_registry", _add_collector)
+    except (ImportError, AttributeError) as error:
+        log.warning("bounds-guard metrics will be missing from this vLLM's /metrics", error=error)
+
+
+def _before_from_cli_args(owner: Any, hook: Any) -> None:
+    original = owner.from_cli_args.__func__
+
+    @functools.wraps(original)
+    def from_cli_args(cls: Any, args: Any, *more: Any, **options: Any) -> Any:
+        hook(args)
+        return original(cls, args, *more, **options)
+
+    owner.from_cli_args = classmethod(from_cli_args)
+
+
+def _announce(args: Any) -> None:
+    given = vars(args)
+    if "port" in given and not given.get("headless") and not given.get("grpc"):
+        port = None if given.get("uds") else given["port"]
+        telemetry.announce_server(given.get("host"), port, bool(given.get("ssl_certfile")))
+
+
+def _add_collector(registry: Any, *_: Any, **__: Any) -> None:
+    if not hasattr(registry, _HAS_GUARD):
+        setattr(registry, _HAS_GUARD, telemetry.GuardCollector())
+        registry.register(getattr(registry, _HAS_GUARD))

@@ -1,0 +1,116 @@
+"""Publishes vLLM's state from the start of its executor to the shutdown, in every guard mode."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+from guard_telemetry.engines import telemetry
+from guard_telemetry.engines.hooks import Hooks, Seam
+from guard_telemetry.engines.vllm import metrics
+from guard_telemetry.engines.vllm.state_scheduler import SCHEDULER, SchedulerWatch
+from guard_telemetry.log import log
+from guard_telemetry.state import EnginePublisher, StateSettings
+
+if TYPE_CHECKING:
+    from guard_telemetry.engines.rank import Rank
+
+# A spawned EngineCore loads plugins inside its own __init__, so this is the first seam there is.
+EXECUTOR = Seam("vllm.v1.executor.abstract:Executor", {"execute_dummy_batch": (), "shutdown": ()})
+
+_ID_FOR_WORKERS = "_GUARD_TELEMETRY_ENGINE_ID"  # the default id holds the EngineCore's pid
+_ROLES = {"kv_producer": "prefill", "kv_consumer": "decode"}
+_starting: dict[int, EnginePublisher | None] = {}  # by the id() of the engine's config
+
+
+def register() -> None:
+    """Starts nothing. A bad setting raises here, in the first process, before a model is loaded."""
+    StateSettings.from_env()
+    _hook_classes()
+
+
+def attach_scheduler(scheduler: Any) -> None:
+    if (settings := StateSettings.from_env()).uri is None:
+        return
+    if missing := SCHEDULER.missing_from(scheduler):
+        log.error(f"engine state is NOT published: this vLLM has no {', '.join(missing)}")
+        while _starting:
+            if publisher := _starting.popitem()[1]:
+                publisher.close()
+        return
+    config = scheduler.vllm_config
+    publisher = _starting.pop(id(config)) if id(config) in _starting else _start(settings, config)
+    if publisher:
+        SchedulerWatch(scheduler, publisher)
+
+
+def attach_rank(rank: Rank, config: Any) -> None:
+    settings = StateSettings.from_env()
+    try:
+        engine_id = os.environ.get(_ID_FOR_WORKERS) or settings.id_of(_dp_rank(config))
+        telemetry.publish_rank(rank, settings, engine_id)
+    except Exception:
+        log.exception("bounds-guard state is NOT published", rank=rank.index)
+
+
+@functools.cache
+def _hook_classes() -> None:
+    metrics.register()
+    try:
+        executor = EXECUTOR.load()
+    except (ImportError, AttributeError) as error:
+        log.warning("engine state will lack the status 'starting', and its ranks", error=error)
+        return
+    original = executor.__init__
+
+    @functools.wraps(original)
+    def __init__(self: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        publisher = Hooks().contained("the executor", _before_executor)(self, vllm_config)
+        try:
+            original(self, vllm_config, *args, **kwargs)
+        except BaseException:
+            if publisher:
+                publisher.close()
+            raise
+
+    executor.__init__ = __init__
+
+
+def _before_executor(executor: Any, config: Any) -> EnginePublisher | None:
+    settings = StateSettings.from_env()
+    os.environ[_ID_FOR_WORKERS] = settings.id_of(_dp_rank(config))
+    if settings.uri is None or getattr(config.parallel_config, "node_rank_within_dp", 0):
+        return None  # a further node of an engine has workers, and no scheduler
+    publisher = _starting[id(config)] = _start(settings, config)
+    if publisher and not EXECUTOR.missing_from(executor):
+        hooks = Hooks()
+
+        def shut_down(*_: Any, **__: Any) -> None:
+            hooks.remove()
+            publisher.close()
+
+        # A data-parallel rank with no request of its own keeps step with the others, or hangs.
+        hooks.before(executor, "execute_dummy_batch", lambda *_: publisher.step_began())
+        hooks.after(executor, "execute_dummy_batch", lambda *_: publisher.step_ended())
+        hooks.before(executor, "shutdown", shut_down)
+    return publisher
+
+
+def _start(settings: StateSettings, config: Any) -> EnginePublisher | None:
+    identity = {
+        "engine_type": "vllm",
+        "engine_version": getattr(sys.modules.get("vllm"), "__version__", None),
+        "model": config.model_config.served_model_name,
+        "role": _ROLES.get(getattr(config.kv_transfer_config, "kv_role", "")),
+        "dp_rank": _dp_rank(config),
+        "num_ranks": config.parallel_config.world_size,
+    }
+    return telemetry.publish_engine(settings, settings.id_of(_dp_rank(config)), identity)
+
+
+def _dp_rank(config: Any) -> int:
+    """For a dense model vLLM sets `data_parallel_rank` to 0 on every rank, but keeps the index."""
+    parallel = config.parallel_config
+    return int(getattr(parallel, "data_parallel_index", parallel.data_parallel_rank))

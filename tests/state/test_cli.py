@@ -1,0 +1,57 @@
+import json
+import signal
+import subprocess
+import sys
+
+from guard_telemetry.cli.main import main
+from guard_telemetry.state import GuardState, StateWriter, Status
+from guard_telemetry.state.record import new_record
+
+
+def test_the_table_shows_load_guard_and_what_is_unknown(uri, folder, capsys):
+    fields = {"num_running": 3, "max_prefill_remaining": 8192, "num_ranks": 2, "model": "\x1b[2J"}
+    StateWriter(uri, "[red]a").publish(new_record("", Status.SLEEPING, fields))
+    rank = GuardState("", 0, True, violations={"token_ids": 4})
+    StateWriter(uri, "[red]a", rank=0).publish(rank.to_record())
+    StateWriter(uri, "old").publish({"num_running": 1, "ranks": 5, "status": {}})
+    (folder / "torn.json").write_text("{")
+    assert main(["state", "--uri", uri, "--max-age", "60"]) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert lines[2].startswith("[red]a sleeping 3 0 - 0 8,192 - - 1 of 2 ranks 4 ")
+    assert lines[2].endswith(r" \x1b[2J")
+    assert lines[3:] == [
+        "old {} 1" + " -" * 10,
+        "left out a record of torn: it is not a JSON object",
+    ]
+
+
+def test_json_is_the_records_by_id_from_the_engines_store(uri, capsys, monkeypatch):
+    monkeypatch.setenv("AGENTIC_ENGINE_STATE_URI", uri)
+    StateWriter(uri, "a").publish({"num_waiting": 2})
+    assert main(["state", "--json", "--max-age", "60"]) == 0
+    assert json.loads(capsys.readouterr().out)["a"]["num_waiting"] == 2
+
+
+def test_an_empty_fleet_succeeds_and_an_outage_does_not(uri, tmp_path, capsys):
+    assert main(["state", "--uri", uri]) == 0
+    assert "no live engine" in capsys.readouterr().out
+    (tmp_path / "store").touch()
+    assert main(["state", "--uri", uri, "--json"]) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert "Not a directory" in err
+
+
+def test_watch_shows_a_new_engine_and_ends_on_ctrl_c(uri):
+    command = [sys.executable, "-m", "guard_telemetry", "state", "--uri", uri, "--watch"]
+    with subprocess.Popen(
+        [*command, "--max-age", "60"], stdout=subprocess.PIPE, text=True
+    ) as watch:
+        try:
+            assert any("no live engine" in line for line in watch.stdout)
+            StateWriter(uri, "newcomer").publish({})
+            assert any("newcomer" in line for line in watch.stdout)
+            watch.send_signal(signal.SIGINT)
+            assert watch.wait(10) == 0
+        finally:
+            watch.kill()
