@@ -8,11 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from guard_telemetry.config import Settings
+from guard_telemetry.errors import InputError
 from guard_telemetry.power.model import RTX_3090, ModelledGpu, Profile
 from guard_telemetry.replay.polling import Polling, predict_polling
 from guard_telemetry.replay.service import Service
 
 DEFAULT_TAILS_S = (300.0, 60.0, 10.0, Settings.idle_tail_s, 0.0)
+_MAX_LONE_COPIES = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -98,5 +100,10 @@ def _touch(gpu: ModelledGpu, polling: Polling) -> None:
         for first_s, last_s in polling.runs:
             gpu.touch(first_s, last_s)
     elif gpu.profile.step_down_s:  # the card steps down between two copies
+        if polling.copies > _MAX_LONE_COPIES:
+            raise InputError(
+                f"the card would step down between each of {polling.copies:,} copies: "
+                f"use an --interval of at most {gpu.profile.step_down_s:g}, or a shorter trace"
+            )
         for at_s in polling.copy_times_s():
             gpu.touch(at_s)

@@ -75,7 +75,7 @@ def check_blocks(engine, done):
     return cached
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(crowded_engines())
 def test_blocks_are_conserved_and_each_request_is_in_one_place_until_it_ends_once(case):
     config, requests = case

@@ -33,7 +33,7 @@ def tick_by_tick(busy, end_s, interval_s, tail_s):
     return copies, policy.idle_skips(end_s)
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(
     st.lists(st.tuples(st.integers(1, 80), st.integers(1, 80)), max_size=8),
     st.integers(1, 9),

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from guard_telemetry.errors import InputError
 from guard_telemetry.power.model import RTX_3090
 from guard_telemetry.replay.energy import Site, compare_policies
 from guard_telemetry.replay.engine import Engine
@@ -92,3 +93,5 @@ def test_the_energy_of_each_policy_is_what_pencil_and_paper_give():
 def test_a_card_steps_down_between_copies_that_are_far_apart():
     result = outcomes([], 1000, interval_s=100, profile=replace(RTX_3090, step_down_s=10))
     assert result["always poll"].idle_s == pytest.approx(900)
+    with pytest.raises(InputError, match=r"--interval of at most 0\.01"):
+        outcomes([], 7 * 86400, profile=replace(RTX_3090, step_down_s=0.01))
