@@ -18,7 +18,7 @@ _WARNED = "_GUARD_TELEMETRY_WARNED"
 def register() -> None:
     """vLLM calls this in each of its processes, some short-lived: so it starts nothing."""
     from guard_telemetry.engines.rank import refuse_or_warn
-    from guard_telemetry.engines.vllm import seams
+    from guard_telemetry.engines.vllm import seams, state
 
     settings = _settings()
     register_variables()
@@ -32,6 +32,7 @@ def register() -> None:
         return
     _after_init(worker_base, attach_worker)
     _after_init(scheduler, attach_scheduler)
+    state.register()
 
 
 def register_variables() -> None:
@@ -50,9 +51,10 @@ def attach_worker(worker: Any) -> None:
 
 def attach_scheduler(scheduler: Any) -> None:
     if _is_first_time(scheduler):
-        from guard_telemetry.engines.vllm import quarantine
+        from guard_telemetry.engines.vllm import quarantine, state
 
         quarantine.attach(scheduler, _settings())
+        state.attach_scheduler(scheduler)
 
 
 def _settings() -> Settings:

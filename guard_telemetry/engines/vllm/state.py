@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # A spawned EngineCore loads plugins inside its own __init__, so this is the first seam there is.
 EXECUTOR = Seam("vllm.v1.executor.abstract:Executor", {"execute_dummy_batch": (), "shutdown": ()})
+SEAMS = (EXECUTOR, SCHEDULER)
 
 _ID_FOR_WORKERS = "_GUARD_TELEMETRY_ENGINE_ID"  # the default id holds the EngineCore's pid
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode"}
@@ -81,7 +82,8 @@ def _hook_classes() -> None:
 def _before_executor(executor: Any, config: Any) -> EnginePublisher | None:
     settings = StateSettings.from_env()
     os.environ[_ID_FOR_WORKERS] = settings.id_of(_dp_rank(config))
-    if settings.uri is None or getattr(config.parallel_config, "node_rank_within_dp", 0):
+    node_rank = getattr(config.parallel_config, "node_rank_within_dp", 0)
+    if settings.uri is None or node_rank:
         return None  # a further node of an engine has workers, and no scheduler
     publisher = _starting[id(config)] = _start(settings, config)
     if publisher and not EXECUTOR.missing_from(executor):

@@ -11,7 +11,7 @@ from guard_telemetry.config import Mode, Settings
 from guard_telemetry.engines.hooks import Hooks
 from guard_telemetry.engines.late_repairs import RepairSender
 from guard_telemetry.engines.rank import Batch, Rank, refuse_or_warn
-from guard_telemetry.engines.vllm import model, seams
+from guard_telemetry.engines.vllm import model, seams, state
 from guard_telemetry.engines.vllm.quarantine import attach_repairs
 from guard_telemetry.engines.vllm.runner import RunnerGuard
 from guard_telemetry.engines.vllm.runner_v1 import RunnerV1Guard
@@ -49,6 +49,7 @@ class GuardedWorker:
                 self._start(rank)
         else:
             result = warm_up(*args, **kwargs)
+        state.attach_rank(rank, self._worker.vllm_config)
         if hasattr(self._worker, "shutdown"):
             self._hooks.before(self._worker, "shutdown", self._shut_down)
         return result
