@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 from guard_telemetry.power.recording import RecordingWriter
 from guard_telemetry.power.sample import Sample
@@ -39,7 +39,7 @@ def steady_s() -> float:
 
 
 class Recorder:
-    """Records in a thread for the length of a `with` block, and once more at its end.
+    """Records in a thread for the length of a `with` block.
 
     A failure to write ends the recording, and is raised by `check()` and at the end of the block.
     """
@@ -49,13 +49,15 @@ class Recorder:
         sample: Callable[[], list[Sample]],
         writer: RecordingWriter,
         interval_s: float,
+        duration_s: float | None = None,
         phase: str = "",
     ) -> None:
         self.phase = phase
-        self.workload: Mapping[str, object] | None = None  # goes into the last rows
+        self.rounds = 0
         self.latest: list[Sample] = []
         self.error: Exception | None = None
-        self._sample, self._writer, self._interval_s = sample, writer, interval_s
+        self._sample, self._writer = sample, writer
+        self._interval_s, self._duration_s = interval_s, duration_s
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="powerlog-recorder", daemon=True)
 
@@ -69,19 +71,20 @@ class Recorder:
         if failure is None:
             self.check()
 
+    @property
+    def is_running(self) -> bool:
+        return self._thread.is_alive()
+
     def check(self) -> None:
         if self.error is not None:
             raise self.error
 
     def _run(self) -> None:
         try:
-            for _ in ticks(self._interval_s, wait=self._stop.wait):
-                self._record(None)
-            self._record(self.workload)
+            for _ in ticks(self._interval_s, self._duration_s, self._stop.wait):
+                unix_s, now_s, phase = time.time(), steady_s(), self.phase
+                self.latest = self._sample()
+                self._writer.write(unix_s, self.latest, steady_s=now_s, phase=phase)
+                self.rounds += 1
         except Exception as error:
             self.error = error
-
-    def _record(self, workload: Mapping[str, object] | None) -> None:
-        unix_s, now_s, phase = time.time(), steady_s(), self.phase
-        self.latest = self._sample()
-        self._writer.write(unix_s, self.latest, steady_s=now_s, phase=phase, workload=workload)

@@ -1,0 +1,100 @@
+"""A log in memory: for each GPU, one array per reading, with NaN for an unknown value."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Values = NDArray[np.floating[Any]]
+Mask = NDArray[np.bool_]
+Indices = NDArray[np.intp]
+
+_GAP_INTERVALS, _GAP_LEAST_S = 5, 2.0
+_GAP_WITH_FEW_SAMPLES_S = 60.0  # where there are too few steps to tell the usual one
+
+
+@dataclass
+class Series:
+    number: int | None
+    time_s: Values  # since the log's start, never falling; counts samples if the log has no times
+    readings: dict[str, Values]
+    has_times: bool = True
+    uuid: str | None = None
+    name: str | None = None
+    power_limit_w: float | None = None
+    xids: list[int] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.time_s)
+
+    def __getitem__(self, reading: str) -> Values:
+        """A reading by its name in `columns.READINGS`; all NaN where the log lacks it."""
+        return self.readings.get(reading, np.broadcast_to(np.float32("nan"), len(self)))
+
+    def has(self, reading: str) -> bool:
+        return reading in self.readings
+
+    @property
+    def title(self) -> str:
+        return "GPU" if self.number is None else f"GPU {self.number}"
+
+    @cached_property
+    def interval_s(self) -> float:
+        steps_s = np.diff(self.time_s)
+        steps_s = steps_s[steps_s > 0]
+        return float(np.median(steps_s)) if steps_s.size else 0.0
+
+    @cached_property
+    def longest_step_s(self) -> float:
+        """A longer step is a gap: nothing is known of what the card did in it."""
+        if len(self) < 5:
+            return _GAP_WITH_FEW_SAMPLES_S
+        return max(_GAP_INTERVALS * self.interval_s, _GAP_LEAST_S)
+
+    def steps_s(self, rows: Mask | slice = slice(None)) -> Values:
+        """The time from each of these rows to the next of them, and 0 across a gap."""
+        steps_s = np.diff(self.time_s[rows])
+        steps_s[steps_s > self.longest_step_s] = 0
+        return steps_s
+
+
+@dataclass
+class Log:
+    source: str
+    gpus: list[Series]
+    label: str | None = None
+    simulated: bool = False
+    workload: dict[str, Any] | None = None  # what `powerlog cycle` measured of the server
+    skipped_rows: int = 0
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def has_times(self) -> bool:
+        return self.gpus[0].has_times
+
+
+def runs(mask: Mask) -> tuple[Indices, Indices]:
+    """The first and the last index of each run of true values."""
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
+    return edges[::2], edges[1::2] - 1
+
+
+def known(values: Values) -> Values:
+    return values[~np.isnan(values)]
+
+
+def median(values: Values) -> float | None:
+    values = known(values)
+    return float(np.median(values)) if values.size else None
+
+
+def is_flat(power_w: Values, share: float) -> bool:
+    """Whether most readings lie within this share of the usual one, or within a few watts."""
+    if not (power_w := known(power_w)).size:
+        return False
+    low, middle, high = np.percentile(power_w, (10, 50, 90))
+    return bool(high - low <= max(3.0, share * middle))

@@ -1,0 +1,206 @@
+"""What a log adds up to: watts, energy, time in each P-state, and load and idle phases."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from guard_telemetry.power.idle_state import States, classify
+from guard_telemetry.power.recovery import IdleRuns, Loads
+from guard_telemetry.power.series import Indices, Log, Mask, Series, Values, known
+
+DEFAULT_MOST_PHASES = 200
+
+
+@dataclass
+class Phase:
+    kind: Literal["load", "idle"]
+    start_s: float
+    end_s: float
+    mean_power_w: float | None
+    energy_j: float | None
+    recovery_s: float | None  # of a load: from its end to lasting idle state
+
+
+@dataclass
+class Share:
+    """All the phases of one kind together."""
+
+    duration_s: float | None
+    mean_power_w: float | None
+    energy_j: float | None
+
+
+@dataclass
+class GpuSummary:
+    gpu: int | None
+    name: str | None
+    uuid: str | None
+    samples: int
+    power_samples: int
+    duration_s: float | None
+    mean_power_w: float | None
+    sample_mean_power_w: float | None
+    min_power_w: float | None
+    max_power_w: float | None
+    energy_j: float | None
+    counter_energy_j: float | None
+    pstate_samples: dict[str, int] | None
+    pstate_s: dict[str, float] | None
+    load: Share
+    idle: Share
+    loads: int
+    phases: list[Phase]
+    phases_omitted: int
+    xids: list[int]
+    frozen_sensor: bool
+
+
+@dataclass
+class Total:
+    duration_s: float | None
+    mean_power_w: float | None
+    energy_j: float | None
+    load_energy_j: float | None
+    idle_energy_j: float | None
+
+
+@dataclass
+class Summary:
+    gpus: list[GpuSummary]
+    total: Total
+
+
+def summarize(log: Log, most_phases: int | None = DEFAULT_MOST_PHASES) -> Summary:
+    """Each GPU lists its latest `most_phases` phases; every other figure covers the whole log."""
+    gpus = [_summarize(gpu, most_phases) for gpu in log.gpus]
+    end_s = max(gpu.time_s[-1] for gpu in log.gpus)
+    total = Total(
+        duration_s=_figure(end_s) if log.has_times else None,
+        mean_power_w=_sum([gpu.mean_power_w for gpu in gpus]),
+        energy_j=_sum([gpu.energy_j for gpu in gpus]),
+        load_energy_j=_sum([gpu.load.energy_j for gpu in gpus]),
+        idle_energy_j=_sum([gpu.idle.energy_j for gpu in gpus]),
+    )
+    return Summary(gpus, total)
+
+
+class Meter:
+    """Energy and measured time up to each sample: trapezoids, none of which spans a gap."""
+
+    def __init__(self, gpu: Series) -> None:
+        has_power = ~np.isnan(gpu["power_w"])
+        power_w, steps_s = gpu["power_w"][has_power].astype(float), gpu.steps_s(has_power)
+        self.energy_j, self.measured_s = np.zeros(len(gpu)), np.zeros(len(gpu))
+        ends = np.flatnonzero(has_power)[1:]
+        self.energy_j[ends] = (power_w[1:] + power_w[:-1]) / 2 * steps_s
+        self.measured_s[ends] = steps_s
+        np.cumsum(self.energy_j, out=self.energy_j)
+        np.cumsum(self.measured_s, out=self.measured_s)
+
+
+def _summarize(gpu: Series, most_phases: int | None) -> GpuSummary:
+    states, meter = classify(gpu), Meter(gpu)
+    power_w = known(gpu["power_w"])
+    edges, is_load, recoveries_s = _phase_edges(gpu, states)
+    energies_j, measured_s = np.diff(meter.energy_j[edges]), np.diff(meter.measured_s[edges])
+    seen_s = np.diff(np.append(0, np.cumsum(gpu.steps_s()))[edges])
+
+    def timed(value: float) -> float | None:
+        return _figure(value) if gpu.has_times else None
+
+    def share(rows: Mask | slice) -> Share:
+        energy_j, time_s = energies_j[rows].sum(), measured_s[rows].sum()
+        return Share(
+            timed(seen_s[rows].sum()),
+            _figure(energy_j / time_s) if time_s else None,
+            timed(energy_j) if meter.measured_s[-1] else None,
+        )
+
+    listed = range(len(is_load) if gpu.has_times else 0)
+    listed = listed if most_phases is None else listed[max(0, len(listed) - most_phases) :]
+    phases = [
+        Phase(
+            "load" if is_load[i] else "idle",
+            round(float(gpu.time_s[edges[i]]), 3),
+            round(float(gpu.time_s[edges[i + 1]]), 3),
+            _figure(energies_j[i] / measured_s[i]) if measured_s[i] else None,
+            _figure(energies_j[i]) if measured_s[i] else None,
+            _figure(recoveries_s[i]),
+        )
+        for i in listed
+    ]
+    whole = share(slice(None))
+    sample_mean_w = _figure(power_w.mean(dtype=float), 4) if power_w.size else None
+    pstate_samples, pstate_s = _pstates(gpu)
+    return GpuSummary(
+        gpu=gpu.number,
+        name=gpu.name,
+        uuid=gpu.uuid,
+        samples=len(gpu),
+        power_samples=len(power_w),
+        duration_s=timed(gpu.time_s[-1] - gpu.time_s[0]),
+        mean_power_w=(whole.mean_power_w if gpu.has_times else None) or sample_mean_w,
+        sample_mean_power_w=sample_mean_w,
+        min_power_w=_figure(power_w.min()) if power_w.size else None,
+        max_power_w=_figure(power_w.max()) if power_w.size else None,
+        energy_j=whole.energy_j,
+        counter_energy_j=_counter_energy_j(gpu),
+        pstate_samples=pstate_samples,
+        pstate_s=pstate_s if gpu.has_times else None,
+        load=share(is_load),
+        idle=share(~is_load),
+        loads=int(is_load.sum()),
+        phases=phases,
+        phases_omitted=listed.start,
+        xids=gpu.xids,
+        frozen_sensor=states.frozen_sensor,
+    )
+
+
+def _phase_edges(gpu: Series, states: States) -> tuple[Indices, Mask, Values]:
+    """The samples at which phases meet, which phases are loads, and each load's recovery time."""
+    loads = Loads.of(gpu, states.busy)
+    nexts = np.append(loads.firsts[1:], len(gpu))[: len(loads.lasts)]
+    back = IdleRuns(gpu, states.idle, states.judged).recoveries(loads.lasts, nexts)
+    # A load began at some time after the sample before it, and owns that step.
+    starts = np.maximum(loads.firsts - 1, 0)
+    edges = np.concatenate([[0], np.column_stack([starts, loads.lasts]).ravel(), [len(gpu) - 1]])
+    is_load = np.arange(len(edges) - 1) % 2 == 1
+    recoveries_s = np.full(len(is_load), np.nan)
+    recoveries_s[is_load] = np.where(back < 0, np.nan, gpu.time_s[back] - gpu.time_s[loads.lasts])
+    is_kept = is_load | (np.diff(edges) > 0)
+    return np.append(edges[:-1][is_kept], edges[-1]), is_load[is_kept], recoveries_s[is_kept]
+
+
+def _pstates(gpu: Series) -> tuple[dict[str, int] | None, dict[str, float] | None]:
+    if not gpu.has("pstate"):
+        return None, None
+    has_state = ~np.isnan(gpu["pstate"])
+    pstates = gpu["pstate"][has_state].astype(int)
+    counts = np.bincount(pstates)
+    times_s = np.bincount(pstates, np.append(gpu.steps_s(), 0)[has_state])
+    seen = np.flatnonzero(counts)
+    return (
+        {f"P{state}": int(counts[state]) for state in seen},
+        {f"P{state}": round(float(times_s[state]), 3) for state in seen},
+    )
+
+
+def _counter_energy_j(gpu: Series) -> float | None:
+    """By the card's own counter, over the same steps as `energy_j`, and without its restarts."""
+    has_count = ~np.isnan(gpu["energy_j"])
+    rises_j = np.diff(gpu["energy_j"][has_count])
+    is_counted = (rises_j >= 0) & (gpu.steps_s(has_count) > 0)
+    return _figure(rises_j[is_counted].sum()) if is_counted.any() else None
+
+
+def _figure(value: float, digits: int = 3) -> float | None:
+    return round(float(value), digits) if np.isfinite(value) else None
+
+
+def _sum(values: list[float | None]) -> float | None:
+    figures = [value for value in values if value is not None]
+    return _figure(sum(figures)) if figures else None

@@ -1,0 +1,254 @@
+"""Did each card go back to its idle state after its last load? `stuck` needs evidence."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from guard_telemetry.errors import InputError
+from guard_telemetry.power.columns import PHASE_FAILED, PHASE_LOAD
+from guard_telemetry.power.idle_state import CONTEXT_MIB, States, classify
+from guard_telemetry.power.recovery import LASTING_S, IdleRuns, Loads
+from guard_telemetry.power.series import Log, Series, is_flat, median
+
+Verdict = Literal["recovered", "stuck", "inconclusive"]
+DEFAULT_WITHIN_S = 30.0
+_MOST_UNLOADED_W = 150  # above this, a card with no utilization reading may be at work
+
+
+@dataclass
+class GpuVerdict:
+    gpu: int | None
+    verdict: Verdict = "inconclusive"
+    recovery_s: float | None = None
+    reason: str = ""
+    idle_power_w: float | None = None  # what it settled at with no load, stuck or not
+    idle_state: str | None = None  # the bar that it had to meet
+    load_end_s: float | None = None
+    context_cost_w: float | None = None
+    xids: list[int] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Judgement:
+    verdict: Verdict
+    simulated: bool
+    within_s: float
+    gpus: list[GpuVerdict]
+
+
+def judge(
+    log: Log,
+    within_s: float = DEFAULT_WITHIN_S,
+    baseline: Log | None = None,
+    max_idle_w: float | None = None,
+) -> Judgement:
+    gpus, saw_load = [], False
+    for gpu in log.gpus:
+        states = classify(gpu, baseline and _counterpart(gpu, baseline), max_idle_w)
+        gpus.append(_Case(gpu, states, within_s).decide())
+        saw_load |= bool(states.busy.any())
+    phases = log.gpus[0]["phase"]
+    for result in gpus:
+        if np.any(phases == PHASE_FAILED):
+            result.reason = "the cycle was broken off, so what follows its load is no idle phase"
+        elif np.any(phases == PHASE_LOAD) and not saw_load and result.verdict == "recovered":
+            result.reason = "no GPU here showed the load; run cycle on the server's own machine"
+        else:
+            continue
+        result.verdict, result.recovery_s, result.idle_power_w = "inconclusive", None, None
+    order: tuple[Verdict, ...] = ("stuck", "inconclusive", "recovered")
+    overall = min((result.verdict for result in gpus), key=order.index)
+    simulated = log.simulated or (baseline is not None and baseline.simulated)
+    return Judgement(overall, simulated, within_s, gpus)
+
+
+def _counterpart(gpu: Series, baseline: Log) -> Series:
+    same_card = [other for other in baseline.gpus if gpu.uuid and other.uuid == gpu.uuid]
+    same_place = [other for other in baseline.gpus if other.number == gpu.number]
+    if matches := same_card or same_place or (baseline.gpus if len(baseline.gpus) == 1 else []):
+        if matches[0].has("power_w"):
+            return matches[0]
+        raise InputError(f"the baseline {baseline.source} has no power readings; give another")
+    raise InputError(f"the baseline {baseline.source} lacks {gpu.title}; record the same GPUs")
+
+
+class _Case:
+    """One card's samples from the end of its last load, for as long as its process stays."""
+
+    def __init__(self, gpu: Series, states: States, within_s: float) -> None:
+        self._gpu, self._states, self._within_s = gpu, states, within_s
+        self._had_load = bool(states.busy.any())
+        self._start = int(np.flatnonzero(states.busy)[-1]) if self._had_load else 0
+        self._end = self._process_exit()
+        self._result = GpuVerdict(gpu.number, xids=gpu.xids)
+
+    def decide(self) -> GpuVerdict:
+        gpu, states, result = self._gpu, self._states, self._result
+        result.idle_state = states.bar and states.bar.description
+        result.context_cost_w = _rounded(states.context_cost_w)
+        if self._had_load and gpu.has_times:
+            result.load_end_s = round(float(gpu.time_s[self._start]), 3)
+        self._settle_at((self._start + self._end + 1) // 2)
+        result.verdict, result.reason = self._obstacle() or self._weigh()
+        self._add_notes()
+        return result
+
+    def _obstacle(self) -> tuple[Verdict, str] | None:
+        gpu, states = self._gpu, self._states
+        wait = f"record for more than {self._within_s:g} s after the load ends"
+        if states.frozen_sensor and states.bar is None:
+            reason = "the power sensor is frozen; record the P-state, clocks and utilization too"
+        elif not gpu.has_times:
+            reason = "the log has no times; pass --interval S"
+        elif self._had_load and self._start == len(gpu) - 1:
+            reason = f"the log ends under load; {wait}"
+        elif states.spinning_from is not None:
+            return self._spinning(states.spinning_from, wait)
+        elif states.bar is None and not (gpu.has("power_w") or gpu.has("pstate")):
+            reason = "there is no reading of power or P-state; record with powerlog record"
+        elif states.bar is None:
+            reason = (
+                "nothing shows this card's idle level; record some idle time before a load, or "
+                "pass --baseline FILE or --max-idle-w W"
+            )
+        elif gpu.time_s[-1] - gpu.time_s[states.judged][-1] > gpu.longest_step_s:
+            reason = "the card stopped answering; look for an Xid in the kernel log"
+        else:
+            return None
+        return "inconclusive", reason
+
+    def _spinning(self, first: int, wait: str) -> tuple[Verdict, str]:
+        seen_s = self._gpu.steps_s(slice(first, None)).sum()
+        shows = f"100% utilization at {self._level()} for {seen_s:.0f} s, as when a kernel spins"
+        if seen_s > self._within_s:
+            return "stuck", shows
+        return "inconclusive", f"{shows}; {wait}"
+
+    def _weigh(self) -> tuple[Verdict, str]:
+        gpu, states, result = self._gpu, self._states, self._result
+        rows = np.zeros(len(gpu), bool)
+        rows[self._start : self._end] = states.judged[self._start : self._end]
+        stretches = IdleRuns(gpu, states.idle, rows)
+        after = self._start if self._had_load else -1
+        (back,) = stretches.recoveries(np.array([after]), np.array([self._end]))
+        since = "after the load" if self._had_load else "with no load"
+        if not self._had_load and rows.any() and states.idle[rows].all():
+            return "recovered", f"no load, and at {result.idle_state} throughout"
+        if back >= 0:
+            took_s = round(float(gpu.time_s[back] - gpu.time_s[self._start]), 3)
+            result.recovery_s = took_s if self._had_load else None
+            if took_s <= self._within_s:
+                self._settle_at((back + self._end) // 2)
+                return "recovered", f"at {result.idle_state} {took_s:.1f} s " + (
+                    "after the load" if self._had_load else "into a log with no load"
+                )
+        seen_s = float(stretches.seen_s[-1]) if rows.any() else 0.0
+        awake_s = float(stretches.awake_s.max(initial=0))
+        if back >= 0 and stretches.lasting[0] == back:  # late, and never idle for long before
+            awake_s = float(stretches.seen_s[np.searchsorted(stretches.rows, back)])
+        elif not stretches.lasting.size:
+            awake_s = seen_s if np.mean(states.idle[rows][-3:]) < 1 else awake_s
+        elif stretches.awake_s.sum() > seen_s / 2:
+            awake_s = float(stretches.awake_s.sum())
+        if awake_s > self._within_s:
+            return self._stuck(awake_s, since, back)
+        result.recovery_s = None
+        if self._end < len(gpu):
+            reason = "its process exited before it had idled; keep the server running"
+        elif stretches.lasting.size and (back < 0 or stretches.lasting[0] < back):
+            reason = "it went idle, then woke again with no load; run powerlog diagnose"
+        elif gpu.time_s[-1] - gpu.time_s[self._start] > seen_s + gpu.longest_step_s:
+            reason = f"a gap hides what it did {since}; record without a break"
+        else:
+            reason = (
+                f"the log ends after {seen_s:.1f} s without load, at {self._level()}; record "
+                f"more than {self._within_s:g} s of that"
+            )
+        return "inconclusive", reason
+
+    def _stuck(self, awake_s: float, since: str, back: int) -> tuple[Verdict, str]:
+        gpu, result = self._gpu, self._result
+        end = back if back >= 0 else self._end
+        rows = slice((self._start + end) // 2, end)
+        shows = f"at {self._level(rows)} for {awake_s:.0f} s {since}; idle is {result.idle_state}"
+        if self._states.context_unknown:
+            result.recovery_s = None
+            return "inconclusive", (
+                f"{shows}, but a CUDA context alone may cost that; record the loaded, idle server "
+                "before the load, or pass --baseline FILE"
+            )
+        is_high = (median(gpu["power_w"][rows]) or 0) > _MOST_UNLOADED_W and not self._had_load
+        is_uneven = gpu.has("power_w") and not is_flat(gpu["power_w"][rows], 0.15)
+        if np.isnan(gpu["utilization_pct"][rows]).all() and (is_high or is_uneven):
+            result.recovery_s = None
+            return "inconclusive", f"{shows}, but that may be a load; record utilization.gpu too"
+        return "stuck", shows
+
+    def _process_exit(self) -> int:
+        """The first sample with fewer processes than the load had, or else the log's length."""
+        gpu = self._gpu
+        counts = gpu["compute_processes"]
+        # Utilization lags, so the last busy sample may already be past the exit.
+        first = np.searchsorted(gpu.time_s, gpu.time_s[self._start] - LASTING_S)
+        most = np.nan_to_num(counts[first : self._start + 1]).max()
+        gone = np.flatnonzero(counts[self._start + 1 :] < most)
+        if self._had_load or not self._states.idle[self._states.judged].all():
+            return self._start + 1 + int(gone[0]) if gone.size else len(gpu)
+        return len(gpu)
+
+    def _settle_at(self, first: int) -> None:
+        rows = slice(first, self._end)
+        quiet_s = self._gpu.time_s[self._end - 1] - self._gpu.time_s[self._start]
+        if not self._states.frozen_sensor and (quiet_s >= LASTING_S or not self._had_load):
+            quiet = ~self._states.busy[rows]
+            self._result.idle_power_w = _rounded(median(self._gpu["power_w"][rows][quiet]))
+
+    def _level(self, rows: slice | None = None) -> str:
+        rows = rows or slice((self._start + self._end) // 2, self._end)
+        formats = {"pstate": "P{:.0f}", "sm_clock_mhz": "{:.0f} MHz", "power_w": "{:.0f} W"}
+        levels = {reading: median(self._gpu[reading][rows]) for reading in formats}
+        shown = [formats[name].format(level) for name, level in levels.items() if level is not None]
+        return ", ".join(shown) or "a raised level"
+
+    def _earlier_failures(self) -> int:
+        gpu, states = self._gpu, self._states
+        loads = Loads.of(gpu, states.busy)
+        ends, nexts = loads.lasts[:-1], loads.firsts[1:]
+        stretches = IdleRuns(gpu, states.idle, states.judged)
+        back = stretches.recoveries(ends, nexts)
+        rows = np.searchsorted(stretches.rows, [ends, np.where(back < 0, nexts - 1, back)])
+        return int(np.sum(np.diff(stretches.seen_s[rows], axis=0) > self._within_s))
+
+    def _add_notes(self) -> None:
+        gpu, states, result = self._gpu, self._states, self._result
+        if result.context_cost_w:
+            result.notes.append(f"a bare CUDA context costs {result.context_cost_w:.0f} W")
+        if states.frozen_sensor and states.bar is not None:
+            result.notes.append("the power sensor is frozen")
+        if gpu.xids:
+            result.notes.append(f"Xid {', '.join(map(str, sorted(set(gpu.xids))))} was raised")
+        if gpu.has_times and states.bar and (count := self._earlier_failures()):
+            result.notes.append(
+                f"after {count} earlier load(s) it did not idle within {self._within_s:g} s"
+            )
+        if result.verdict != "recovered":
+            return
+        if states.reference_w and (result.idle_power_w or 0) > 1.7 * states.reference_w:
+            result.notes.append(
+                f"idle at {result.idle_power_w:.0f} W against {states.reference_w:.0f} W before: "
+                "that is the card or its driver, not the engine"
+            )
+        memory_mib = gpu["memory_used_mib"]
+        was_freed = memory_mib[-1] + CONTEXT_MIB < memory_mib[self._start] / 2
+        if self._had_load and was_freed and not gpu.has("compute_processes"):
+            result.notes.append(
+                "its memory was freed: if the process exited, this says nothing of a running server"
+            )
+
+
+def _rounded(watts: float | None) -> float | None:
+    return None if watts is None else round(watts, 2)
