@@ -11,6 +11,7 @@ import structlog
 from structlog.typing import EventDict, WrappedLogger
 
 LOGGER_NAME = "guard_telemetry"
+_STRUCTLOG_FRAMES = 3  # so that a line shows our file, not structlog's
 _PLAIN_WORD = re.compile(r"[\w.,:/+@\[\])-]+", re.ASCII)
 
 
@@ -23,7 +24,7 @@ def format_pairs(**pairs: object) -> str:
 def _render(_: WrappedLogger, __: str, event: EventDict) -> tuple[tuple[str], dict[str, object]]:
     message, exc_info = event.pop("event"), event.pop("exc_info", None)
     line = f"{message} {format_pairs(**event)}".rstrip()
-    return (line,), {"exc_info": exc_info}
+    return (line,), {"exc_info": exc_info, "stacklevel": _STRUCTLOG_FRAMES + 1}
 
 
 log: structlog.stdlib.BoundLogger = structlog.stdlib.BoundLogger(

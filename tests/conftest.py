@@ -32,3 +32,18 @@ def pytest_runtest_makereport(item):
         report.outcome = "failed"
         report.longrepr = f"a test that needs no GPU may not be skipped here: {report.longrepr[-1]}"
     return report
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """start(MODE="raise") starts the real reader with those settings, until the test ends."""
+    import guard_telemetry as gt
+
+    def start_with(**settings):
+        for name, value in settings.items():
+            monkeypatch.setenv(f"VLLM_E2_GUARD_{name}", str(value))
+        gt.start_reader()
+
+    gt.drain()  # what earlier tests left unread
+    yield start_with
+    gt.stop_reader()

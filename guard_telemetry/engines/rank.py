@@ -202,9 +202,10 @@ class Rank:
             log.warning("bounds-guard site not active", rank=self.index, site=site, reason=reason)
 
     def _describe(self, report: Violation) -> Violation:
-        known: dict[str, Any] = {"rank": self.index}
+        known: dict[str, Any] = {"rank": self.index} if report.rank is None else {}
         batch = next((b for b in self._batches.copy() if b.step == report.step), None)
         if batch is not None:
+            known["rank"] = self.index
             # A draft's layout is the drafter's own, so its row is known only in a batch of one.
             row = 0 if report.phase == "draft" and len(batch.request_ids) == 1 else report.row
             if row is not None and row < len(batch.request_ids):

@@ -161,6 +161,17 @@ class Server:
             lambda: f"the server to end:\n{self.log[-6000:]}",
         )
 
+    def wait_until_all_processes_end(self, timeout_s):
+        def living():
+            listing = subprocess.run(
+                ["ps", "-o", "stat=,args=", "-s", str(self.process.pid)],
+                capture_output=True,
+                text=True,
+            )
+            return [line for line in listing.stdout.splitlines() if not line.startswith("Z")]
+
+        wait_until(lambda: not living(), timeout_s, lambda: f"the end of {living()}")
+
     def get(self, path):
         return self._send(urllib.request.Request(self.url + path))
 

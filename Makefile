@@ -1,0 +1,42 @@
+# Every target sets up what it needs, in an environment of its own.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/ready
+
+.PHONY: demo test test-integration test-gpu lint bench bench-engine soak pins
+
+demo: $(READY)
+	$(BIN)/guard-telemetry demo
+
+test: $(READY)
+	$(BIN)/pytest
+
+test-integration: $(READY)
+	tests/integration/envs/services.sh
+	$(BIN)/pytest tests/integration --durations=10
+
+test-gpu: $(READY)
+	$(BIN)/pytest tests/gpu
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(READY)
+	$(BIN)/python benchmarks/hot_path.py
+	$(BIN)/python benchmarks/gpu.py
+
+soak: $(READY)
+	$(BIN)/python benchmarks/soak.py
+
+$(READY): pyproject.toml requirements/dev.txt requirements/pins.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -c requirements/pins.txt -r requirements/dev.txt -e '.[all]'
+	touch $@
+
+# Needs uv. One file serves every supported Python.
+pins:
+	uv pip compile -q --universal --python-version 3.10 --all-extras --no-annotate \
+	  --custom-compile-command 'make pins' pyproject.toml requirements/dev.txt -o requirements/pins.txt

@@ -1,0 +1,51 @@
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from guard_telemetry.config import PREFIX, VARIABLES, Mode, Settings
+
+
+def settings(**values):
+    return Settings.from_env({PREFIX + name: value for name, value in values.items()})
+
+
+def test_the_defaults_are_the_documented_ones_and_an_empty_value_means_them():
+    defaults = Settings(Mode.WARN, frozenset(), False, 0.05, 2.0, 0.0, None, False)
+    assert settings() == Settings.from_env(dict.fromkeys(VARIABLES, " ")) == defaults
+
+
+def test_words_match_in_any_case_and_spaces_are_ignored():
+    read = settings(
+        MODE=" Abort ", IDLE_TAIL="INF", FATAL_SITES="Positions, block_table,", DRILL=" 1"
+    )
+    assert (read.mode, read.idle_tail_s, read.drill) == (Mode.ABORT, math.inf, True)
+    assert read.fatal_sites == {"positions", "block_table"}
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("MODE", "loud"),
+        ("REQUIRE", "2"),
+        ("DRILL", "maybe"),
+        *(("INTERVAL", value) for value in ("0", "-1", "inf", "nan", "50ms")),
+        *(("IDLE_TAIL", value) for value in ("-0.1", "nan", "-inf")),
+        *(("STATS", value) for value in ("-1", "inf", "nan")),
+    ],
+)
+def test_a_bad_value_is_named_with_its_variable(name, value):
+    with pytest.raises(ValueError, match=f"{PREFIX}{name}='{value}' is not valid: use "):
+        settings(**{name: value})
+
+
+@given(st.sampled_from(sorted(VARIABLES)), st.text() | st.floats().map(str))
+def test_any_text_gives_settings_or_an_error_that_names_the_variable(variable, text):
+    try:
+        read = Settings.from_env({variable: text})
+    except ValueError as error:
+        assert str(error).startswith(variable)
+    else:
+        assert 0 < read.interval_s < math.inf
+        assert read.idle_tail_s >= 0

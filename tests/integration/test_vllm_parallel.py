@@ -1,0 +1,36 @@
+"""Faults that only a rank other than the output rank can see."""
+
+import time
+
+import pytest
+
+from tests.integration.end_to_end import BAD, PROMPTS, wait_until_parked
+from tests.integration.servers import VLLM_V1
+
+LONG_PROMPT = "A prompt that fills a block of the prefix cache. " * 5
+
+
+@pytest.mark.parametrize(
+    ("flag", "rank"), [("--tensor-parallel-size", 1), ("--pipeline-parallel-size", 0)]
+)
+def test_a_hit_on_one_rank_ends_its_request_and_a_fatal_one_the_server(launch, flag, rank):
+    settings = {"MODE": "abort", "FATAL_SITES": "positions", "STATS": "1"}
+    env = {f"VLLM_E2_GUARD_{name}": value for name, value in settings.items()}
+    with launch(VLLM_V1, env, [flag, "2", "--enable-prompt-tokens-details"]) as server:
+        assert server.log.count("bounds-guard sites rank=") == 2
+        assert server.complete(PROMPTS[0])[0] == 200
+        wait_until_parked(server)
+        assert "bounds-guard violation" not in server.log
+
+        fault = f"fault-token_ids-{BAD}-rank{rank}"
+        assert server.complete(LONG_PROMPT, 100, request_id=fault, ignore_eos=True)[0] == 500
+        server.wait_for_log(rf"violation site=token_ids .* rank={rank} request=\S*{fault}")
+        body = {"prompt": LONG_PROMPT, "max_tokens": 1}
+        assert '"cached_tokens":32' not in server.post("/v1/completions", body)[1]
+        assert '"cached_tokens":32' in server.post("/v1/completions", body)[1]
+
+        hit_s = time.monotonic()
+        server.complete(PROMPTS[1], max_tokens=1, request_id=f"fault-positions-{BAD}-rank{rank}")
+        server.wait_for_exit(30 - (time.monotonic() - hit_s))
+        assert "stopping the server: bounds-guard violation site=positions" in server.log
+        server.wait_until_all_processes_end(30 - (time.monotonic() - hit_s))
