@@ -220,7 +220,7 @@ def _spinning_from(gpu: Series, busy: Mask) -> int | None:
     is_other |= gpu["phase"] == PHASE_LOAD
     first = int(np.flatnonzero(is_other)[-1]) + 1 if is_other.any() else 0
     load_w = known(power_w[:first][busy[:first]])
-    follows_load = load_w.size > 0 and np.percentile(load_w, 90) > 1.8 * level_w
+    follows_load = bool(load_w.size and np.percentile(load_w, 90) > 1.8 * level_w)
     follows_load = follows_load or bool(np.any(gpu["phase"] == PHASE_LOAD))
     is_low = gpu.power_limit_w is None or level_w < 0.5 * gpu.power_limit_w
     is_long = first < len(gpu) and gpu.time_s[-1] - gpu.time_s[first] >= 10

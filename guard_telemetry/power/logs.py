@@ -116,7 +116,7 @@ class _Reader:
             raise self._no_rows()
         for number in sorted(self._gpus, key=lambda number: number or 0):
             gpu = self._gpus[number]
-            arrays = {
+            arrays: dict[str, Any] = {
                 name: np.frombuffer(buffer, np.float64 if name in _WIDE else np.float32)
                 for name, buffer in self._buffers.pop(number).items()
             }

@@ -40,9 +40,29 @@ class IdleRuns:
         self.lasting = self.rows[firsts[is_lasting]]
         firsts, lasts = runs(~idle[rows])
         # One sample of a slow log is no evidence of a long excursion.
-        self.awake_s: Values = self.seen_s[lasts] - self.seen_s[firsts]
-        is_long = self.awake_s + min(gpu.interval_s, 1.0) > LONGEST_BLIP_S + 0.05
+        self._sample_s = min(gpu.interval_s, 1.0)
+        self._awake_from_s, self._awake_to_s = self.seen_s[firsts], self.seen_s[lasts]
+        is_long = self._awake_to_s - self._awake_from_s + self._sample_s > LONGEST_BLIP_S + 0.05
         self._excursion_lasts = self.rows[lasts[is_long]]
+        self._is_long = is_long
+
+    def overdue_s(self, within_s: float) -> float | None:
+        """How long the card was seen awake, if that is evidence that it missed the deadline."""
+        if not self._awake_to_s.size:
+            return None
+        from_s, to_s = self._awake_from_s, self._awake_to_s
+        idled_s = self.seen_s[np.searchsorted(self.rows, self.lasting[:1])]
+        ends_s = np.minimum(to_s + self._sample_s, self.seen_s[-1])
+        is_first_wait = to_s < (idled_s[0] if idled_s.size else np.inf)
+        is_late = (ends_s > within_s + _EPSILON_S) & (
+            is_first_wait | (self._is_long & (from_s <= within_s))
+        )
+        if is_late.any():
+            return float(ends_s[is_late][-1])
+        awake_s = ends_s - from_s
+        # Once it has idled, one short waking in a long log is not being stuck.
+        worst_s = awake_s.sum() if awake_s.sum() > self.seen_s[-1] / 2 else awake_s.max()
+        return float(worst_s) if worst_s > within_s else None
 
     def recoveries(self, after: Indices, before: Indices) -> Indices:
         """Between each pair of samples, where the idle state that lasts begins, or else -1."""

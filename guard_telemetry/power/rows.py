@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import warnings
 from dataclasses import dataclass
@@ -93,9 +94,9 @@ class RowParser:
             is_row &= values["gpu"] == np.floor(values["gpu"])
         self.unreadable_cells += int(unreadable[is_row].sum())
         if not is_row.all():
-            for row in np.flatnonzero(~is_row):
-                self.reject(lines[row])
-            lines = [lines[row] for row in np.flatnonzero(is_row)]
+            for line in itertools.compress(lines, ~is_row):
+                self.reject(line)
+            lines = list(itertools.compress(lines, is_row))
             values = {field: column[is_row] for field, column in values.items()}
         return Block(lines, values) if lines else None
 
@@ -110,7 +111,7 @@ class RowParser:
         layout, header = self._layout, as_header(line) if re.search("[a-z]{3}", line) else None
         if header is not None and header.fields != layout.fields:
             raise InputError(
-                f"{self._source} changes its columns at {line[:60]!r}; split it into two files there"
+                f"{self._source} changes its columns at {line[:60]!r}; split it in two there"
             )
         if header is None and not layout.is_heading(line):
             self.skipped_rows += 1
@@ -136,7 +137,7 @@ class RowParser:
     def _load(self, lines: list[str], as_plain_numbers: bool) -> NDArray[Any] | None:
         if not lines:
             return None
-        converters = {place: cells.__getitem__ for place, cells in self._cells.items()}
+        converters: dict[Any, Any] = {at: cells.__getitem__ for at, cells in self._cells.items()}
         # Files with other separators have been through a spreadsheet, where 1.695 may be 1695.
         if as_plain_numbers and self._layout.separator in (",", None):
             for place, cell in enumerate(self._layout.split(lines[0])):

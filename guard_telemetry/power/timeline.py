@@ -59,7 +59,7 @@ def _gaps_s(gpu: Series) -> Values:
 
 
 def _is_coarse(time_s: Values) -> bool:
-    return 5 * np.count_nonzero(np.diff(time_s) == 0) > max(len(time_s), 5)
+    return bool(5 * np.count_nonzero(np.diff(time_s) == 0) > max(len(time_s), 5))
 
 
 def _spread(time_s: Values) -> Values:
@@ -71,7 +71,7 @@ def _spread(time_s: Values) -> Values:
     pace_s = np.median(np.diff(stamps_s)[1:] / np.diff(firsts)[1:])
     knots_s = [stamps_s[1] - pace_s * firsts[1], *stamps_s[1:]]
     knots_s.append(stamps_s[-1] + pace_s * (len(rows) - firsts[-1]))
-    return np.interp(rows, np.append(firsts, len(rows)), knots_s)
+    return np.asarray(np.interp(rows, np.append(firsts, len(rows)), knots_s))
 
 
 def _split_rounds(log: Log, interval_s: float | None) -> list[Series]:

@@ -11,7 +11,7 @@ from guard_telemetry.errors import InputError
 from guard_telemetry.power.columns import PHASE_FAILED, PHASE_LOAD
 from guard_telemetry.power.idle_state import CONTEXT_MIB, States, classify
 from guard_telemetry.power.recovery import LASTING_S, IdleRuns, Loads
-from guard_telemetry.power.series import Log, Series, is_flat, median
+from guard_telemetry.power.series import Indices, Log, Series, is_flat, median
 
 Verdict = Literal["recovered", "stuck", "inconclusive"]
 DEFAULT_WITHIN_S = 30.0
@@ -48,7 +48,7 @@ def judge(
 ) -> Judgement:
     gpus, saw_load = [], False
     for gpu in log.gpus:
-        states = classify(gpu, baseline and _counterpart(gpu, baseline), max_idle_w)
+        states = classify(gpu, _counterpart(gpu, baseline) if baseline else None, max_idle_w)
         gpus.append(_Case(gpu, states, within_s).decide())
         saw_load |= bool(states.busy.any())
     phases = log.gpus[0]["phase"]
@@ -88,7 +88,7 @@ class _Case:
 
     def decide(self) -> GpuVerdict:
         gpu, states, result = self._gpu, self._states, self._result
-        result.idle_state = states.bar and states.bar.description
+        result.idle_state = states.bar.description if states.bar else None
         result.context_cost_w = _rounded(states.context_cost_w)
         if self._had_load and gpu.has_times:
             result.load_end_s = round(float(gpu.time_s[self._start]), 3)
@@ -143,38 +143,30 @@ class _Case:
             result.recovery_s = took_s if self._had_load else None
             if took_s <= self._within_s:
                 self._settle_at((back + self._end) // 2)
-                return "recovered", f"at {result.idle_state} {took_s:.1f} s " + (
-                    "after the load" if self._had_load else "into a log with no load"
-                )
-        seen_s = float(stretches.seen_s[-1]) if rows.any() else 0.0
-        awake_s = float(stretches.awake_s.max(initial=0))
-        if back >= 0 and stretches.lasting[0] == back:  # late, and never idle for long before
-            awake_s = float(stretches.seen_s[np.searchsorted(stretches.rows, back)])
-        elif not stretches.lasting.size:
-            awake_s = seen_s if np.mean(states.idle[rows][-3:]) < 1 else awake_s
-        elif stretches.awake_s.sum() > seen_s / 2:
-            awake_s = float(stretches.awake_s.sum())
-        if awake_s > self._within_s:
-            return self._stuck(awake_s, since, back)
+                when = "after the load" if self._had_load else "into a log with no load"
+                return "recovered", f"idle {took_s:.1f} s {when}, at {result.idle_state}"
+        if (awake_s := stretches.overdue_s(self._within_s)) is not None:
+            return self._stuck(awake_s, since)
+        if stretches.lasting.size and (back < 0 or stretches.lasting[0] < back):
+            return "inconclusive", "it idled, then woke again with no load; run powerlog diagnose"
         result.recovery_s = None
-        if self._end < len(gpu):
+        seen_s = float(stretches.seen_s[-1]) if rows.any() else 0.0
+        if back >= 0 or gpu.time_s[self._end - 1] - gpu.time_s[self._start] > seen_s + LASTING_S:
+            reason = f"too few samples show what it did {since}; record more often, with no break"
+        elif self._end < len(gpu):
             reason = "its process exited before it had idled; keep the server running"
-        elif stretches.lasting.size and (back < 0 or stretches.lasting[0] < back):
-            reason = "it went idle, then woke again with no load; run powerlog diagnose"
-        elif gpu.time_s[-1] - gpu.time_s[self._start] > seen_s + gpu.longest_step_s:
-            reason = f"a gap hides what it did {since}; record without a break"
         else:
             reason = (
                 f"the log ends after {seen_s:.1f} s without load, at {self._level()}; record "
-                f"more than {self._within_s:g} s of that"
+                f"more than {self._within_s + LASTING_S:g} s of that"
             )
         return "inconclusive", reason
 
-    def _stuck(self, awake_s: float, since: str, back: int) -> tuple[Verdict, str]:
+    def _stuck(self, awake_s: float, since: str) -> tuple[Verdict, str]:
         gpu, result = self._gpu, self._result
-        end = back if back >= 0 else self._end
-        rows = slice((self._start + end) // 2, end)
-        shows = f"at {self._level(rows)} for {awake_s:.0f} s {since}; idle is {result.idle_state}"
+        awake = self._start + np.flatnonzero(~self._states.idle[self._start : self._end])
+        rows = awake[len(awake) // 2 :]
+        shows = f"awake for {awake_s:.0f} s {since}, at {self._level(rows)}; idle is {result.idle_state}"
         if self._states.context_unknown:
             result.recovery_s = None
             return "inconclusive", (
@@ -207,8 +199,9 @@ class _Case:
             quiet = ~self._states.busy[rows]
             self._result.idle_power_w = _rounded(median(self._gpu["power_w"][rows][quiet]))
 
-    def _level(self, rows: slice | None = None) -> str:
-        rows = rows or slice((self._start + self._end) // 2, self._end)
+    def _level(self, rows: Indices | None = None) -> str:
+        if rows is None:
+            rows = np.arange((self._start + self._end) // 2, self._end)
         formats = {"pstate": "P{:.0f}", "sm_clock_mhz": "{:.0f} MHz", "power_w": "{:.0f} W"}
         levels = {reading: median(self._gpu[reading][rows]) for reading in formats}
         shown = [formats[name].format(level) for name, level in levels.items() if level is not None]
@@ -220,7 +213,7 @@ class _Case:
         ends, nexts = loads.lasts[:-1], loads.firsts[1:]
         stretches = IdleRuns(gpu, states.idle, states.judged)
         back = stretches.recoveries(ends, nexts)
-        rows = np.searchsorted(stretches.rows, [ends, np.where(back < 0, nexts - 1, back)])
+        rows = np.searchsorted(stretches.rows, [ends, np.where(back < 0, nexts, back) - 1])
         return int(np.sum(np.diff(stretches.seen_s[rows], axis=0) > self._within_s))
 
     def _add_notes(self) -> None:

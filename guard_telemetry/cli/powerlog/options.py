@@ -1,0 +1,88 @@
+"""The options that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Callable
+
+
+def between(low: float, high: float = math.inf) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not (low <= (value := float(text)) <= high and math.isfinite(value)):
+            bounds = f"of {low:g} or more" if high == math.inf else f"from {low:g} to {high:g}"
+            raise argparse.ArgumentTypeError(f"{text!r} is not a finite number {bounds}")
+        return value
+
+    return number
+
+
+def count_up_to(most: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not 1 <= (value := int(text)) <= most:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {most}")
+        return value
+
+    return count
+
+
+def word_list(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",")]
+
+
+def add_sampling(parser: argparse.ArgumentParser, interval_s: float) -> None:
+    parser.add_argument(
+        "--interval",
+        type=between(0.005, 3600),
+        default=interval_s,
+        metavar="S",
+        help="seconds between samples (default: %(default)s)",
+    )
+    add_gpus(parser)
+
+
+def add_gpus(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--gpus",
+        type=word_list,
+        metavar="LIST",
+        help="indices or UUIDs, as nvidia-smi -L lists them (default: all)",
+    )
+
+
+def add_recording(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--label", default="", metavar="TEXT", help="a name for this run")
+    add_force(parser)
+
+
+def add_force(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--force", action="store_true", help="overwrite the output if it exists")
+
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--columns",
+        type=word_list,
+        metavar="LIST",
+        help="for a log with no header: its columns by nvidia-smi's names, _ for one to ignore",
+    )
+    parser.add_argument(
+        "--interval",
+        type=between(1e-4, 86_400),
+        metavar="S",
+        help="for a log with no times: seconds between samples",
+    )
+
+
+def add_within(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--within",
+        type=between(0),
+        default=30.0,
+        metavar="S",
+        help="how long a card may take to idle (default: %(default)g)",
+    )
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON document")

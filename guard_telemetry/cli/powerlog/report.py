@@ -1,0 +1,127 @@
+"""Show a log's watts, energy, time in each P-state, and load and idle phases.
+
+FILE is a recording, or a log from nvidia-smi --query-gpu or nvidia-smi dmon; - is standard input.
+
+examples:
+  powerlog report run.csv
+  powerlog report dmon.log.gz --interval 1 --json
+"""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import asdict
+
+from guard_telemetry.cli.common import Exit, print_json
+from guard_telemetry.cli.display import console, number, table
+from guard_telemetry.cli.powerlog import options
+from guard_telemetry.cli.powerlog.output import about, energy, say, say_heading, say_notes
+from guard_telemetry.power.logs import read_log
+from guard_telemetry.power.summary import DEFAULT_MOST_PHASES, GpuSummary, Summary, summarize
+
+_PHASES_SHOWN = 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE")
+    options.add_reading(parser)
+    parser.add_argument(
+        "--all-phases",
+        action="store_true",
+        help=f"list them all, not each GPU's last {_PHASES_SHOWN} ({DEFAULT_MOST_PHASES} in JSON)",
+    )
+    options.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    log = read_log(args.file, args.columns, args.interval)
+    most_phases = DEFAULT_MOST_PHASES if args.json else _PHASES_SHOWN
+    summary = summarize(log, None if args.all_phases else most_phases)
+    if args.json:
+        print_json(about(log) | asdict(summary))
+        return Exit.OK
+    say_heading(log)
+    _say_totals(summary)
+    _say_shares(summary.gpus)
+    _say_phases(summary.gpus)
+    for gpu, series in zip(summary.gpus, log.gpus, strict=True):
+        say_notes(_remarks(gpu), f"{series.title}: ")
+    say_notes(log.notes)
+    return Exit.OK
+
+
+def _say_totals(summary: Summary) -> None:
+    rows: list[tuple[object, ...]] = [
+        (
+            gpu.gpu,
+            gpu.name,
+            gpu.samples,
+            number(gpu.duration_s, unit=" s"),
+            *(number(w, unit=" W") for w in (gpu.mean_power_w, gpu.min_power_w, gpu.max_power_w)),
+            energy(gpu.energy_j),
+        )
+        for gpu in summary.gpus
+    ]
+    if len(rows) > 1:
+        total = summary.total
+        duration, mean = number(total.duration_s, unit=" s"), number(total.mean_power_w, unit=" W")
+        rows.append(("total", "", "", duration, mean, "", "", energy(total.energy_j)))
+    headers = ("GPU", "Name", "Samples", "Duration", "Mean", "Min", "Max", "Energy")
+    console().print(table(headers, rows))
+    say()
+
+
+def _say_shares(gpus: list[GpuSummary]) -> None:
+    rows: list[tuple[object, ...]] = []
+    for gpu in gpus:
+        times = [f"{state} {time_s:.1f} s" for state, time_s in (gpu.pstate_s or {}).items()]
+        counts = [f"{state} x{count}" for state, count in (gpu.pstate_samples or {}).items()]
+        shares = [_share(s.duration_s, s.mean_power_w, s.energy_j) for s in (gpu.load, gpu.idle)]
+        rows.append((gpu.gpu, *shares, ", ".join(times or counts) or None))
+    if len(gpus) > 1:
+        sums = [[gpu.load.energy_j for gpu in gpus], [gpu.idle.energy_j for gpu in gpus]]
+        cells = [energy(sum(filter(None, js))) if any(js) else None for js in sums]
+        rows.append(("total", *cells, ""))
+    console().print(table(("GPU", "Load", "Idle", "P-states"), rows))
+    say()
+
+
+def _share(duration_s: float | None, power_w: float | None, energy_j: float | None) -> str | None:
+    if not duration_s:
+        return None if power_w is None else number(power_w, unit=" W")
+    watts = "" if power_w is None else f" at {power_w:.1f} W, {energy(energy_j)}"
+    return f"{duration_s:.1f} s{watts}"
+
+
+def _say_phases(gpus: list[GpuSummary]) -> None:
+    rows = [
+        (
+            gpu.gpu,
+            phase.kind,
+            *(number(time_s, unit=" s") for time_s in (phase.start_s, phase.end_s)),
+            number(phase.mean_power_w, unit=" W"),
+            energy(phase.energy_j),
+            number(phase.recovery_s, unit=" s") if phase.kind == "load" else "",
+        )
+        for gpu in gpus
+        for phase in gpu.phases
+    ]
+    if rows:
+        console().print(table(("GPU", "Phase", "From", "To", "Mean", "Energy", "Recovery"), rows))
+        say()
+    if omitted := sum(gpu.phases_omitted for gpu in gpus):
+        say_notes([f"{omitted} earlier phases are not listed; --all-phases lists them"])
+
+
+def _remarks(gpu: GpuSummary) -> list[str]:
+    remarks = []
+    if gpu.frozen_sensor:
+        remarks.append("the power sensor is frozen, so its watts and energy mean nothing")
+    if 0 < gpu.power_samples < gpu.samples:
+        remarks.append(f"{gpu.samples - gpu.power_samples} sample(s) have no power reading")
+    counted_j, summed_j = gpu.counter_energy_j, gpu.energy_j
+    if counted_j is not None and summed_j and abs(counted_j - summed_j) > 0.1 * summed_j:
+        remarks.append(f"the card's own energy counter gives {energy(counted_j)}")
+    if gpu.xids:
+        remarks.append(f"Xid {', '.join(map(str, sorted(set(gpu.xids))))} was raised")
+    return remarks

@@ -1,0 +1,48 @@
+"""Why GPUs stay hot, and what to do about it. The keys are part of `diagnose --json`."""
+
+CAUSES = {
+    "periodic_device_work": (
+        "small periodic device work, such as a polling reader, keeps the card awake",
+        "set a finite VLLM_E2_GUARD_IDLE_TAIL, or upgrade a fork whose reader has no idle tail",
+    ),
+    "health_probe": (
+        "a health probe that generates a token wakes the card before it can step down",
+        "probe less often than every 20 s, or at an endpoint that does not generate",
+    ),
+    "high_idle_power": (
+        "the card or its driver draws this much in its idle state; the engine does not hold it",
+        "compare with the server stopped, and try another driver version",
+    ),
+    "spinning_kernel": (
+        "a collective or kernel spins on the GPU while there is no work",
+        "if no request is running, look for a rank that waits in a collective; upgrade the engine",
+    ),
+    "context_boost": (
+        "the driver raises the clocks for as long as a CUDA context exists",
+        "start the server with CUDA_DISABLE_PERF_BOOST=1, which needs a recent driver",
+    ),
+    "held_by_memory": (
+        "the driver holds this kind of card in a high P-state while memory is allocated",
+        "unload the model when idle, or manage the P-state yourself",
+    ),
+    "cpu_spin": (
+        "the engine's loop spins on a CPU core while the GPU has no work",
+        "start SGLang with --sleep-on-idle, or an older vLLM with VLLM_SLEEP_WHEN_IDLE=1",
+    ),
+    "monitor_wakeups": (
+        "with persistence mode off, each query by a monitor starts the card up",
+        "turn persistence mode on: run nvidia-persistenced, or nvidia-smi -pm 1",
+    ),
+    "held_open": (
+        "a process holds the device open, so this laptop GPU cannot suspend",
+        "stop that process, or have it release the GPU when idle",
+    ),
+    "fixed_clocks": (
+        "locked or application clocks keep the card from stepping down",
+        "reset them with nvidia-smi --reset-gpu-clocks and --reset-applications-clocks",
+    ),
+    "display": (
+        "an attached display keeps the clocks up",
+        "move the display to another GPU, or lower its refresh rate",
+    ),
+}
