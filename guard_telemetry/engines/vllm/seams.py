@@ -1,4 +1,7 @@
-"""Every name of vLLM's that the guard hooks or reads, and how its releases differ."""
+"""The names of vLLM's that the guard verifies at its start, and how releases differ.
+
+What it reads besides is listed in doctor/vllm_parts.py, for the check of a release's source.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ from typing import Any
 
 from guard_telemetry.engines.hooks import Seam
 
-REMEDY = "Run 'guard-telemetry doctor', and use a release from docs/engines.md."
+REMEDY = "Run 'guard-telemetry doctor', and use a release from docs/support.md."
 FORK_READER = "vllm.v1.worker.guard_telemetry"
 
 WORKER_BASE = Seam("vllm.v1.worker.worker_base:WorkerBase", fields=("vllm_config", "rank"))
@@ -43,7 +46,7 @@ TABLES_V1 = Seam(
 )
 TABLE_V1 = Seam(
     "vllm.v1.worker.block_table:BlockTable",
-    fields=("block_size", "block_table", "blocks_per_kv_block", "slot_mapping"),
+    fields=("block_size", "block_table", "slot_mapping"),
 )
 DRAFTER_V1 = Seam(
     "vllm.v1.spec_decode.llm_base_proposer:SpecDecodeBaseProposer",
@@ -53,7 +56,11 @@ DRAFTER_V1 = Seam(
 
 RUNNER_V2 = Seam(
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner",
-    {"prepare_inputs": ("scheduler_output",), "prepare_attn": ("input_batch",), "sample": ()},
+    {
+        "prepare_inputs": ("scheduler_output",),
+        "prepare_attn": ("input_batch",),
+        "sample": ("hidden_states", "input_batch"),
+    },
     ("block_tables", "kv_cache_config", "speculator"),
 )
 BATCH_V2 = Seam(
@@ -98,9 +105,14 @@ REQUEST = Seam(
 
 
 def columns_per_block(tables: Any, group: int) -> int:
-    """Through 0.31 the V2 runner's tables hold kernel blocks; in 0.35 they hold whole blocks."""
+    """Through 0.31 the V2 runner's tables hold kernel blocks; from 0.32 they hold whole blocks."""
     split = getattr(tables, "blocks_per_kv_block", None)
     return 1 if split is None else int(split[group])
+
+
+def columns_per_block_v1(table: Any) -> int:
+    """The same holds for the V1 runner, which has a table object for each group."""
+    return int(getattr(table, "blocks_per_kv_block", 1))
 
 
 def block_count(kv_cache_config: Any, group: int) -> int:
