@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 PLACEHOLDER_ID = -1
 NO_DRILL = -1
+_INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 @dataclass(slots=True)
@@ -95,11 +96,12 @@ class BatchChecker:
         self.counters = counters
         self.max_rows, self.max_tokens = max_rows, max_tokens
         device = counters.device
+        self._on_cpu = device.type == "cpu"
         with torch.inference_mode(False):
             # [step, inputs or sampled ids, any row then each row]
             shape = (self.STEPS_KEPT, 2, max_rows + 1)
             pinned = device.type == "cuda"
-            self.flags = torch.zeros(shape, dtype=torch.int64, device="cpu", pin_memory=pinned)
+            self.flags = torch.full(shape, -1, dtype=torch.int64, device="cpu", pin_memory=pinned)
             # For each token of the batch: the step, if its position was repaired in it.
             self.voided = torch.full((max_tokens,), -1, dtype=torch.int64, device=device)
         self._flags = self.flags.numpy()
@@ -108,12 +110,8 @@ class BatchChecker:
             self._use_kernel()
 
     def check(self, launch: Launch, step: int, drill_row: int = NO_DRILL) -> None:
-        rows = launch.rows
-        if rows.count > self.max_rows and not launch.draft:
-            raise ValueError(f"a batch of {rows.count} requests is past {self.max_rows}")
-        if rows.tokens > self.max_tokens and (launch.positions is not None or launch.groups):
-            raise ValueError(f"a batch of {rows.tokens} tokens is past {self.max_tokens}")
-        if rows.count:
+        if launch.rows.count:
+            self._validate(launch)
             self._run(launch, step, drill_row)
 
     def flagged_rows(self, step: int, sampled: bool) -> list[int]:
@@ -122,6 +120,54 @@ class BatchChecker:
         if self._flags[(*place, 0)] != step:
             return []
         return [int(row) for row in (self._flags[place][1:] == step).nonzero()[0]]
+
+    def _validate(self, launch: Launch) -> None:
+        """The kernel sees only addresses, so a wrong tensor would send it out of bounds."""
+        rows, ids = launch.rows, launch.ids
+        count, tokens = rows.count, rows.tokens
+        if count > self.max_rows and not launch.draft:
+            raise ValueError(f"a batch of {count} requests is past {self.max_rows}")
+        if tokens > self.max_tokens and (launch.positions is not None or launch.groups):
+            raise ValueError(f"a batch of {tokens} tokens is past {self.max_tokens}")
+        self._require("starts", rows.starts, count)
+        self._require("used", rows.used, count)
+        self._require("seq_lens", launch.seq_lens, count)
+        self._require("table_rows", launch.table_rows, count)
+        self._require("positions", launch.positions, tokens)
+        if ids is not None:
+            self._require("ids", ids.tensor, tokens)
+            self._require("is_id", ids.is_id, tokens, (torch.bool,))
+        for group in launch.groups:
+            self._require("slots", group.slots, tokens)
+            if (table := group.table) is None:
+                continue
+            if launch.seq_lens is None or group.tokens_per_column < 1:
+                raise ValueError("a table needs seq_lens, and 1 or more tokens per column")
+            is_dense = table.dim() == 2 and table.stride(1) == 1 and table.numel()
+            if not is_dense or table.dtype not in _INDEX_DTYPES or table.is_cpu != self._on_cpu:
+                raise self._unfit("table", table, "an int32 or int64 matrix with dense rows")
+
+    def _require(
+        self,
+        name: str,
+        tensor: torch.Tensor | None,
+        entries: int,
+        dtypes: tuple[torch.dtype, ...] = _INDEX_DTYPES,
+    ) -> None:
+        if tensor is not None and not (
+            tensor.numel() >= entries
+            and tensor.is_contiguous()
+            and tensor.dtype in dtypes
+            and tensor.is_cpu == self._on_cpu
+        ):
+            kinds = " or ".join(map(str, dtypes))
+            raise self._unfit(name, tensor, f"{entries} or more dense entries of {kinds}")
+
+    def _unfit(self, name: str, tensor: torch.Tensor, wanted: str) -> ValueError:
+        return ValueError(
+            f"{name} must be {wanted} on {self.counters.device}, not {tensor.dtype} of shape "
+            f"{tuple(tensor.shape)} and strides {tensor.stride()} on {tensor.device}"
+        )
 
     def _use_kernel(self) -> None:
         from guard_telemetry.device.cuda import warn_of_twin

@@ -6,12 +6,12 @@ leaves one variant for every engine, dtype and combination of sites.
 
 # mypy: allow-untyped-defs, allow-untyped-decorators, allow-incomplete-defs
 
-import torch
 import triton
 import triton.language as tl
 
 from guard_telemetry import sites, violations
 from guard_telemetry.device.batch import PLACEHOLDER_ID, BatchChecker, Launch
+from guard_telemetry.device.descriptions import GROUP_WORDS, Descriptions, address
 from guard_telemetry.device.kernel import STEP_WORD, record, unspecialized, wide
 
 BLOCK_TOKENS = 512
@@ -22,7 +22,7 @@ _BLOCK_TABLE = tl.constexpr(sites.BLOCK_TABLE)
 _DRILL_OFFSET = tl.constexpr(sites.DRILL_OFFSET)
 _DRAFT_ROW = tl.constexpr(violations.DRAFT_ROW)
 _PLACEHOLDER_ID = tl.constexpr(PLACEHOLDER_ID)
-_GROUP_WORDS = tl.constexpr(9)
+_GROUP_WORDS = tl.constexpr(GROUP_WORDS)
 
 
 @triton.jit
@@ -69,9 +69,10 @@ def batch_kernel(
     is_id: tl.int64,
     positions: tl.int64,
     position_high: tl.int64,
-    groups: tl.int64,
-    group_count: tl.int64,
+    descriptions,
+    described_at: tl.int64,
     first_slots: tl.int64,
+    group_count: tl.int64,
     seq_lens: tl.int64,
     table_rows: tl.int64,
     pad_row: tl.int64,
@@ -116,24 +117,24 @@ def batch_kernel(
             hits += record(counters, _POSITIONS + shift, bad, at, values, 0, last, step, owner)
             _fill(wide(positions), at, zero, bad)
             tl.store(voided + at, tl.where(bad, wide(step), -1), mask=at < end)
-        tl.debug_barrier()
+        tl.debug_barrier()  # other threads of this program may read those
 
+    table_row = _entry(table_rows, row, table_rows != 0, row)
+    seq_len = _entry(seq_lens, row, seq_lens != 0, zero)
+    row_hits = zero  # 1 once this request's entry of table_rows is repaired
     for group in range(zero, wide(group_count)):
-        described = wide(groups).to(tl.pointer_type(tl.int64)) + group * _GROUP_WORDS
+        described = descriptions + described_at + group * _GROUP_WORDS
         table = tl.load(described)
         table_hits = zero
-        if table != 0:
+        if (table != 0) & (row_hits == 0):
             height, columns = tl.load(described + 1), tl.load(described + 2)
-            table_row = _entry(table_rows, row, table_rows != 0, row)
             lost = (table_row < 0) | (table_row >= height)
-            if lost & (pad_row >= 0):
+            if lost & (pad_row >= 0) & (table_rows != 0):
                 only = lanes == 0
                 site = _BLOCK_TABLE + shift
                 at, values = row + lanes, table_row + lanes
-                table_hits += record(counters, site, only, at, values, 0, height - 1, step, owner)
+                row_hits = record(counters, site, only, at, values, 0, height - 1, step, owner)
                 _fill(wide(table_rows), at, wide(pad_row), only)
-                tl.debug_barrier()
-            seq_len = _entry(seq_lens, row, seq_lens != 0, zero)
             per_column = tl.load(described + 4)
             in_use = tl.where(seq_len > 0, tl.minimum((seq_len - 1) // per_column + 1, columns), 0)
             in_use = tl.where(lost, 0, in_use)
@@ -155,94 +156,60 @@ def batch_kernel(
             for first in range(begin, end, BLOCK):
                 at = first + lanes
                 live = at < end
-                void = (tl.load(voided + at, mask=live, other=-1) == step) | (table_hits > 0)
+                void = tl.load(voided + at, mask=live, other=-1) == step
+                void |= table_hits + row_hits > 0
                 values = _load(slots, at, live)
                 bad = live & ~void & ((values < pad_slot) | (values > last))
                 site = _SLOT_MAPPING + shift
                 hits += record(counters, site, bad, at, values, pad_slot, last, step, owner)
                 _fill(slots, at, wide(pad_slot), bad | (live & void))
 
-    if (hits > 0) & (flags_at >= 0):
+    if (hits + row_hits > 0) & (flags_at >= 0):
         tl.store(flags + flags_at + 1 + row, wide(step))
         tl.store(flags + flags_at, wide(step))
 
 
-def _address(tensor: torch.Tensor | None) -> int:
-    if tensor is None:
-        return 0
-    if tensor.dtype is torch.int64:
-        return tensor.data_ptr() | 1
-    if tensor.dtype is torch.int32:
-        return tensor.data_ptr()
-    raise ValueError(f"expected an int32 or int64 tensor, not {tensor.dtype}")
-
-
 class BatchKernel:
     def __init__(self, checker: BatchChecker) -> None:
+        self._counters = checker.counters
         self._buffers = (checker.counters.buffer, checker.flags, checker.voided)
         self._steps_kept, _, self._flag_words = checker.flags.shape
-        # Kept for good, since a captured launch holds the address. An engine has a handful.
-        self._descriptions: dict[tuple[int, ...], torch.Tensor] = {}
+        self._descriptions = Descriptions(checker.counters)
 
     def run(self, launch: Launch, step: int, drill_row: int) -> None:
         rows, ids = launch.rows, launch.ids
         sampled = ids is not None and ids.site == sites.SAMPLED_IDS
         flags_at = (step % self._steps_kept * 2 + sampled) * self._flag_words
-        batch_kernel[(rows.count,)](
-            *self._buffers,
-            -1 if launch.draft else flags_at,
-            step,
-            drill_row,
-            rows.tokens,
-            _address(rows.starts),
-            0 if rows.starts is None else rows.starts.shape[0],
-            rows.width,
-            _address(rows.used),
-            *(
-                (0, 0, 0, 0, 0, 0)
-                if ids is None
-                else (
-                    _address(ids.tensor),
-                    ids.site,
-                    ids.high,
-                    int(ids.placeholders),
-                    ids.exempt_from or 0,
-                    0 if ids.is_id is None else ids.is_id.data_ptr(),
-                )
-            ),
-            _address(launch.positions),
-            launch.position_high,
-            *self._describe_groups(launch),
-            _address(launch.seq_lens),
-            _address(launch.table_rows),
-            launch.pad_row,
-            launch.pad_slot,
-            BLOCK_TOKENS,
-        )
-
-    def _describe_groups(self, launch: Launch) -> tuple[int, int, int]:
-        """The description's address, its length, and the address that its slots count from."""
-        if not launch.groups:
-            return 0, 0, 0
-        first_slots = 0
-        key: tuple[int, ...] = ()
-        for group in launch.groups:
-            table, slots = group.table, _address(group.slots)
-            first_slots = first_slots or slots
-            key += (
+        with self._counters.made_current():
+            batch_kernel[(rows.count,)](
+                *self._buffers,
+                -1 if launch.draft else flags_at,
+                step,
+                drill_row,
+                rows.tokens,
+                address(rows.starts),
+                0 if rows.starts is None else rows.starts.numel(),
+                rows.width,
+                address(rows.used),
                 *(
-                    (0, 0, 0, 0)
-                    if table is None
-                    else (_address(table), *table.shape, table.stride(0))
+                    (0, 0, 0, 0, 0, 0)
+                    if ids is None
+                    else (
+                        address(ids.tensor),
+                        ids.site,
+                        ids.high,
+                        int(ids.placeholders),
+                        ids.exempt_from or 0,
+                        address(ids.is_id),
+                    )
                 ),
-                group.tokens_per_column,
-                group.block_high,
-                *((1, slots - first_slots) if slots else (0, 0)),
-                group.slot_high,
+                address(launch.positions),
+                launch.position_high,
+                *self._descriptions.of(launch.groups),
+                len(launch.groups),
+                address(launch.seq_lens),
+                address(launch.table_rows),
+                launch.pad_row,
+                launch.pad_slot,
+                BLOCK_TOKENS,
             )
-        description = self._descriptions.get(key)
-        if description is None:
-            counters = self._buffers[0]
-            on_host = torch.tensor(key, device="cpu", pin_memory=counters.is_cuda)
-            description = self._descriptions[key] = on_host.to(counters.device, non_blocking=True)
-        return description.data_ptr(), len(launch.groups), first_slots

@@ -24,7 +24,7 @@ class BatchTwin:
         self.checker = checker
         self.voided_step = -1  # on a CPU, no other step has a voided token
         # Flags gather here, since torch cannot write host memory from a device but by a copy.
-        self.staged_flags = torch.zeros_like(checker.flags[0], device=checker.counters.device)
+        self.staged_flags = torch.full_like(checker.flags[0], -1, device=checker.counters.device)
 
     def run(self, launch: Launch, step: int, drill_row: int) -> None:
         with torch.inference_mode():
@@ -39,6 +39,7 @@ class _Pass:
         self._counters = owner.checker.counters
         self._tokens = launch.rows.tokens
         self._row_hits: torch.Tensor | None = None
+        self._lost: torch.Tensor | None = None  # the rows whose entry of table_rows was repaired
 
     def run(self) -> None:
         launch = self._launch
@@ -47,7 +48,8 @@ class _Pass:
         if launch.positions is not None and self._tokens:
             self._check_positions(launch.positions[: self._tokens])
         for group in launch.groups:
-            bad_rows = None if group.table is None else self._check_table(group, group.table)
+            table = group.table
+            bad_rows = self._lost if table is None else self._check_table(group, table)
             if group.slots is not None and self._tokens:
                 self._check_slots(group, group.slots[: self._tokens], bad_rows)
         if self._row_hits is not None and not launch.draft:
@@ -110,25 +112,30 @@ class _Pass:
             table = table[:, : max(1, -(-int(seq_lens.max()) // group.tokens_per_column))]
         table_rows = self._rows if launch.table_rows is None else launch.table_rows[:count]
         if twin.is_surely_clean(table_rows, 0, height - 1) and twin.is_surely_clean(
-            table[table_rows], 0, last
+            table[:count] if launch.table_rows is None else table.index_select(0, table_rows),
+            0,
+            last,
         ):
-            return None
+            return self._lost
 
         lost = twin.outside(table_rows, 0, height - 1)
+        skipped = lost if self._lost is None else lost | self._lost
         picked = table_rows.long().masked_fill(lost, 0)
         column = torch.arange(table.shape[1], device=table.device)
         values = table[picked]
-        in_use = (column * group.tokens_per_column < seq_lens[:, None]) & ~lost[:, None]
+        in_use = (column * group.tokens_per_column < seq_lens[:, None]) & ~skipped[:, None]
         bad = in_use & twin.outside(values, 0, last)
         index = picked[:, None] * columns + column
         self._record(sites.BLOCK_TABLE, bad, values, 0, last, self._rows[:, None], index)
-        # Added, not stored: a lost row shares row 0 with its true owner.
-        table.index_add_(0, picked, torch.where(bad, -values, 0))
-        if launch.pad_row < 0:
+        # Multiplied, not stored: several requests may have picked one row.
+        table.scatter_reduce_(0, picked[:, None].expand_as(bad), (~bad).to(table.dtype), "prod")
+        if launch.pad_row < 0 or launch.table_rows is None:
             return bad.any(dim=1)
+        lost = lost if self._lost is None else lost & ~self._lost
         self._record(sites.BLOCK_TABLE, lost, table_rows, 0, height - 1, self._rows)
         table_rows.masked_fill_(lost, launch.pad_row)
-        return bad.any(dim=1) | lost
+        self._lost = skipped
+        return bad.any(dim=1) | skipped
 
     def _check_slots(
         self, group: KvGroup, values: torch.Tensor, bad_rows: torch.Tensor | None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -16,6 +17,8 @@ from guard_telemetry.violations import COUNT, SLOT_WORDS, Ledger, Violation
 
 if TYPE_CHECKING:
     from guard_telemetry.transfer import Snapshot
+
+ALREADY_CURRENT = contextlib.nullcontext()
 
 
 def resolve_device(device: torch.device) -> torch.device:
@@ -52,6 +55,10 @@ class Counters:
         """Check and repair `tensor`, and say whether that launched work for the reader to cover."""
         low, last, fill = legal_range(require_tensor(tensor).dtype, low, high, fill)
         return tensor.numel() > 0 and self._launch(slot, tensor, low, last, fill, step)
+
+    def made_current(self) -> contextlib.AbstractContextManager[object]:
+        """Triton launches on the thread's current device, wherever its arguments are."""
+        return ALREADY_CURRENT
 
     def is_capturing(self) -> bool:
         return False

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 import torch
 
 from guard_telemetry.device import twin
 from guard_telemetry.device.arguments import SIGNED_RANGES
-from guard_telemetry.device.counters import Counters, to_snapshot
+from guard_telemetry.device.counters import ALREADY_CURRENT, Counters, to_snapshot
 from guard_telemetry.errors import GuardError
 from guard_telemetry.log import log
 from guard_telemetry.sites import OTHER, Sites
-from guard_telemetry.violations import NO_STEP
+from guard_telemetry.violations import NO_STEP, Violation
 
 if TYPE_CHECKING:
     from guard_telemetry.transfer import Snapshot
@@ -39,10 +40,19 @@ def warn_of_twin(error: Exception) -> None:
     )
 
 
+def _public_stream_handle(index: int) -> int:
+    return int(torch.cuda.current_stream(index).cuda_stream)
+
+
 class CudaCounters(Counters):
     def __init__(self, device: torch.device, sites: Sites) -> None:
         super().__init__(device, sites)
-        self._streams: set[torch.cuda.Stream] = set()
+        self._index = device.index
+        self._streams: dict[int, torch.cuda.Stream] = {}  # by handle
+        # What Triton's own launcher calls. It builds no Stream object, which takes microseconds.
+        self._stream_handle: Callable[[int], int] = getattr(
+            torch._C, "_cuda_getCurrentRawStream", _public_stream_handle
+        )
         # Streams come from a pool: the high-priority one is least likely to be the engine's too.
         self._side_stream = torch.cuda.Stream(device, priority=-1)
         self._copied = torch.cuda.Event()
@@ -52,15 +62,20 @@ class CudaCounters(Counters):
         self._kernel_check = self._compile()
         self.uses_kernel = self._kernel_check is not None
 
+    def made_current(self) -> AbstractContextManager[object]:
+        is_current = torch.cuda.current_device() == self._index
+        return ALREADY_CURRENT if is_current else torch.cuda.device(self._index)
+
     def is_capturing(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
     def note_stream(self) -> None:
-        self._streams.add(torch.cuda.current_stream(self.device))
+        if (handle := self._stream_handle(self._index)) not in self._streams:
+            self._streams[handle] = torch.cuda.current_stream(self.device)
 
     def place_fence(self) -> Callable[[], bool]:
         self._enter_device()
-        events = [stream.record_event() for stream in tuple(self._streams)]
+        events = [stream.record_event() for stream in tuple(self._streams.values())]
 
         def has_passed() -> bool:
             self._enter_device()
@@ -88,6 +103,10 @@ class CudaCounters(Counters):
 
         return poll
 
+    def read_now(self) -> list[Violation]:
+        torch.cuda.synchronize(self.device)  # a plain copy waits for the current stream only
+        return super().read_now()
+
     def _enter_device(self) -> None:
         # A new thread starts on device 0, and would make a context on a GPU that is not ours.
         torch.cuda.set_device(self.device)
@@ -95,7 +114,7 @@ class CudaCounters(Counters):
     def _launch(
         self, slot: int, tensor: torch.Tensor, low: int, last: int, fill: int, step: int
     ) -> bool:
-        with torch.cuda.device(self.device):
+        with self.made_current():
             capturing = self.is_capturing()
             step = NO_STEP if capturing else step
             if self._kernel_check is None:
@@ -111,7 +130,7 @@ class CudaCounters(Counters):
         try:
             from guard_telemetry.device import kernel
 
-            with torch.cuda.device(self.device):
+            with self.made_current():
                 for dtype in SIGNED_RANGES:
                     clean = torch.zeros(1, dtype=dtype, device=self.device)
                     kernel.check(self.buffer, OTHER, clean, 0, 0, 0, NO_STEP)

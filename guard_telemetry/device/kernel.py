@@ -80,14 +80,16 @@ def record(counters, slot, bad, indices, values, low, last, step, row):
 def guarded(site, values, indices, mask, low, high, fill):
     """For your own kernels: `values`, with those outside `low <= x < high` counted and replaced.
 
-    `site` is a tensor from `guard_telemetry.kernels.site`. `values`, `indices` and `mask` are
+    `site` comes from `guard_telemetry.kernels.site`. `values`, `indices` and `mask` are
     blocks of one shape; `indices` tells the report where each value came from.
     """
-    counters = tl.load(site).to(tl.pointer_type(tl.int64))
-    as_int64 = values.to(tl.int64)
-    bad = mask & ((as_int64 < low) | (as_int64 >= high))
-    record(counters, tl.load(site + 1), bad, indices, values, low, wide(high) - 1, wide(0), _NO_ROW)
-    return tl.where(bad, fill, values).to(values.dtype)
+    if site is not None:  # decided at compile time, so mode off leaves no trace in the kernel
+        counters, slot = tl.load(site).to(tl.pointer_type(tl.int64)), tl.load(site + 1)
+        as_int64 = values.to(tl.int64)
+        bad = mask & ((as_int64 < low) | (as_int64 >= high))
+        record(counters, slot, bad, indices, values, low, wide(high) - 1, wide(_NO_STEP), _NO_ROW)
+        values = tl.where(bad, wide(fill).to(values.dtype), values)
+    return values
 
 
 @unspecialized

@@ -1,0 +1,79 @@
+"""Compiles the kernels for one architecture, through their real launchers, and prints the result.
+
+Triton's driver is replaced by one that names a target, and no launch reaches a device.
+"""
+
+import json
+import re
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from guard_telemetry import kernels
+from guard_telemetry.device import kernel
+from guard_telemetry.device.batch import BatchChecker
+from guard_telemetry.device.batch_kernel import BatchKernel, batch_kernel
+from guard_telemetry.device.counters import Counters
+from guard_telemetry.sites import Sites
+from tests.device.batch_cases import MAX_ROWS, MAX_TOKENS, Case
+from tests.device.check_oracle import DTYPES
+from tests.device.example_kernel import lookup_kernel
+
+
+class CompileOnlyDriver:
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, _):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", int(sys.argv[1]), 32)
+
+
+def variants_of(function):
+    """From now on, `function` compiles what a launch would, into the set that is returned."""
+    variants, run = set(), function.run
+    function.run = lambda *args, grid, warmup: variants.add(run(*args, grid=grid, warmup=True))
+    return variants
+
+
+def facts(compiled):
+    ptx = compiled.asm["ptx"]
+    return {
+        "target": re.search(r"\.target (sm_\d+)", ptx)[1],
+        "cubin_bytes": len(compiled.asm["cubin"]),
+        "atomics": len(re.findall(r"\batom\.", ptx)),
+        "scratch_bytes": compiled.metadata.global_scratch_size,
+    }
+
+
+def main():
+    triton.runtime.driver.set_active(CompileOnlyDriver())
+    functions = {"check": kernel.check_kernel, "batch": batch_kernel, "example": lookup_kernel}
+    variants = {name: variants_of(function) for name, function in functions.items()}
+    counters = Counters(torch.device("cpu"), Sites())
+
+    for dtype in DTYPES:
+        memory = torch.zeros(4096, dtype=dtype)
+        views = (memory, memory[1:2], memory[3::16], memory.view(16, 16, 16).permute(2, 0, 1))
+        for view in views:
+            for number in (0, 1, 16, 17, -1, 2**31, 2**63 - 1, -(2**63)):
+                kernel.check(counters.buffer, number % 64, view, number, number, number, number)
+
+    run = BatchKernel(BatchChecker(counters, MAX_ROWS, MAX_TOKENS)).run
+    for seed in range(40):
+        case = Case(seed)
+        for launch in case.launches:
+            run(launch, seed * 2**28, case.drill_row)
+
+    ids, table = torch.zeros(8, dtype=torch.int32), torch.zeros(8)
+    for site in (kernels.site("lookup", "cpu"), None):
+        lookup_kernel[(1,)](table, table, ids, 8, 8, site, 128)
+    print(json.dumps({name: [facts(v) for v in found] for name, found in variants.items()}))
+
+
+if __name__ == "__main__":
+    main()
