@@ -1,0 +1,29 @@
+"""Real engines on a CPU, started as the integration tests start them."""
+
+import contextlib
+import shutil
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+from tests.integration import conftest
+from tests.integration.servers import VLLM_V1, VLLM_V2, Server
+
+ENGINES = {"vllm-v1": VLLM_V1, "vllm-v2": VLLM_V2}
+
+
+@contextlib.contextmanager
+def launcher():
+    """Gives launch(engine, env) -> Server. Waits first for any other run that has engines up."""
+    with tempfile.TemporaryDirectory(prefix="guard-bench-") as root:
+        folders = SimpleNamespace(mktemp=lambda name: Path(tempfile.mkdtemp(prefix=name, dir=root)))
+        with contextlib.contextmanager(conftest.site.__wrapped__)(folders) as site:
+            shutil.copy(Path(__file__).with_name("hook_timer.py"), site / "sitecustomize.py")
+            yield lambda engine, env: Server(engine, site, folders.mktemp("server"), env)
+
+
+def generate(server, prompts, tokens):
+    """Complete the prompts as one batch, with `tokens` tokens each."""
+    status, answer = server.complete(prompts, tokens, ignore_eos=True)
+    if status != 200 or answer["finish_reason"] != "length":
+        raise SystemExit(f"{server.engine} answered {status}: {answer}\n{server.log[-3000:]}")
