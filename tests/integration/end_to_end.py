@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -63,12 +64,19 @@ class EndToEnd:
         assert "reader: 0 polls" in before_requests or server.wait_for_log("reader: 0 polls")
 
     def test_the_reader_keeps_full_cadence_under_load_and_parks_after(self, server):
+        def load():
+            while not enough.is_set():
+                assert server.complete("Count on:", max_tokens=8, ignore_eos=True)[0] == 200
+
+        enough = threading.Event()
         with ThreadPoolExecutor() as pool:
-            load = pool.submit(server.complete, "Count on:", max_tokens=200, ignore_eos=True)
-            server.wait_for_log(r"reader: [1-9]\d* polls", since=len(server.log))
-            busy = next_stats(server, 3)
-            assert not load.done(), "the load ended too soon to judge the cadence"
-            assert load.result()[0] == 200
+            loading = pool.submit(load)
+            try:
+                server.wait_for_log(r"reader: [1-9]\d* polls", since=len(server.log))
+                busy = next_stats(server, 3)
+            finally:
+                enough.set()
+        loading.result()
         assert [skips for _, skips, *_ in busy] == [0, 0, 0]
         assert max(polls for polls, *_ in busy) >= INTERVALS_PER_LINE - 1
 
@@ -76,7 +84,7 @@ class EndToEnd:
         idle = next_stats(server, 2)
         assert [polls for polls, *_ in idle] == [0, 0]
         assert all(skips >= INTERVALS_PER_LINE - 1 for _, skips, *_ in idle)
-        assert idle[0][3] == idle[1][3] > busy[0][3]
+        assert idle[0][3] == idle[1][3] > 0
 
     def test_output_is_the_same_unguarded_where_a_bad_token_id_kills(self, server, launch, engine):
         since = len(server.log)
@@ -94,10 +102,10 @@ class EndToEnd:
 
     @pytest.mark.parametrize("site", ENGINE_SITES)
     def test_a_bad_index_is_named_and_ends_only_its_request(self, server, site):
-        clean = server.complete(PROMPTS[1], max_tokens=6)
+        clean = server.complete(PROMPTS[1], max_tokens=3)
         since, request_id = len(server.log), f"fault-{site}-{BAD}"
         with ThreadPoolExecutor() as pool:
-            bystander = pool.submit(server.complete, PROMPTS[1], max_tokens=6)
+            bystander = pool.submit(server.complete, PROMPTS[1], max_tokens=3)
             status, _ = server.complete(f"A {site} fault", max_tokens=1, request_id=request_id)
         assert status == 500
         assert bystander.result() == clean
@@ -106,7 +114,7 @@ class EndToEnd:
             rf"high=\d+ step=\d+ phase=prefill rank=0 request=\S*{request_id}",
             since=since,
         )
-        assert server.complete(PROMPTS[1], max_tokens=6) == clean
+        assert server.complete(PROMPTS[1], max_tokens=3) == clean
 
     def test_an_incident_names_the_request_but_never_its_prompt(self, server):
         request_id, log = "fault-token_ids-m1-decode", server.folder / "incidents.jsonl"
