@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from guard_telemetry.state.record import Record, Status, new_record
 
-_QUEUES = ("waiting", "kv_holding_waiting", "async_kv_waiting", "skipped_waiting")
+_OTHER_QUEUES = ("kv_holding_waiting", "async_kv_waiting", "skipped_waiting")
 
 
 def compute_snapshot(vllm_scheduler: Any, engine_id: str) -> Record:
@@ -19,8 +19,26 @@ def compute_snapshot(vllm_scheduler: Any, engine_id: str) -> Record:
     return new_record(engine_id, status, scheduler_fields(vllm_scheduler))
 
 
-def scheduler_fields(scheduler: Any) -> dict[str, Any]:
-    running, waiting = scheduler.running, _waiting_requests(scheduler)
+class QueuedTokens(dict[Any, int]):
+    """The tokens of each request in the main queue. Whoever keeps one pops a request as it runs.
+
+    A long queue is cold in the CPU's caches, and a request that has never run does not change.
+    """
+
+    def __missing__(self, request: Any) -> int:
+        tokens: int = request.num_tokens - request.num_computed_tokens
+        if not (request.num_computed_tokens or request.num_preemptions or request.resumable):
+            self[request] = tokens
+        return tokens
+
+    def total(self, queue: Collection[Any]) -> int:
+        if len(self) > 2 * len(queue):  # let go of aborted requests
+            self.clear()
+        return sum(map(self.__getitem__, queue))
+
+
+def scheduler_fields(scheduler: Any, known: QueuedTokens | None = None) -> dict[str, Any]:
+    running, (queue, held_back) = scheduler.running, _waiting_requests(scheduler)
     prefills, decode_tokens = [], 0
     for request in running:
         tokens = request.num_tokens
@@ -30,10 +48,11 @@ def scheduler_fields(scheduler: Any) -> dict[str, Any]:
             prefills.append(left)
         else:
             decode_tokens += tokens
-    queued_tokens = sum([request.num_tokens - request.num_computed_tokens for request in waiting])
+    queued_tokens = _tokens_left(held_back)
+    queued_tokens += _tokens_left(queue) if known is None else known.total(queue)
     return {
         "num_running": len(running),
-        "num_waiting": len(waiting),
+        "num_waiting": len(queue) + len(held_back),
         "pending_prefill_tokens": sum(prefills) + queued_tokens,
         "ongoing_decode_tokens": decode_tokens,
         "num_prefilling": len(prefills),
@@ -59,23 +78,27 @@ def is_paused(scheduler: Any) -> bool:
     return getattr(getattr(scheduler, "pause_state", None), "name", "UNPAUSED") != "UNPAUSED"
 
 
-def _waiting_requests(scheduler: Any) -> list[Any]:
-    waiting = list(_unordered(scheduler.waiting))
-    for name in _QUEUES[1:]:
-        waiting += _unordered(getattr(scheduler, name, ()))
+def _tokens_left(requests: Iterable[Any]) -> int:
+    return sum([request.num_tokens - request.num_computed_tokens for request in requests])
+
+
+def _waiting_requests(scheduler: Any) -> tuple[Collection[Any], list[Any]]:
+    """Those in the main queue, and those in every other."""
+    queue = _unordered(scheduler.waiting)
+    others = [r for name in _OTHER_QUEUES for r in _unordered(getattr(scheduler, name, ()))]
     counts = getattr(scheduler, "get_request_counts", None)
-    if counts and counts()[1] > len(waiting):  # this vLLM has a queue by another name
+    if counts and counts()[1] > len(queue) + len(others):  # this vLLM has a queue by another name
         running = set(map(id, scheduler.running))
         requests = scheduler.requests.values()
-        return [r for r in requests if id(r) not in running and not r.is_finished()]
-    return waiting
+        return (), [r for r in requests if id(r) not in running and not r.is_finished()]
+    return queue, others
 
 
-def _unordered(queue: Any) -> Iterable[Any]:
+def _unordered(queue: Any) -> Collection[Any]:
     """Iterating a priority queue sorts it, in Python, which costs more than all the rest."""
-    queue = getattr(queue, "_queue", queue)
-    heap = getattr(queue, "_heap", None)
-    return queue if heap is None or (heap and isinstance(heap[0], tuple)) else heap  # type: ignore[no-any-return]
+    inner = getattr(queue, "_queue", queue)
+    requests: Collection[Any] = getattr(inner, "_heap", inner)
+    return requests
 
 
 def _kv_fields(scheduler: Any) -> dict[str, Any]:

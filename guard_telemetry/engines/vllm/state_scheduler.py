@@ -10,7 +10,7 @@ from typing import Any
 
 from guard_telemetry.engines.hooks import Hooks, Seam
 from guard_telemetry.state import EnginePublisher
-from guard_telemetry.state.snapshot import is_paused, scheduler_fields, tokens_run
+from guard_telemetry.state.snapshot import QueuedTokens, is_paused, scheduler_fields, tokens_run
 
 SCHEDULER = Seam(
     "vllm.v1.core.sched.scheduler:Scheduler",
@@ -36,6 +36,7 @@ class SchedulerWatch:
     def __init__(self, scheduler: Any, publisher: EnginePublisher) -> None:
         self._scheduler, self._publisher = scheduler, publisher
         self._totals = dict.fromkeys((*_TOTALS, "preemptions_total"), 0)
+        self._queued = QueuedTokens()
         self._largest_shown = 0
         self._shown: object = None
         self._failure: Exception | None = None
@@ -56,9 +57,11 @@ class SchedulerWatch:
         self._totals["preemptions_total"] += len(step.preempted_req_ids or ())
         # This thread is about to block for the whole step, so a long prefill is shown now or never.
         admitted = [new.req_id for new in step.scheduled_new_reqs]
-        admitted += step.scheduled_cached_reqs.resumed_req_ids
-        requests = map(self._scheduler.requests.__getitem__, admitted)
-        largest = max([request.num_tokens - tokens_run(request) for request in requests], default=0)
+        admitted += getattr(step.scheduled_cached_reqs, "resumed_req_ids", ())  # the V1 runner's
+        largest = 0
+        for request in map(self._scheduler.requests.__getitem__, admitted):
+            self._queued.pop(request, None)
+            largest = max(largest, request.num_tokens - tokens_run(request))
         self._update(urgent=largest > self._largest_shown)
 
     def _after_output(self, by_client: Any, scheduler_output: Any, *_: Any, **__: Any) -> None:
@@ -103,7 +106,7 @@ class SchedulerWatch:
     def _snapshot(self) -> dict[str, Any]:
         if self._failure:
             raise self._failure
-        fields = scheduler_fields(self._scheduler)
+        fields = scheduler_fields(self._scheduler, self._queued)
         self._largest_shown, self._shown = fields["max_prefill_remaining"], self._outline()
         return fields | self._totals
 
