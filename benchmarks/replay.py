@@ -17,6 +17,7 @@ import itertools
 import json
 import os
 import random
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -151,8 +152,10 @@ def scaling(folder):
     requests = list(conversations(11_000))[:20_000]
     write_mooncake(requests[:2000], paths[0])
     write_mooncake(requests, paths[1])
-    rounds = [[replay(path, EngineConfig())["cpu_s"] for path in paths] for _ in range(3)]
-    short_s, long_s = map(min, zip(*rounds, strict=True))
+    # Ten short runs around each long one, so that both meet the same stretch of noise.
+    order = ([paths[0]] * 5 + [paths[1]] + [paths[0]] * 5) * 3
+    runs = [(path, replay(path, EngineConfig())["cpu_s"]) for path in order]
+    short_s, long_s = (statistics.mean(s for p, s in runs if p == path) for path in paths)
     print(f"2,000 requests: {short_s:.2f} s; 20,000: {long_s:.2f} s ({long_s / short_s:.1f}x)")
 
     peaks = []
@@ -167,6 +170,18 @@ def scaling(folder):
     return long_s <= 12 * short_s and peaks[1] <= 1.2 * peaks[0]
 
 
+def busy_day():
+    requests = synthesize("steady", 86400, 0.5, ReadOptions()).requests
+    began_s = time.process_time()
+    service = serve(requests, Fleet())
+    served_s = time.process_time()
+    compare_policies(service, 86400, Site())
+    print(
+        f"a day of {len(requests):,} requests: {served_s - began_s:.1f} s to schedule, "
+        f"{time.process_time() - served_s:.1f} s for seven policies"
+    )
+
+
 def main():
     traces = {Path(path).name: read_trace(path).requests for path in sys.argv[1:]} or {
         "steady": synthesize("steady", 500, 1, ReadOptions()).requests,
@@ -179,7 +194,9 @@ def main():
             agrees = compare(python, traces, Path(folder))
         else:
             print("Dynamo was not run: the top of this file says how to set DYNAMO_PYTHON.")
-        return 0 if scaling(Path(folder)) and agrees else 1
+        scales = scaling(Path(folder))
+    busy_day()
+    return 0 if scales and agrees else 1
 
 
 if __name__ == "__main__":

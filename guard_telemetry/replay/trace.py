@@ -176,7 +176,7 @@ def _read_json(lines: _Lines) -> _Table:
                     (names[n], c) for n, c in zip(places, lists, strict=True) if n is not None
                 ]
             for name, cells in columns:
-                cells.append(sys.intern(str(row[name]).strip()))
+                cells.append(str(row[name]).strip())
             hash_ids = row.get("hash_ids") or []
             if not isinstance(hash_ids, list):
                 raise TypeError

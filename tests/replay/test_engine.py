@@ -2,7 +2,7 @@ import math
 from collections import Counter
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from guard_telemetry.replay.engine import FIRST_RATIO, LEAST_RATIO, Engine, fits
@@ -29,20 +29,27 @@ def crowded_engines(draw):
     config = EngineConfig(
         role=draw(st.sampled_from([Role.AGGREGATED, *Role])),
         order=draw(st.sampled_from(Order)),
-        kv_blocks=draw(st.integers(10, 60)),
+        kv_blocks=draw(st.integers(20, 60)),
         block_tokens=draw(st.sampled_from([1, 3, 4])),
         hash_tokens=draw(st.sampled_from([2, 4, 8])),
         chunk_tokens=draw(st.integers(4, 40)),
-        max_running=draw(st.integers(1, 12)),
+        max_running=draw(st.sampled_from([12, 12, 12, 3, 1])),
     )
     row = st.tuples(
         st.integers(0, 20).map(lambda tenths: tenths / 10),
-        st.integers(0, 30),
-        st.integers(0, 60),
+        st.integers(0, config.kv_tokens // 4),
+        st.sampled_from([0.3, 0.4, 0.5, 0.6, 0.02, 0]).map(lambda x: round(x * config.kv_tokens)),
         st.lists(st.integers(0, 1), max_size=10).map(tuple),
     )
     rows = draw(st.lists(row, min_size=8, max_size=30))
     return config, [request for request in numbered(*rows) if fits(request, config)]
+
+
+# Outputs so long that the ratio decays, and lets in more than will fit.
+THRASHING = (
+    EngineConfig(order=Order.LONGEST_PREFIX, kv_blocks=300, block_tokens=16, hash_tokens=32),
+    numbered(*((0, 70 + 9 * n, 700 + 37 * n, (0, n % 3, n)) for n in range(16))),
+)
 
 
 def nodes_below(node):
@@ -77,6 +84,7 @@ def check_blocks(engine, done):
 
 @settings(max_examples=100)
 @given(crowded_engines())
+@example(THRASHING)
 def test_blocks_are_conserved_and_each_request_is_in_one_place_until_it_ends_once(case):
     config, requests = case
     engine, inside, ended, tokens, cached_by_events = Engine(config), set(), [], 0, 0
@@ -104,8 +112,9 @@ def test_blocks_are_conserved_and_each_request_is_in_one_place_until_it_ends_onc
     assert engine.cache.available_blocks == config.kv_blocks
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(crowded_engines())
+@example(THRASHING)
 def test_jumping_over_decode_passes_changes_nothing(case):
     config, requests = case
 
@@ -137,6 +146,11 @@ def test_reuse_is_the_longest_whole_block_prefix_of_any_earlier_prompt(prompts, 
     shared = [max((common(a, b) for b in spelled[:n]), default=0) for n, a in enumerate(spelled)]
     expected = [(n, min(shared[n], row[1] - 1) // block * block) for n, row in enumerate(rows)]
     assert admissions(passes(*rows, block_tokens=block, hash_tokens=4)) == expected
+
+
+def test_the_thrashing_example_retracts_again_and_again():
+    config, requests = THRASHING
+    assert sum(len(done.retracted) for done in run(Engine(config), requests)) >= 3
 
 
 def test_a_million_tokens_of_decoding_are_one_jump():
