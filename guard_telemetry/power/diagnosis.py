@@ -124,7 +124,7 @@ class _Card:
             yield from self._held_awake()
         if (self._pstate or 0) >= IDLE_PSTATE and self._idles_high():
             yield "display" if settings.display_active else "high_idle_power", self.summary, []
-        if spinning := [process for process in seen.processes if (process.cpu_pct or 0) >= 85]:
+        if spinning := [process for process in seen.processes if process.spins]:
             use = ", ".join(f"{process.cpu_pct:.0f}%" for process in spinning)
             yield "cpu_spin", f"no GPU load, and {use} of a CPU core", spinning
         is_laptop = settings.may_suspend and _LAPTOP.search(self._gpu.name or "")

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.columns import READINGS, UNREADABLE, Cells, find_fields
+from guard_telemetry.power.columns import find_fields
 
 _SEPARATORS = (",", ";", "\t", "|")
 _LINES_SEARCHED = 100
@@ -36,13 +36,19 @@ def find_layout(lines: list[str], columns: list[str] | None, source: str) -> tup
     head = lines[:_LINES_SEARCHED]
     if any(line.count("\0") > 1 or line.count("\ufffd") > 20 for line in head[:3]):
         raise InputError(f"{source} is not a text file; give a recording or an nvidia-smi log")
+    headers: list[tuple[Layout, int]] = []
     for number, line in enumerate(head):
         if layout := as_header(line):
-            return layout, number + 1
+            headers.append((layout, number + 1))
+        elif headers and _is_mostly_numbers(headers[-1][0].split(line)):
+            break
+    if headers:  # a title may happen to hold a column's name
+        return max(headers, key=lambda header: len(header[0].fields))
     rows = [line for line in head if re.search(r"\d", line)]
     if columns and rows:
         return _layout_of_columns(rows, columns, source), 0
-    if rows and any(_looks_like_readings(_split(rows[0], mark)) for mark in (*_SEPARATORS, None)):
+    first = next(line for line in lines if line.strip())
+    if any(_is_mostly_numbers(_split(first, separator)) for separator in (*_SEPARATORS, None)):
         raise InputError(
             f"{source} has no header; name its columns in order, as in "
             "--columns timestamp,index,power.draw,utilization.gpu"
@@ -101,9 +107,8 @@ def _layout_of_columns(rows: list[str], columns: list[str], source: str) -> Layo
     )
 
 
-def _looks_like_readings(cells: list[str]) -> bool:
-    numbers = Cells(READINGS["power_w"])
-    return 2 * sum(numbers[cell] != UNREADABLE for cell in cells) >= len(cells) > 0
+def _is_mostly_numbers(cells: list[str]) -> bool:
+    return 2 * sum(bool(re.match(r"P?\d", cell)) for cell in cells) >= len(cells) > 0
 
 
 def _split(line: str, separator: str | None) -> list[str]:

@@ -34,7 +34,6 @@ class Observation:
 def observe(nvml: Nvml, moments_s: Iterable[float]) -> tuple[list[Observation], list[str]]:
     """Sample at each of these moments. Also gives notes on what could not be seen."""
     watch, holders = CpuWatch(), device_holders()
-    watch.add([pid for pids in holders.values() for pid in pids])
     pids: list[set[int]] = [set() for _ in nvml.devices]
     times_s, rounds = [], []
     for moment_s in moments_s:
@@ -43,7 +42,7 @@ def observe(nvml: Nvml, moments_s: Iterable[float]) -> tuple[list[Observation], 
         for device, sample, seen in zip(nvml.devices, rounds[-1], pids, strict=True):
             if sample.compute_processes:
                 seen.update(device.compute_pids() or ())
-                watch.add(list(seen))
+        watch.look(set().union(*pids, *holders.values()))
     observations = []
     is_host = sees_host_processes()
     for place, device in enumerate(nvml.devices):

@@ -7,8 +7,10 @@ import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 PROC = Path("/proc")
+_SPINNING_PCT = 85
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel gives the first namespace this number
 
 
@@ -17,29 +19,34 @@ class Process:
     pid: int
     name: str | None = None  # None where it cannot be seen from here
     cpu_pct: float | None = None
+    spins: bool = False
 
     def __str__(self) -> str:
         return f"{self.name} (pid {self.pid})" if self.name else f"pid {self.pid}"
 
 
 class CpuWatch:
-    """Measures each process's CPU use from when it is first added."""
+    """Measures each process's CPU use between its first and its latest `look`."""
 
     def __init__(self) -> None:
-        self._first: dict[int, tuple[float, float | None]] = {}
+        self._looks: dict[int, list[_Stat]] = {}
 
-    def add(self, pids: list[int]) -> None:
-        for pid in set(pids) - self._first.keys():
-            self._first[pid] = time.monotonic(), _stat(pid)[1]
+    def look(self, pids: set[int]) -> None:
+        for pid in pids:
+            if stat := _stat(pid):
+                self._looks.setdefault(pid, []).append(stat)
 
     def process(self, pid: int) -> Process:
         """Only the name is shown: a command line may hold an API key."""
-        name, cpu_s = _stat(pid)
-        since_s, first_cpu_s = self._first.get(pid, (0.0, None))
-        watched_s = time.monotonic() - since_s
-        if cpu_s is None or first_cpu_s is None or watched_s < 0.5:
-            return Process(pid, name)
-        return Process(pid, name, round(100 * (cpu_s - first_cpu_s) / watched_s, 1))
+        if not (looks := self._looks.get(pid)):
+            return Process(pid)
+        first, last = looks[0], looks[-1]
+        if last.at_s - first.at_s < 0.5:
+            return Process(pid, last.name)
+        cpu_pct = round(100 * (last.cpu_s - first.cpu_s) / (last.at_s - first.at_s), 1)
+        # On a crowded machine a spinning loop gets less than a core, but it still never sleeps.
+        never_sleeps = cpu_pct > 0 and all(look.is_running for look in looks)
+        return Process(pid, last.name, cpu_pct, cpu_pct >= _SPINNING_PCT or never_sleeps)
 
 
 def sees_host_processes() -> bool:
@@ -61,12 +68,19 @@ def device_holders() -> dict[str, set[int]]:
     return holders
 
 
-def _stat(pid: int) -> tuple[str | None, float | None]:
-    """A process's name, and the CPU seconds that it has used."""
+class _Stat(NamedTuple):
+    at_s: float
+    name: str
+    is_running: bool
+    cpu_s: float
+
+
+def _stat(pid: int) -> _Stat | None:
     try:
         text = (PROC / str(pid) / "stat").read_text(errors="replace")
     except OSError:
-        return None, None
+        return None
     name, _, rest = text.partition("(")[2].rpartition(")")
-    user_ticks, system_ticks = rest.split()[11:13]
-    return name, (int(user_ticks) + int(system_ticks)) / os.sysconf("SC_CLK_TCK")
+    state, *counts = rest.split()
+    cpu_s = (int(counts[10]) + int(counts[11])) / os.sysconf("SC_CLK_TCK")
+    return _Stat(time.monotonic(), name, state == "R", cpu_s)

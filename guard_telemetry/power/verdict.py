@@ -166,7 +166,8 @@ class _Case:
         gpu, result = self._gpu, self._result
         awake = self._start + np.flatnonzero(~self._states.idle[self._start : self._end])
         rows = awake[len(awake) // 2 :]
-        shows = f"awake for {awake_s:.0f} s {since}, at {self._level(rows)}; idle is {result.idle_state}"
+        shows = f"awake for {awake_s:.0f} s {since}, at {self._level(rows)}"
+        shows += f"; idle is {result.idle_state}"
         if self._states.context_unknown:
             result.recovery_s = None
             return "inconclusive", (
