@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 from guard_telemetry.state.record import Record, Status, new_record
@@ -40,9 +40,7 @@ class QueuedTokens(dict[Any, int]):
 def scheduler_fields(scheduler: Any, known: QueuedTokens | None = None) -> dict[str, Any]:
     running, (queue, held_back) = scheduler.running, _waiting_requests(scheduler)
     prefills, decode_tokens = [], 0
-    for request in running:
-        tokens = request.num_tokens
-        left = tokens - tokens_run(request)
+    for request, (tokens, left) in zip(running, lengths_and_tokens_to_run(running), strict=True):
         # A decoding request has its newest token left. More is a recomputation after preemption.
         if left > 1 or (left > 0 and tokens <= request.num_prompt_tokens):
             prefills.append(left)
@@ -65,12 +63,27 @@ def scheduler_fields(scheduler: Any, known: QueuedTokens | None = None) -> dict[
     }
 
 
-def tokens_run(request: Any) -> int:
-    """vLLM counts a token as computed once it is scheduled, so take off those still in flight."""
-    in_flight = getattr(request, "num_in_flight_tokens", 0)
-    # What was in flight at a preemption is still in `in_flight`, but no longer counted as computed.
-    stale = getattr(request, "num_stale_output_tokens", 0) if in_flight else 0
-    return request.num_computed_tokens - in_flight + stale  # type: ignore[no-any-return]
+def lengths_and_tokens_to_run(running: Collection[Any]) -> list[tuple[int, int]]:
+    """vLLM counts a token as computed once it is scheduled, so add back those still in flight.
+
+    What was in flight at a preemption is stale: it is no longer counted as computed.
+    """
+    try:
+        return [
+            (
+                tokens := len(r._all_token_ids),
+                tokens - r.num_computed_tokens + r.num_in_flight_tokens - r.num_stale_output_tokens,
+            )
+            for r in running
+        ]
+    except AttributeError:  # a release that tracks less
+        return [
+            (
+                r.num_tokens,
+                r.num_tokens - r.num_computed_tokens + getattr(r, "num_in_flight_tokens", 0),
+            )
+            for r in running
+        ]
 
 
 def is_paused(scheduler: Any) -> bool:
@@ -78,8 +91,11 @@ def is_paused(scheduler: Any) -> bool:
     return getattr(getattr(scheduler, "pause_state", None), "name", "UNPAUSED") != "UNPAUSED"
 
 
-def _tokens_left(requests: Iterable[Any]) -> int:
-    return sum([request.num_tokens - request.num_computed_tokens for request in requests])
+def _tokens_left(waiting: Collection[Any]) -> int:
+    try:  # `num_tokens` is the same, but as a property it doubles the cost
+        return sum([len(r._all_token_ids) - r.num_computed_tokens for r in waiting])
+    except AttributeError:
+        return sum([r.num_tokens - r.num_computed_tokens for r in waiting])
 
 
 def _waiting_requests(scheduler: Any) -> tuple[Collection[Any], list[Any]]:

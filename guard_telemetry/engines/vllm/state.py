@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING, Any
 from guard_telemetry.engines import telemetry
 from guard_telemetry.engines.hooks import Hooks, Seam
 from guard_telemetry.engines.vllm import metrics
-from guard_telemetry.engines.vllm.state_scheduler import SCHEDULER, SchedulerWatch
+from guard_telemetry.engines.vllm.state_scheduler import (
+    OUTPUT,
+    REQUEST,
+    SCHEDULER,
+    STEP,
+    SchedulerWatch,
+)
 from guard_telemetry.log import log
 from guard_telemetry.state import EnginePublisher, StateSettings
 
@@ -19,7 +25,7 @@ if TYPE_CHECKING:
 
 # A spawned EngineCore loads plugins inside its own __init__, so this is the first seam there is.
 EXECUTOR = Seam("vllm.v1.executor.abstract:Executor", {"execute_dummy_batch": (), "shutdown": ()})
-SEAMS = (EXECUTOR, SCHEDULER)
+SEAMS = (EXECUTOR, SCHEDULER, REQUEST, STEP, OUTPUT)
 
 _ID_FOR_WORKERS = "_GUARD_TELEMETRY_ENGINE_ID"  # the default id holds the EngineCore's pid
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode"}

@@ -10,7 +10,12 @@ from typing import Any
 
 from guard_telemetry.engines.hooks import Hooks, Seam
 from guard_telemetry.state import EnginePublisher
-from guard_telemetry.state.snapshot import QueuedTokens, is_paused, scheduler_fields, tokens_run
+from guard_telemetry.state.snapshot import (
+    QueuedTokens,
+    is_paused,
+    lengths_and_tokens_to_run,
+    scheduler_fields,
+)
 
 SCHEDULER = Seam(
     "vllm.v1.core.sched.scheduler:Scheduler",
@@ -28,6 +33,17 @@ SCHEDULER = Seam(
     },
     ("kv_cache_manager", "pause_state", "requests", "running", "vllm_config", "waiting"),
 )
+# Read at each step, and listed for `doctor`.
+REQUEST = Seam(
+    "vllm.v1.request:Request",
+    fields=("num_computed_tokens", "num_in_flight_tokens", "num_preemptions", "resumable"),
+)
+STEP = Seam(
+    "vllm.v1.core.sched.output:SchedulerOutput",
+    fields=("preempted_req_ids", "scheduled_cached_reqs", "scheduled_new_reqs"),
+)
+OUTPUT = Seam("vllm.v1.engine:EngineCoreOutput", fields=("new_token_ids", "prefill_stats"))
+
 _TOTALS = ("computed_tokens_total", "cached_tokens_total", "generated_tokens_total")
 _SPEC_TOTALS = ("spec_drafts_total", "spec_draft_tokens_total", "spec_accepted_tokens_total")
 
@@ -58,10 +74,10 @@ class SchedulerWatch:
         # This thread is about to block for the whole step, so a long prefill is shown now or never.
         admitted = [new.req_id for new in step.scheduled_new_reqs]
         admitted += getattr(step.scheduled_cached_reqs, "resumed_req_ids", ())  # the V1 runner's
-        largest = 0
-        for request in map(self._scheduler.requests.__getitem__, admitted):
+        requests = [self._scheduler.requests[request_id] for request_id in admitted]
+        for request in requests:
             self._queued.pop(request, None)
-            largest = max(largest, request.num_tokens - tokens_run(request))
+        largest = max([left for _, left in lengths_and_tokens_to_run(requests)], default=0)
         self._update(urgent=largest > self._largest_shown)
 
     def _after_output(self, by_client: Any, scheduler_output: Any, *_: Any, **__: Any) -> None:
