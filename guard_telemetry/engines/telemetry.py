@@ -6,6 +6,8 @@ children learn of it through the environment, and each rank publishes there as t
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import math
 import os
 import socket
@@ -28,6 +30,7 @@ from guard_telemetry.state import (
     StateWriter,
 )
 from guard_telemetry.state.guard_metrics import guard_families
+from guard_telemetry.state.leftovers import remove_leftovers
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -35,6 +38,7 @@ if TYPE_CHECKING:
     from guard_telemetry.engines.rank import Rank
 
 _RANKS_URI, _SERVER_URL = "_GUARD_TELEMETRY_RANKS_URI", "_GUARD_TELEMETRY_SERVER_URL"
+_LAUNCH_ID = "_GUARD_TELEMETRY_LAUNCH_ID"
 _directories: dict[str, tempfile.TemporaryDirectory[str]] = {}  # each is removed at exit
 
 
@@ -47,6 +51,8 @@ def announce_server(host: str | None, port: int | None, tls: bool = False) -> No
     if os.environ.get(_SERVER_URL) == url and _RANKS_URI in os.environ:
         return  # one of several HTTP processes of a server that has announced itself
     os.environ[_SERVER_URL] = url
+    launch_id = os.environ[_LAUNCH_ID] = os.urandom(8).hex()
+    atexit.register(_clean_up, os.getpid(), StateSettings.from_env().uri, launch_id)
     in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     try:
         directory = tempfile.TemporaryDirectory("", "guard-telemetry-", in_memory, True)
@@ -65,8 +71,9 @@ def publish_engine(
     if settings.uri is None:
         return None
     url = settings.url or os.environ.get(_SERVER_URL) or None
+    server = {"url": url, "launch_id": os.environ.get(_LAUNCH_ID)}
     try:
-        return EnginePublisher(settings.uri, engine_id, {"url": url, **identity}, settings)
+        return EnginePublisher(settings.uri, engine_id, {**server, **identity}, settings)
     except MissingExtraError as error:
         log.error(f"engine state is NOT published: {error}")
         return None
@@ -77,7 +84,9 @@ def publish_rank(rank: Rank, settings: StateSettings, engine_id: str) -> None:
     key, read_state = Key(engine_id, rank.index), partial(_guard_state, rank, engine_id)
 
     def start(uri: str, keep_record: bool | None) -> None:
-        publisher = GuardPublisher(uri, key, read_state, settings.period_s)
+        publisher = GuardPublisher(
+            uri, key, read_state, settings.period_s, os.environ.get(_LAUNCH_ID)
+        )
         rank.on_change.append(publisher.wake)
         rank.on_close.append(partial(publisher.close, keep_record))
 
@@ -103,6 +112,13 @@ class GuardCollector:
     def collect(self) -> Iterator[Metric]:
         records = self._reader.read().records if self._reader else {}
         return guard_families([GuardState.from_record(k, records[k]) for k in sorted(records)])
+
+
+def _clean_up(server_pid: int, uri: str | None, launch_id: str) -> None:
+    # On SIGTERM, vLLM's server by default kills its engine at once.
+    if uri and os.getpid() == server_pid:
+        with contextlib.suppress(MissingExtraError):  # the engine has said so
+            remove_leftovers(uri, launch_id)
 
 
 def _guard_state(rank: Rank, engine_id: str) -> GuardState:

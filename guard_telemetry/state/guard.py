@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import math
 import os
 import socket
 import time
@@ -80,13 +79,17 @@ class GuardPublisher:
     """Keeps one rank's record fresh. `read_state` runs on the writer's thread: no device calls."""
 
     def __init__(
-        self, uri: str, key: Key, read_state: Callable[[], GuardState], period_s: float = 0.05
+        self,
+        uri: str,
+        key: Key,
+        read_state: Callable[[], GuardState],
+        period_s: float = 0.05,
+        launch_id: str | None = None,
     ) -> None:
-        self._read_state = read_state
+        self._read_state, self._launch_id = read_state, launch_id
         self._violations = 0
-        self._counted_at_s = -math.inf
-        writer = StateWriter(uri, key.engine_id, rank=key.rank)
-        self._pump = Pump(writer, lambda: self._read().to_record(), period_s)
+        self._last_violation_ts: float | None = None
+        self._pump = Pump(StateWriter(uri, key.engine_id, rank=key.rank), self._record, period_s)
         atexit.register(self.close)
 
     def wake(self) -> None:
@@ -96,13 +99,18 @@ class GuardPublisher:
     def close(self, keep_record: bool | None = None) -> None:
         """Remove the record; by default, not if its last violation may have ended the engine."""
         atexit.unregister(self.close)
-        if keep_record is None:
-            self._read()
-            keep_record = time.monotonic() - self._counted_at_s < UNSEEN_FOR_S
-        self._pump.close(keep_record)
+        self._pump.close(
+            has_fresh_violation(self._record()) if keep_record is None else keep_record
+        )
 
-    def _read(self) -> GuardState:
-        state = self._read_state()
+    def _record(self) -> Record:
+        state, ts = self._read_state(), time.time()
         if (violations := sum(state.violations.values())) > self._violations:
-            self._violations, self._counted_at_s = violations, time.monotonic()
-        return state
+            self._violations, self._last_violation_ts = violations, ts
+        more = {"launch_id": self._launch_id, "last_violation_ts": self._last_violation_ts}
+        return {"ts": ts, **state.to_record(), **more}
+
+
+def has_fresh_violation(record: Record) -> bool:
+    violation_ts = as_number(record.get("last_violation_ts"))
+    return violation_ts is not None and record["ts"] - violation_ts < UNSEEN_FOR_S

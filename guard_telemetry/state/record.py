@@ -17,7 +17,10 @@ Record = dict[str, Any]
 
 SCHEMA_VERSION = 1  # fields may be added within a version, and never change their meaning
 MAX_RECORD_BYTES = 1 << 20
-IDENTITY = ("engine_type", "engine_version", "model", "url", "role", "dp_rank", "num_ranks")
+IDENTITY = (
+    *("engine_type", "engine_version", "model", "url", "role"),
+    *("dp_rank", "num_ranks", "launch_id"),
+)
 
 _NO_LOAD = {m.field: -1 if m.field.startswith("gpu_") else 0 for m in LOAD}
 _UNKNOWN = dict.fromkeys((*IDENTITY, *(metric.field for metric in SCHEDULER)))

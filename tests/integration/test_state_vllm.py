@@ -151,6 +151,7 @@ def hangs_and_recovers(server, reader, pool, worker_pid):
 def test_data_parallel_ranks_have_their_own_records_and_a_fatal_hit_is_seen(launch, tmp_path):
     uri = (tmp_path / "store").as_uri()
     env = {"AGENTIC_ENGINE_STATE_URI": uri, "AGENTIC_WORKER_ID": "a", "VLLM_E2_GUARD_MODE": "raise"}
+    env["VLLM_CPU_SIM_MULTI_NUMA"] = "0"  # any value lets two CPU workers share a memory node
     args = ["--data-parallel-size", "2", "--data-parallel-address", "127.0.0.1"]
     reader = StateReader(uri)
     with launch(VLLM_V2, env, args) as server:

@@ -91,7 +91,8 @@ def test_the_first_versions_files_still_open_and_none_of_their_fields_is_gone():
     assert (record["schema_version"], record["max_prefill_remaining"]) == (1, 200)
     assert record.keys() <= new_record("a", Status.READY, {}).keys()
     assert GuardState.from_record(Key("example", 0), rank).violations["token_ids"] == 1
-    assert rank.keys() - {"ts"} <= GuardState("a", 0, True).to_record().keys()
+    stamps = {"ts", "launch_id", "last_violation_ts"}
+    assert rank.keys() - stamps <= GuardState("a", 0, True).to_record().keys()
 
 
 @given(

@@ -13,9 +13,11 @@ from guard_telemetry.state import (
     Key,
     StateReader,
     StateSettings,
+    StateWriter,
     pump,
 )
 from guard_telemetry.state.file_store import FileStore
+from guard_telemetry.state.leftovers import remove_leftovers
 from guard_telemetry.state.metrics import METRICS
 from guard_telemetry.state.rates import Rates
 from tests.integration.servers import wait_until
@@ -165,6 +167,16 @@ def test_a_rank_leaves_its_record_only_after_a_fresh_violation(uri, folder):
     assert os.listdir(folder) == ["a.1.guard"]
     record = StateReader(uri).read().records[Key("a", 1)]
     assert record["violations"] == {"token_ids": 1, "positions": 0}
+
+
+def test_a_server_removes_what_its_killed_children_left_and_nothing_else(uri, folder):
+    StateWriter(uri, "a").publish({"launch_id": "ours"})
+    StateWriter(uri, "a", rank=0).publish({"launch_id": "ours", "last_violation_ts": 1})
+    StateWriter(uri, "a", rank=1).publish({"launch_id": "ours", "last_violation_ts": time.time()})
+    StateWriter(uri, "b").publish({"launch_id": "theirs"})
+    (folder / "torn.json").touch()
+    remove_leftovers(uri, "ours")
+    assert sorted(os.listdir(folder)) == ["a.1.guard", "b.json", "torn.json"]
 
 
 def test_rates_fall_to_zero_while_ratios_keep_their_last_value():

@@ -43,8 +43,8 @@ def _before_from_cli_args(owner: Any, hook: Any) -> None:
 
 def _announce(args: Any) -> None:
     given = vars(args)
-    if "port" in given and not given.get("headless") and not given.get("grpc"):
-        port = None if given.get("uds") else given["port"]
+    if "port" in given:
+        port = None if any(map(given.get, ("uds", "headless", "grpc"))) else given["port"]
         telemetry.announce_server(given.get("host"), port, bool(given.get("ssl_certfile")))
 
 
