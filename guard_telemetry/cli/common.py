@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import enum
 import importlib
+import io
 import json
 import math
 import os
@@ -39,6 +40,8 @@ def dispatch(
     words = list(sys.argv[1:] if argv is None else argv)
     if default and (not words or (words[0].startswith("-") and words[0] not in _OWN_FLAGS)):
         words.insert(0, default)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     layout = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(prog=prog, description=description, formatter_class=layout)
     parser.add_argument("--version", action="version", version=f"{prog} {__version__}")

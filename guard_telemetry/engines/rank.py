@@ -165,6 +165,11 @@ class Rank:
             repairs[ids[row]] = int(batch.computed_tokens[row])
         return repairs
 
+    def repaired(self, batch: Batch, sampled: bool) -> list[str]:
+        """The requests whose sampled ids, or else whose inputs, have been repaired so far."""
+        assert self._checker is not None
+        return [batch.request_ids[row] for row in self._checker.flagged_rows(batch.step, sampled)]
+
     def deactivate(self, sites: Sequence[str], reason: str) -> None:
         self.inactive_sites = dict.fromkeys(sites, reason) | self.inactive_sites
         if self.started:

@@ -188,7 +188,9 @@ class Server:
     def complete(self, prompt, max_tokens=4, request_id=None, **options):
         """A greedy completion: its status, and its first choice or else the error's text."""
         body = {"model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
-        headers = {"X-Request-Id": request_id} if request_id else {}
+        headers = {}
+        if request_id:  # vLLM takes it from the header, SGLang from the body
+            headers["X-Request-Id"] = body["rid"] = request_id
         status, text = self.post("/v1/completions", body | options, headers)
         return status, json.loads(text)["choices"][0] if status == 200 else text
 

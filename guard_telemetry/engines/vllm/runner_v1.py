@@ -113,4 +113,4 @@ class RunnerV1Guard(RunnerGuard):
             return []
         blocks = self.runner.kv_cache_config.num_blocks
         tables = self.runner.input_batch.block_table.block_tables
-        return [(table, blocks * table.blocks_per_kv_block) for table in tables]
+        return [(table, blocks * seams.columns_per_block_v1(table)) for table in tables]

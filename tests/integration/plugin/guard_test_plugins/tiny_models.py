@@ -1,4 +1,4 @@
-"""Models with random weights, small enough for Triton's interpreter, saved to the current folder."""
+"""Models with random weights, small enough for Triton's interpreter, in the current folder."""
 
 import json
 from pathlib import Path
