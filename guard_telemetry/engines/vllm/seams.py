@@ -116,14 +116,14 @@ def columns_per_block_v1(table: Any) -> int:
 
 
 def block_count(kv_cache_config: Any, group: int) -> int:
-    """In 0.35 a group that lives on the host has a pool of its own."""
+    """A group that lives on the host has a pool of its own."""
     if getattr(kv_cache_config.kv_cache_groups[group], "host_resident", False):
         return int(kv_cache_config.hisparse_host_num_blocks)
     return int(kv_cache_config.num_blocks)
 
 
 def error_fields(message: str) -> dict[str, Any]:
-    """In 0.35 a request's error can carry a message to its client."""
+    """From 0.32 a request's error can carry a message to its client."""
     import vllm.outputs
 
     error = getattr(vllm.outputs, "RequestError", None)

@@ -1,0 +1,1 @@
+"""The source patch, for a vLLM that loads no plugins."""
