@@ -42,6 +42,7 @@ class Counters:
         self.device = device
         self.name = str(device)
         self.ledger = Ledger(sites)
+        self.copies = 0  # that a reader has begun
         self.twin_lock = threading.Lock()  # torch drops the GIL in the middle of an add
         with torch.inference_mode(False):
             self.buffer = torch.zeros(SLOT_COUNT * SLOT_WORDS + 1, dtype=torch.int64, device=device)
@@ -70,6 +71,7 @@ class Counters:
         return lambda: True  # the copy below is itself ordered after the checks
 
     def begin_copy(self) -> Callable[[], Snapshot | None]:
+        self.copies += 1
         snapshot = to_snapshot(self.buffer.cpu())
         return lambda: snapshot
 

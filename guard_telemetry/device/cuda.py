@@ -93,6 +93,7 @@ class CudaCounters(Counters):
             # A copy into pageable memory would block, and can deadlock with the engine.
             self._landing = torch.empty_like(self.buffer, device="cpu", pin_memory=True)
         landing = self._landing
+        self.copies += 1
         with torch.cuda.stream(self._side_stream):
             landing.copy_(self.buffer, non_blocking=True)
         self._copied.record(self._side_stream)

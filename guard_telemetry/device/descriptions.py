@@ -54,7 +54,7 @@ class Descriptions:
             words += (
                 (0, 0, 0, 0) if table is None else (address(table), *table.shape, table.stride(0))
             )
-            # As a distance, so that slots which an engine allocates at each step add no description.
+            # A distance, so that slots which are allocated at each step add no description.
             distance = slots and slots - first_slots
             words += (
                 group.tokens_per_column,

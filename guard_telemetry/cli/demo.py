@@ -1,0 +1,130 @@
+"""Decode with a built-in model, meet one bad token id, and go idle: with the guard off, with a
+reader that always polls, and with the idle-aware reader.
+
+With an NVIDIA GPU the watts are measured, in about three minutes. Without one they come from a
+model, in half a minute. Each run of this command leaves its recordings in a new folder.
+
+examples:
+  guard-telemetry demo
+  guard-telemetry demo --gpu 1 -o ~/recordings
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from guard_telemetry.cli.common import Exit, print_json
+from guard_telemetry.cli.display import console, number, printable, table
+from guard_telemetry.errors import InputError, import_extra
+
+if TYPE_CHECKING:
+    from guard_telemetry.demo.cards import Card
+    from guard_telemetry.demo.runs import Run
+
+_EXITS = {"recovered": Exit.OK, "stuck": Exit.FINDING, "inconclusive": Exit.INCONCLUSIVE}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("demo-recordings"),
+        metavar="FOLDER",
+        help="where to leave the recordings (default: ./demo-recordings)",
+    )
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--gpu", type=int, metavar="N", help="CUDA's number of the card to measure")
+    source.add_argument("--simulate", action="store_true", help="use the model even with a GPU")
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    torch = import_extra("torch", "demo")
+    from guard_telemetry.demo import runs
+    from guard_telemetry.demo.cards import open_card
+    from guard_telemetry.demo.model import build_decoder
+
+    torch.set_num_threads(1)  # on so small a model, more threads only wait for each other
+    progress, results = console(stderr=True), []
+    with open_card(args.gpu, args.simulate) as card:
+        folder = runs.new_run_folder(args.output)
+        progress.print(_source(card), soft_wrap=True)
+        try:
+            decoder = build_decoder(card.device)
+            for place, reader in enumerate(runs.READERS, start=1):
+                progress.print(f"\n[{place}/3] {reader}, about {runs.duration_s(card):.0f} s")
+                results.append(runs.run_once(reader, decoder, card, folder))
+        except torch.cuda.OutOfMemoryError as error:
+            raise InputError(
+                "the GPU has too little free memory; choose another with --gpu, or pass --simulate"
+            ) from error
+    if args.json:
+        print_json(_document(card, results))
+    else:
+        _show(card, results, folder)
+    _, *guarded = results
+    if any(sum(report.count for report in run.violations) != 1 for run in guarded):
+        return Exit.FINDING
+    return _EXITS[results[-1].power.verdict]
+
+
+def _source(card: Card) -> str:
+    if card.why_simulated is None:
+        return f"Watts are measured on {printable(card.name)}."
+    return (
+        f"Watts are SIMULATED ({printable(card.why_simulated)}). The guards and the reader are "
+        f"real; their steps and copies drive a {card.name}, at {card.speed:g} times real time."
+    )
+
+
+def _bad_id(run: Run) -> str:
+    if run.crash:
+        return f"crash: {run.crash.partition(':')[0]}"
+    if run.violations:
+        return "repaired"
+    return "not injected" if run.reader == "guard-off" else "NOT REPORTED"
+
+
+def _violation(run: Run) -> str | None:
+    return "; ".join(f"{v.site}[{v.index}] = {v.value}" for v in run.violations) or None
+
+
+def _show(card: Card, results: Sequence[Run], folder: Path) -> None:
+    mark = " (simulated)" if card.why_simulated else ""
+    rows: dict[str, Callable[[Run], object]] = {
+        "steps": lambda run: run.steps,
+        "bad token id": _bad_id,
+        "violation": _violation,
+        "polls under load": lambda run: run.load_polls,
+        "polls after it": lambda run: run.idle_polls,
+        "idle skips": lambda run: run.idle_skips,
+        f"idle power{mark}": lambda run: number(run.power.idle_power_w, unit=" W"),
+        f"recovery{mark}": lambda run: number(run.power.recovery_s, unit=" s"),
+        f"verdict{mark}": lambda run: run.power.verdict,
+    }
+    out = console()
+    out.print()
+    cells = [(name, *map(cell, results)) for name, cell in rows.items()]
+    out.print(table(["", *(run.reader for run in results)], cells))
+    lines = [
+        "",
+        *(f"{run.reader}{mark}: {run.power.reason}" for run in results),
+        "",
+        f"The recordings are in {folder}. Next: powerlog compare {shlex.quote(str(folder))}/*.csv",
+    ]
+    for line in lines:
+        out.print(printable(line), soft_wrap=True)
+
+
+def _document(card: Card, results: Sequence[Run]) -> dict[str, object]:
+    return {
+        "simulated": card.why_simulated is not None,
+        "card": card.name,
+        "runs": [dataclasses.asdict(run) | {"recording": str(run.recording)} for run in results],
+    }
