@@ -1,0 +1,166 @@
+"""The guards in SGLang's model runner: one launch before a forward pass, and one after sampling."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from guard_telemetry import sites
+from guard_telemetry.device.batch import Ids, KvGroup, Launch, Rows
+from guard_telemetry.engines.hooks import Hooks
+from guard_telemetry.engines.rank import Batch, Rank
+from guard_telemetry.engines.sglang import model
+from guard_telemetry.log import log
+
+PAD_ROW = PAD_SLOT = 0  # where SGLang sends the rows that fill up a captured graph
+TOKENS_PER_PROGRAM = 512
+MAX_DRAFT_TOKENS = 64
+BEAM = "(beam)"  # rows that follow the requests' own
+KV_SITES = ("slot_mapping", "block_table")
+SITES_BY_HOOK = {
+    "forward": ("token_ids", "positions", *KV_SITES),
+    "sample": ("sampled_ids",),
+    "forward_batch_generation": ("sampled_ids",),
+}
+
+
+class RunnerGuard:
+    def __init__(self, scheduler: Any, rank: Rank) -> None:
+        self._scheduler, self._rank = scheduler, rank
+        self._runner = scheduler.tp_worker.model_runner
+        self._config = self._runner.model_config
+        self._batches: list[Batch] | None = None  # of the step in progress
+        self._decoding = 0
+        self.forwards = 0
+        # False where the request cannot be stopped for us: SGLang then has to see the id itself.
+        self.repairs_sampled = True
+
+    def prepare(self, hooks: Hooks) -> None:
+        """Called before graph capture, so that a drafter's checks become part of its graphs."""
+        rows = len(self._runner.req_to_token_pool.req_to_token)
+        # A prompt past the budget is admitted alone, and decoding requests may be mixed in.
+        prefill = model.setting_group("schedule").max_prefill_tokens + self._config.context_len
+        self._rank.prepare(rows, prefill + rows * MAX_DRAFT_TOKENS)
+        for runner in self.draft_runners():
+            vocab_size = max(runner.model_config.vocab_size, self._config.vocab_size)
+            check = partial(self._check_unowned, vocab_size, model.draft_position_high(runner))
+            hooks.before(runner, "forward", check)
+
+    def draft_runners(self) -> list[Any]:
+        worker = self._scheduler.draft_worker
+        return list(getattr(worker, "_draft_model_runners", tuple)())
+
+    def hook_steps(self, hooks: Hooks) -> None:
+        scheduler, rank, parallel = self._scheduler, self._rank, model.setting_group("parallel")
+        if parallel.pp_rank > 0:
+            rank.deactivate(["token_ids"], "only the first pipeline stage embeds tokens")
+        if parallel.pp_rank < parallel.pp_size - 1:
+            rank.deactivate(["sampled_ids"], "only the last pipeline stage samples")
+        if not scheduler.is_generation:
+            rank.deactivate(["sampled_ids"], "an embedding model samples nothing")
+        if getattr(scheduler, "uocr_runtime", None) is not None:
+            rank.deactivate(["positions", *KV_SITES], "this model keeps a KV window of its own")
+        if reason := model.why_kv_is_unknown(scheduler):
+            rank.deactivate(KV_SITES, reason)
+        if scheduler.draft_worker and not hasattr(scheduler.draft_worker, "_draft_model_runners"):
+            reason = "this drafter does not list its model runners"
+            log.warning(
+                "bounds-guard site not active", rank=rank.index, site="draft", reason=reason
+            )
+
+        self._off = frozenset(rank.inactive_sites)
+        self._position_high = self._config.context_len
+        hooks.before(self._runner, "forward", self._check_inputs)
+        if "sampled_ids" not in self._off:
+            hooks.after(self._runner, "sample", self._check_sampled)
+        if not scheduler.spec_algorithm.is_none():
+            # Drafts are verified past the end of the context, and the table has room for them.
+            self._position_high = scheduler.req_to_token_pool.req_to_token.shape[1]
+            if "sampled_ids" not in self._off:
+                hooks.after(
+                    scheduler.model_worker, "forward_batch_generation", self._check_accepted
+                )
+
+    def begin_step(self, decoding: int) -> list[Batch]:
+        """Gives the list that the step's batches will be in. Its last `decoding` rows decode."""
+        self._batches, self._decoding = [], decoding
+        return self._batches
+
+    def end_step(self) -> None:
+        self._batches = None
+
+    def _check_inputs(self, forward_batch: Any, *_: Any, **__: Any) -> None:
+        batch = forward_batch
+        self.forwards += 1
+        if self._batches is None or batch.input_ids is None or not len(batch.input_ids):
+            return  # not a step, or that of a data-parallel rank with no request
+        rows = _rows_of(batch)
+        if rows is None:
+            self._check_unowned(self._config.vocab_size, self._position_high, batch)
+            return
+        names = batch.rids + [BEAM] * (rows.count - len(batch.rids))
+        is_extend = batch.forward_mode.is_extend_without_speculative()
+        prefilling = rows.count - self._decoding if is_extend else 0
+        is_prefill = [True] * prefilling + [False] * (rows.count - prefilling)
+        # A repair bars all of a request from the cache, so where its bad KV begins is not needed.
+        self._batches.append(Batch(names, bytes(rows.count), is_prefill))
+        self._rank.begin_batch(self._batches[-1])
+
+        launch = Launch(rows, pad_row=PAD_ROW, pad_slot=PAD_SLOT)
+        if "token_ids" not in self._off:
+            launch.ids = _ids_of(batch, self._config.vocab_size)
+        if "positions" not in self._off:
+            launch.positions, launch.position_high = batch.positions, self._position_high
+        if "block_table" not in self._off:
+            allocator = self._scheduler.token_to_kv_pool_allocator
+            high = allocator.size_full + allocator.page_size
+            table = self._scheduler.req_to_token_pool.req_to_token
+            launch.groups = [KvGroup(table, high, 1, batch.out_cache_loc, high)]
+            launch.seq_lens, launch.table_rows = batch.seq_lens, batch.req_pool_indices
+        self._rank.check(launch)
+
+    def _check_unowned(
+        self, vocab_size: int, position_high: int, forward_batch: Any, *_: Any, **__: Any
+    ) -> None:
+        """Draft tokens, in a layout that does not say whose they are."""
+        ids, positions = forward_batch.input_ids, forward_batch.positions
+        if ids is None or not (tokens := len(ids)) or not ids.is_contiguous():
+            return
+        if positions is not None and (positions.shape != ids.shape or positions.stride() != (1,)):
+            positions = None
+        rows = Rows(-(-tokens // TOKENS_PER_PROGRAM), tokens, width=TOKENS_PER_PROGRAM)
+        checked = _ids_of(forward_batch, vocab_size)
+        self._rank.check(Launch(rows, checked, positions, position_high, draft=True))
+
+    def _check_sampled(self, sampled: torch.Tensor, *_: Any, **__: Any) -> None:
+        if self._batches:
+            self._check_output(sampled, Rows(len(sampled), len(sampled)))
+
+    def _check_accepted(self, result: Any, *_: Any, **__: Any) -> None:
+        """Each row holds its accepted tokens, and then whatever was in memory."""
+        if self._batches and result.accept_lens is not None:
+            sampled, count = result.next_token_ids, len(result.accept_lens)
+            rows = Rows(count, sampled.numel(), None, sampled.numel() // count, result.accept_lens)
+            self._check_output(sampled, rows)
+
+    def _check_output(self, sampled: torch.Tensor, rows: Rows) -> None:
+        checked = sampled if self.repairs_sampled else sampled.clone()
+        ids = Ids(checked, self._config.token_id_vocab_size, sites.SAMPLED_IDS)
+        self._rank.check(Launch(rows, ids))
+
+
+def _rows_of(batch: Any) -> Rows | None:
+    count, tokens = batch.batch_size, len(batch.input_ids)
+    if not batch.rids or batch.ragged_verify_layout is not None:
+        return None
+    if batch.forward_mode.is_extend_without_speculative():
+        return Rows(count, tokens, batch.extend_start_loc)
+    return None if tokens % count else Rows(count, tokens, width=tokens // count)
+
+
+def _ids_of(batch: Any, vocab_size: int) -> Ids:
+    """A model finds an image's place by ids past the vocabulary, and then clamps all of them."""
+    has_pads = batch.forward_mode.is_extend_without_speculative() and batch.contains_mm_inputs()
+    return Ids(batch.input_ids, vocab_size, exempt_from=vocab_size if has_pads else None)

@@ -1,0 +1,92 @@
+"""The part in SGLang's HTTP server: the settings' first reading, and the guard's /metrics."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import sys
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from guard_telemetry.config import Settings
+from guard_telemetry.engines import telemetry
+from guard_telemetry.log import log
+from guard_telemetry.state import StateSettings
+
+ENGINE_ID = "_GUARD_TELEMETRY_ENGINE_ID"  # the default id holds a pid, and ranks must agree on it
+_HTTP_SERVER = "sglang.srt.entrypoints.http_server"
+_PATH = "/metrics"
+
+Message = dict[str, Any]
+Send = Callable[[Message], Awaitable[None]]
+
+
+def before_launch(server_args: Any) -> None:
+    """A bad setting raises here, before a model is loaded."""
+    Settings.from_env()
+    os.environ[ENGINE_ID] = StateSettings.from_env().engine_id
+    if _HTTP_SERVER in sys.modules:
+        tls = bool(getattr(server_args, "ssl_certfile", None))
+        telemetry.announce_server(server_args.host, server_args.port, tls)
+        add_metrics()
+
+
+def add_metrics() -> None:
+    if _HTTP_SERVER not in sys.modules:
+        return
+    try:
+        from starlette.routing import Route
+
+        routes = sys.modules[_HTTP_SERVER].app.router.routes
+        if not any(isinstance(getattr(route, "app", None), Metrics) for route in routes):
+            routes.insert(0, Route(_PATH, Metrics(routes), methods=["GET"]))
+    except (ImportError, AttributeError) as error:
+        log.warning("bounds-guard metrics will be missing from this SGLang's /metrics", error=error)
+
+
+class Metrics:
+    """An ASGI app: the guard's series, and then SGLang's own if it runs with --enable-metrics.
+
+    SGLang renders its registry in a helper process, where no collector of ours can be added.
+    """
+
+    def __init__(self, routes: list[Any]) -> None:
+        self._routes = routes
+
+    async def __call__(self, scope: Message, receive: Any, send: Send) -> None:
+        from starlette.responses import Response
+
+        accept = ",".join(v.decode("latin-1") for k, v in scope["headers"] if k == b"accept")
+        ours, content_type = await asyncio.to_thread(_render, accept)
+        apps = (route.app for route in self._routes if getattr(route, "path", None) == _PATH)
+        stock = next((app for app in apps if app is not self), None)
+        if stock is None:
+            await Response(ours, headers={"content-type": content_type})(scope, receive, send)
+            return
+        first = ours.removesuffix(b"# EOF\n")
+
+        async def send_with_ours(message: Message) -> None:
+            nonlocal first
+            if message["type"] == "http.response.start":
+                first = first if message["status"] == 200 else b""
+                message = _without_header(message, b"content-length")
+            else:
+                message, first = message | {"body": first + message.get("body", b"")}, b""
+            await send(message)
+
+        await stock(_without_header(scope, b"accept-encoding"), receive, send_with_ours)
+
+
+def _without_header(message: Message, name: bytes) -> Message:
+    return message | {"headers": [pair for pair in message["headers"] if pair[0].lower() != name]}
+
+
+def _render(accept: str) -> tuple[bytes, str]:
+    # Not imported sooner: SGLang first has to set the library's multiprocess directory.
+    from prometheus_client import CollectorRegistry
+    from prometheus_client.exposition import choose_encoder
+
+    registry = CollectorRegistry()
+    registry.register(telemetry.GuardCollector())
+    encode, content_type = choose_encoder(accept)
+    return encode(registry), content_type

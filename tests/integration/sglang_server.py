@@ -1,0 +1,49 @@
+"""SGLang on a CPU, for `servers.Server`."""
+
+import tempfile
+from dataclasses import dataclass
+
+from tests.integration.servers import MODEL, environment
+
+CHUNK_TOKENS = 64
+KV_TOKENS = 1024
+REQUEST_SLOTS = 4
+
+
+@dataclass(frozen=True)
+class Sglang:
+    version: str
+
+    def __str__(self):
+        return f"sglang-{self.version}"
+
+    @property
+    def home(self):
+        return environment("sglang", self.version)
+
+    def env(self):
+        return {
+            # The folder `state` beside the server's log.
+            "AGENTIC_ENGINE_STATE_URI": "file:///proc/self/cwd/state",
+            # torch's TCP store would listen on every interface.
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{tempfile.mkdtemp()}/store",
+            "SGLANG_HOST_IP": "127.0.0.1",
+            "SGLANG_USE_CPU_ENGINE": "1",
+            "TORCHDYNAMO_DISABLE": "1",
+        }
+
+    def command(self, port, model=MODEL):
+        return [
+            *(self.home / "bin" / "python", "-m", "sglang.launch_server", "--model-path", model),
+            *("--host", "127.0.0.1", "--port", port, "--device", "cpu", "--dtype", "float32"),
+            *("--attention-backend", "torch_native", "--grammar-backend", "none"),
+            *("--context-length", 256, "--max-total-tokens", KV_TOKENS),
+            *("--max-running-requests", REQUEST_SLOTS, "--chunked-prefill-size", CHUNK_TOKENS),
+            "--sleep-on-idle",
+        ]
+
+    def is_ready(self, server):
+        return "ready to roll" in server.log  # /health would run a step
+
+
+SGLANG = Sglang("1.0.1")
