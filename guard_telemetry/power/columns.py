@@ -13,7 +13,7 @@ PHASE_LOAD, PHASE_FAILED = 1.0, 2.0
 
 class Field(NamedTuple):
     names: str  # the best first: a recording's, nvidia-smi's, then dmon's
-    highest: float = math.inf
+    highest: float = 1e15
     is_whole: bool = False  # so that 1.695 and 1,695 can only be 1695
     words: dict[str, float] | None = None
 
@@ -53,7 +53,7 @@ FIELDS = READINGS | OTHERS
 
 _UNIT_IN_NAME = re.compile(r"\s*[\[(]([^\])]*)[\])]$")
 _SCALES = {"mw": 1e-3, "kw": 1e3, "ghz": 1e3, "gib": 1024.0}
-_NUMBER = re.compile(r"p?\+?([\d.,' ]*\d)(e[+-]?\d{1,3})? *(w|mw|kw|mhz|ghz|mib|gib|mb|%|°?c)?")
+_NUMBER = re.compile(r"p?\+?([\d.,' ]*\d)(e[+-]?\d{1,3})? *(w|mw|kw|mhz|ghz|mib|gib|mb|%|°?c|s|j)?")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,' ]\d{3})+")
 _PLACEHOLDER = re.compile(r"|-|n/?a|nan|null|none|err!|unknown error|not supported|\[[^\]]*\]")
 _MOST_CELLS_REMEMBERED = 100_000

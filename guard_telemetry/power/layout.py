@@ -26,9 +26,7 @@ class Layout:
 
     def is_heading(self, line: str) -> bool:
         """Whether this is the header again, or dmon's line of units."""
-        if self.separator is None and line.lstrip().startswith("#"):
-            return True
-        return self.split(line) == self.names
+        return line.lstrip().startswith("#") or self.split(line) == self.names
 
 
 def find_layout(lines: list[str], columns: list[str] | None, source: str) -> tuple[Layout, int]:

@@ -72,7 +72,7 @@ def _blocks(file: TextIO, source: str) -> Iterator[tuple[list[str], str]]:
         if "\x1b" in text:
             text = re.sub(r"\x1b\[[\d;]*m", "", text)
         *lines, rest = text.split("\n")
-        if max(map(len, [*lines, rest])) > MAX_LINE_LENGTH:
+        if max(len(rest), max(map(len, lines), default=0)) > MAX_LINE_LENGTH:
             raise InputError(
                 f"{source} is not a GPU log: it has a line of over {MAX_LINE_LENGTH} characters"
             )
@@ -152,9 +152,9 @@ class _Reader:
                 self._buffers[number][name] += column.tobytes()
         if "source" in values:
             words = set(values["source"].tolist())
-            self._log.simulated |= any(word.strip().lower() == "simulated" for word in words)
+            self._log.simulated |= any(word.strip().lower() == b"simulated" for word in words)
         for name in values.keys() & {"xids", "workload"}:
-            for row in np.flatnonzero((values[name] != "") & (values[name] != " ")):
+            for row in np.flatnonzero((values[name] != b"") & (values[name] != b" ")):
                 cell = self._parser.cells_of(block.lines[row]).get(name, "")
                 if name == "workload":
                     self._log.workload = _workload(cell) or self._log.workload
@@ -204,7 +204,9 @@ class _Reader:
         cells, width = self._layout.split(line), len(self._layout.names)
         cause = "has no readable time, GPU index or reading; write times like 2026-01-31 12:00:00"
         if len(cells) != width:
-            cause = f"has {len(cells)} cells for {width} columns; check the separator"
+            cause = (
+                f"has {len(cells)} cells for {width} columns; check the header and the separator"
+            )
         return InputError(f"{self._log.source} has no readable row: {line[:60]!r} {cause}")
 
 

@@ -17,6 +17,8 @@ PCI_DEVICES = Path("/sys/bus/pci/devices")
 _FIELD_POWER_INSTANT, _FIELD_POWER_AVERAGE = 186, 185
 _UNKNOWN_PSTATE = 32
 _MOST_EVENTS_PER_SAMPLE = 256  # an Xid storm must not stall the sampling
+# Newer bindings raise an error of another family for some functions that an old driver lacks.
+_QUERY_ERRORS = (pynvml.NVMLError, getattr(pynvml, "NVMLLibraryMismatchError", pynvml.NVMLError))
 _REMEDIES = {
     4: "no permission to use the NVIDIA driver; give this user access to /dev/nvidia*",
     9: "the NVIDIA driver is not loaded; load it, and check with nvidia-smi",
@@ -209,7 +211,7 @@ class Device:
 def _ask(query: Callable[..., Any], *args: object) -> Any:
     try:
         return query(*args)
-    except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):
+    except _QUERY_ERRORS:
         return None
 
 

@@ -37,6 +37,8 @@ class RecordingWriter:
         if len(label) > MAX_LABEL_LENGTH:
             raise InputError(f"the label is over {MAX_LABEL_LENGTH} characters long; shorten it")
         self.path = os.fspath(path)
+        if self.path == "-":
+            raise InputError("a recording needs a file name; for a pipe, give /dev/stdout")
         source = "simulated" if simulated else "measured"
         self._row_end = f"{_text(label)},{source},{FORMAT_VERSION}\n"
         self._first_s: float | None = None

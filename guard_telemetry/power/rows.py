@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import unicodedata
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -47,46 +48,42 @@ class RowParser:
         if self.numbers_gpus_itself and identity is not None:
             self._cells[identity] = _FirstComeNumbers()
             self._numbers["gpu"] = [identity]
-        unused = ("time", "date") if "elapsed_s" in self._places else ()
-        self._texts = {
-            field: self._places[field]
-            for field in _TEXT_WIDTHS
-            if field in self._places and field not in unused
-        }
-        types = dict.fromkeys(self._cells, "f8")
-        types |= {place: f"U{_TEXT_WIDTHS[field]}" for field, place in self._texts.items()}
-        self._dtype = np.dtype([(f"c{i}", types.get(i, "U1")) for i in range(len(layout.names))])
+        self._texts = {name: self._places[name] for name in _TEXT_WIDTHS if name in self._places}
 
     def parse(self, lines: list[str]) -> Block | None:
         if self._layout.separator is None:
             for heading in {line for line in lines if "#" in line}:
                 self.reject(heading)
             lines = [line for line in lines if "#" not in line]
-        if (table := self._load(lines, as_plain_numbers=True)) is None:
+        if (table := self._load(lines, as_plain=True)) is None:
             lines = [row for line in lines if (row := self._mended(line))]
-            if (table := self._load(lines, as_plain_numbers=False)) is None:
+            if (table := self._load(lines, as_plain=False)) is None:
                 for line in lines:
                     self.reject(line)
                 return None
-        values: dict[str, NDArray[Any]] = {f: table[f"c{at}"] for f, at in self._texts.items()}
+        values = {field: _as_bytes(table[f"c{at}"]) for field, at in self._texts.items()}
         unreadable = np.zeros(len(lines), int)
         is_row = np.zeros(len(lines), bool)
         for field, places in self._numbers.items():
-            column = np.full(len(lines), np.nan)
-            for place in places:
-                cells = table[f"c{place}"]
-                is_bad = (cells < 0) | (cells > FIELDS[field].highest) | np.isinf(cells)
+            for place in reversed(places):
+                cells = table[f"c{place}"].copy()
+                is_bad = (cells < 0) | (cells > FIELDS[field].highest)
                 unreadable += is_bad
-                is_unknown = is_bad | (cells == 0) if field == "power_w" else is_bad
-                column = np.where(np.isnan(column) & ~is_unknown, cells, column)
-            values[field] = column
-            is_row |= ~np.isnan(column)
+                cells[is_bad | (cells == 0) if field == "power_w" else is_bad] = np.nan
+                is_row |= ~np.isnan(cells)
+                stand_in = values.get(field)
+                values[field] = (
+                    cells if stand_in is None else np.where(np.isnan(cells), stand_in, cells)
+                )
         is_row |= unreadable == 0
         if "elapsed_s" in values:
+            if "time" in values:  # a spreadsheet's row of totals has a sum here, but no timestamp
+                starts = values["time"].astype("S4").view(np.uint8).reshape(-1, 4)
+                is_row &= (starts - np.uint8(ord("0")) < 10).any(axis=1)
             values["time"] = values.pop("elapsed_s")
         elif "time" in values:
             if "date" in values:
-                values["time"] = np.char.add(np.char.add(values["date"], " "), values["time"])
+                values["time"] = np.char.add(np.char.add(values["date"], b" "), values["time"])
             values["time"] = self.timestamps.parse(values["time"])
         if "time" in values:
             is_row &= ~np.isnan(values["time"])
@@ -134,22 +131,26 @@ class RowParser:
             return line
         return layout.separator.join('"' + cell.replace('"', '""') + '"' for cell in cells)
 
-    def _load(self, lines: list[str], as_plain_numbers: bool) -> NDArray[Any] | None:
+    def _load(self, lines: list[str], as_plain: bool) -> NDArray[Any] | None:
         if not lines:
             return None
         converters: dict[Any, Any] = {at: cells.__getitem__ for at, cells in self._cells.items()}
         # Files with other separators have been through a spreadsheet, where 1.695 may be 1695.
-        if as_plain_numbers and self._layout.separator in (",", None):
+        if as_plain and self._layout.separator in (",", None):
             for place, cell in enumerate(self._layout.split(lines[0])):
                 is_plain = re.fullmatch(r"\d+(\.\d+)?", cell) and place in converters
                 if is_plain and self._is_unscaled_number(place):
                     del converters[place]
+        # Bytes are the quicker to work on, but cannot hold all that a cell may contain.
+        kind = "S" if as_plain else "U"
+        types = dict.fromkeys(self._cells, "f8")
+        types |= {at: f"{kind}{_TEXT_WIDTHS[field]}" for field, at in self._texts.items()}
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", UserWarning)  # of a block with blank lines only
                 table: NDArray[Any] = np.loadtxt(
                     lines,
-                    self._dtype,
+                    [(f"c{at}", types.get(at, "U1")) for at in range(len(self._layout.names))],
                     comments=None,
                     delimiter=self._layout.separator,
                     converters=converters,
@@ -163,6 +164,13 @@ class RowParser:
 
     def _is_unscaled_number(self, place: int) -> bool:
         return self._cells[place]["7"] == 7 if isinstance(self._cells[place], Cells) else False
+
+
+def _as_bytes(cells: NDArray[Any]) -> NDArray[Any]:
+    if cells.dtype.kind == "S":
+        return cells
+    texts = (unicodedata.normalize("NFKC", cell) for cell in cells.tolist())
+    return np.array([text.encode("ascii", "replace") for text in texts], f"S{cells.itemsize // 4}")
 
 
 class _FirstComeNumbers(dict[str, float]):

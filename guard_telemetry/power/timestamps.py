@@ -52,10 +52,11 @@ class Timestamps:
         self._period_s = 0  # of a clock with no date
         self._count_unit_s: float | None = None
 
-    def parse(self, cells: NDArray[np.str_]) -> Floats:
+    def parse(self, cells: NDArray[np.bytes_]) -> Floats:
         """Seconds, or NaN for a cell that is no time."""
-        codes = np.ascontiguousarray(cells).view(np.uint32).reshape(len(cells), -1)
-        shapes = np.where(codes - ord("0") < 10, np.uint32(ord("0")), codes)
+        codes = np.ascontiguousarray(cells).view(np.uint8).reshape(len(cells), -1)
+        digits = codes - np.uint8(ord("0"))
+        shapes = codes - digits * (digits < 10)
         seconds, dates = np.full(len(cells), np.nan), np.zeros(len(cells))
         texts = shapes.view(cells.dtype).ravel()
         if (shapes == shapes[0]).all():
@@ -64,22 +65,22 @@ class Timestamps:
             order = np.argsort(texts, kind="stable")
             groups = np.split(order, np.flatnonzero(texts[order][1:] != texts[order][:-1]) + 1)
         for rows in groups:
-            shape = str(texts[rows][0])
+            shape = texts[rows][0].decode("latin-1")
             if match := next(filter(None, (p.fullmatch(shape) for p in _PATTERNS)), None):
-                seconds[rows], dates[rows] = self._read(match, codes[rows])
+                seconds[rows], dates[rows] = self._read(match, digits[rows])
         known = np.flatnonzero(~np.isnan(seconds))
         if known.size:
             seconds[known] = self._unwrap(seconds[known] + DAY_S * self._days(dates[known]))
         return seconds
 
-    def _read(self, match: re.Match[str], codes: NDArray[np.uint32]) -> tuple[Floats, Floats]:
+    def _read(self, match: re.Match[str], digits: NDArray[np.uint8]) -> tuple[Floats, Floats]:
         """Seconds into the day, and the date as the number YYYYMMDD, negative if it may be DDMM."""
         parts = {name: text for name, text in match.groupdict().items() if text}
 
         def number(name: str) -> Floats:
-            total = np.zeros(len(codes))
+            total = np.zeros(len(digits))
             for column in range(*match.span(name)) if name in parts else ():
-                total = total * 10 + (codes[:, column] - ord("0"))
+                total = total * 10 + digits[:, column]
             return total
 
         fraction = number("fraction") / 10.0 ** len(parts.get("fraction", ""))
@@ -87,7 +88,7 @@ class Timestamps:
             count = number("count") + fraction
             if self._count_unit_s is None:
                 self._count_unit_s = _unit_s(count[0], len(parts.get("fraction", "")))
-            return count * self._count_unit_s, np.zeros(len(codes))
+            return count * self._count_unit_s, np.zeros(len(digits))
         hour, minute, second = number("hour"), number("minute"), number("second")
         is_valid = (hour < 24) & (minute < 60) & (second <= 60)
         if "half" in parts:

@@ -9,7 +9,7 @@ import numpy as np
 
 from guard_telemetry.errors import InputError
 from guard_telemetry.power.columns import PHASE_FAILED, PHASE_LOAD
-from guard_telemetry.power.idle_state import CONTEXT_MIB, States, classify
+from guard_telemetry.power.idle_state import CONTEXT_MIB, IDLE_SM_CLOCK_MHZ, States, classify
 from guard_telemetry.power.recovery import LASTING_S, IdleRuns, Loads
 from guard_telemetry.power.series import Indices, Log, Series, is_flat, median
 
@@ -235,6 +235,12 @@ class _Case:
             result.notes.append(
                 f"idle at {result.idle_power_w:.0f} W against {states.reference_w:.0f} W before: "
                 "that is the card or its driver, not the engine"
+            )
+        clock_mhz = median(gpu["sm_clock_mhz"][(self._start + self._end) // 2 : self._end]) or 0
+        if clock_mhz > IDLE_SM_CLOCK_MHZ and states.bar and states.bar.reading == "power_w":
+            result.notes.append(
+                f"it passes on watts alone, at {clock_mhz:.0f} MHz; powerlog diagnose says what "
+                "may hold the clock up"
             )
         memory_mib = gpu["memory_used_mib"]
         was_freed = memory_mib[-1] + CONTEXT_MIB < memory_mib[self._start] / 2

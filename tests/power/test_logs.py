@@ -213,6 +213,12 @@ def test_a_recording_of_format_1_still_opens():
     assert judge(log).gpus[0].recovery_s == 3
 
 
+def test_a_row_of_totals_below_a_recording_is_no_sample(read):
+    text = (DATA / "recording-v1.csv").read_text()
+    log = read(text + "Total,66,0,,1391" + "," * 21 + "\n")
+    assert (figures(log), log.skipped_rows) == (figures(read(text)), 1)
+
+
 PIECES = st.sampled_from(
     [*'\n\n\n,,,;\t "#-.:/0189', "P8", " W", "1e999", "nan", "[N/A]", "12:00:01", "\0", "٣", HEADER]
 )

@@ -104,6 +104,12 @@ def test_a_card_that_idles_in_p0_is_judged_by_its_clock(verdict):
     assert verdict(*work, (40, H100_BOOSTED), name=H100).verdict == "stuck"
 
 
+def test_a_pass_against_a_level_that_was_already_raised_says_so(verdict):
+    result = verdict((5, H100_BOOSTED), (10, H100_LOAD), (40, H100_BOOSTED), name=H100)
+    assert result.verdict == "recovered"
+    assert "on watts alone, at 1980 MHz" in result.notes[0]
+
+
 def test_what_a_bare_context_costs_is_reported_apart_from_stuck(verdict):
     bare, tail = (5, H100_IDLE | NO_PROCESS), ((10, H100_LOAD), (40, H100_BOOSTED))
     result = verdict(bare, (5, H100_BOOSTED), *tail, name=H100)

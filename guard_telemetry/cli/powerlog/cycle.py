@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     client = Client(args.url, args.timeout)
     path = args.output or time.strftime("cycle-%Y%m%d-%H%M%S.csv")
-    if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
+    if os.path.exists(path) and not os.path.isfile(path):
         raise InputError(f"cycle reads its recording back, so {path} will not do; name a file")
     with Nvml(args.gpus) as nvml:
         plan = Plan(

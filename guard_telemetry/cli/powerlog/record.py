@@ -54,11 +54,10 @@ def run(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if command and shutil.which(command[0]) is None:
         raise InputError(f"cannot run {command[0]!r}: no such program; check its name and PATH")
-    path = "/dev/stdout" if args.output == "-" else args.output
     with (
         Signals() as signals,
         Nvml(args.gpus) as nvml,
-        RecordingWriter(path, label=args.label, overwrite=args.force) as writer,
+        RecordingWriter(args.output, label=args.label, overwrite=args.force) as writer,
     ):
         until = "" if command or args.duration else "; Ctrl-C ends it"
         _tell(f"recording {len(nvml.gpus)} GPU(s) to {args.output}{until}")
