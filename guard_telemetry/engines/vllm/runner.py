@@ -30,11 +30,13 @@ class RunnerGuard:
         """The seams that this runner lacks."""
         raise NotImplementedError
 
+    def read_model(self) -> None:
+        self.vocab_size: int = self.config.model_config.get_vocab_size()
+        self._has_sentinels = model.has_placeholders_past_vocabulary(self.runner.get_model())
+
     def hook_steps(self, hooks: Hooks) -> None:
         from vllm.distributed import get_pp_group
 
-        self.vocab_size: int = self.config.model_config.get_vocab_size()
-        self._has_sentinels = model.has_placeholders_past_vocabulary(self.runner.get_model())
         if not get_pp_group().is_first_rank:
             self.rank.deactivate(["token_ids"], "only the first pipeline stage embeds tokens")
         if not get_pp_group().is_last_rank:
@@ -72,9 +74,8 @@ class RunnerGuard:
         # A drafter may read the target's embedding, or a larger one of its own.
         configs = (drafter.draft_model_config, self.config.model_config)
         self._draft_vocab_size = max(config.get_vocab_size() for config in configs)
-        has_sentinels = model.has_placeholders_past_vocabulary(self.runner.get_model())
-        takes_images = getattr(drafter, "supports_mm_inputs", False)
-        self._draft_exempt_from = self._draft_vocab_size if has_sentinels and takes_images else None
+        masks_sentinels = self._has_sentinels and getattr(drafter, "supports_mm_inputs", False)
+        self._draft_exempt_from = self._draft_vocab_size if masks_sentinels else None
         if embeds_first:
             self.skip_drafts("this multimodal drafter embeds its ids before they can be checked")
 

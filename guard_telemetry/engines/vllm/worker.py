@@ -76,6 +76,7 @@ class GuardedWorker:
                 limits = config.scheduler_config
                 # A drafter can add tokens to a full batch.
                 rank.prepare(limits.max_num_seqs, 2 * limits.max_num_batched_tokens)
+                self._runner.read_model()
                 self._runner.hook_drafter(self._hooks)
         except Exception as error:
             problem = f"setting it up failed with {error!r}. {seams.REMEDY}"
