@@ -1,0 +1,83 @@
+"""Whether a running server is guarded, by its own /metrics. No request here runs the model."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+
+from guard_telemetry.client import Client, ServerError
+from guard_telemetry.doctor.report import Report, Section
+from guard_telemetry.doctor.sglang_parts import warn_of_health_probes
+from guard_telemetry.reporter import DRILL_TOTAL
+from guard_telemetry.state.guard import GuardState
+from guard_telemetry.state.guard_metrics import has_plugin, parse_guard_states
+
+TIMEOUT_S = 10.0
+_READ_THE_LOG = "search the server's log for 'bounds-guard', which gives the reason"
+
+
+def check_server(report: Report, url: str) -> None:
+    client, section = Client(url, TIMEOUT_S), report.section("server")
+    try:
+        metrics = client.get("/metrics")
+    except ServerError as error:
+        if error.status != 404:
+            raise
+        metrics = None
+    ranks = parse_guard_states(metrics or "")
+    is_sglang = _is_sglang(client, metrics or "")
+    if metrics is None and not is_sglang:  # there the plugin would have added the route
+        section.unknown(
+            f"{client.url} has no /metrics", "give the engine's address, not a router's"
+        )
+    elif not ranks and not has_plugin(metrics or ""):
+        section.problem(
+            f"{client.url} has not loaded the guard: it serves none of the guard's metrics",
+            "install guard-telemetry beside the engine, run doctor there, and restart the server",
+        )
+    elif not ranks:
+        section.unknown(
+            "the package is loaded, but no rank has reported",
+            f"wait until the server is ready; if it is, {_READ_THE_LOG}",
+        )
+    for rank in ranks:
+        _check_rank(section, rank, named=len({each.engine_id for each in ranks}) > 1)
+    if is_sglang:
+        warn_of_health_probes(section)
+    report.facts |= {
+        "url": client.url,
+        "guarded": {"ok": True, "problem": False}.get(report.verdict),
+        "ranks": [dataclasses.asdict(rank) for rank in ranks],
+    }
+
+
+def _check_rank(section: Section, rank: GuardState, named: bool) -> None:
+    name = f"rank {rank.rank}" + (f" of {rank.engine_id}" if named else "")
+    if rank.mode == "off":
+        section.problem(
+            f"{name} has the guard turned off", "restart without VLLM_E2_GUARD_MODE=off"
+        )
+    elif not rank.active:
+        section.problem(f"{name} is not guarded", _READ_THE_LOG)
+    elif rank.failing:
+        section.problem(f"the reader of {name} fails, so repairs go unreported", _READ_THE_LOG)
+    else:
+        section.ok(f"{name} is guarded, in mode {rank.mode or '-'}: {', '.join(rank.sites)}")
+        polls, steps = ("-" if count is None else count for count in (rank.polls, rank.steps_seen))
+        reader = "parked" if rank.parked else "polling"
+        section.ok(f"its reader is {reader}, after {polls} polls and {steps} steps")
+    hits = [f"{n} at {site}" for site, n in rank.violations.items() if n and site != DRILL_TOTAL]
+    if hits:
+        section.warning(
+            f"{name} has repaired bad indices: {', '.join(hits)}",
+            "search the server's log for 'bounds-guard violation', which names the requests",
+        )
+
+
+def _is_sglang(client: Client, metrics: str) -> bool:
+    if engine := re.search(r"^(vllm|sglang)[:_]", metrics, re.MULTILINE):
+        return engine[1] == "sglang"
+    try:
+        return re.search(r'"owned_by":\s*"sglang"', client.get("/v1/models")) is not None
+    except ServerError:
+        return False

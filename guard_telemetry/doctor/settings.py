@@ -1,0 +1,129 @@
+"""The settings in force, and those that are invalid, misspelt or unwise."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import importlib.util
+import math
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from guard_telemetry.config import PREFIX, VARIABLES, Mode, Settings
+from guard_telemetry.doctor.report import Report, Section
+from guard_telemetry.errors import InputError
+from guard_telemetry.sites import ENGINE_SITES
+from guard_telemetry.state import settings as state
+
+_KNOWN = (*VARIABLES, *state.VARIABLES)
+# How alike a name outside our prefix must be, to count as a slip and not as another tool's.
+_SLIP_SIMILARITY = 0.9
+
+
+def check_settings(report: Report, env: Mapping[str, str]) -> None:
+    section = report.section("settings")
+    valid: dict[str, str] = {}
+    errors: dict[str, InputError] = {}
+    for name in _KNOWN:  # one at a time, so that a bad one does not hide the next
+        alone = {name: env.get(name, "")}
+        try:
+            Settings.from_env(alone)
+            state.StateSettings.from_env(alone)
+            valid |= alone
+        except InputError as error:
+            errors[name] = error
+    guard, publisher = Settings.from_env(valid), state.StateSettings.from_env(valid)
+    values = _in_force(guard, publisher, valid)
+    report.facts["settings"] = values | dict.fromkeys(errors)
+    for name, value in values.items():
+        if name not in errors and (name in VARIABLES or name == state.URI or publisher.uri):
+            origin = "" if valid[name].strip() else " (default)"
+            section.ok(f"{name}={_shown(value)}{origin}")
+    for invalid in errors.values():
+        section.problem_from(invalid)
+    _check_spelling(section, env)
+    _check_choices(section, guard, publisher)
+
+
+def _in_force(
+    guard: Settings, publisher: state.StateSettings, env: Mapping[str, str]
+) -> dict[str, Any]:
+    def plain(value: object) -> object:
+        if isinstance(value, frozenset):
+            return sorted(value)
+        return value.value if isinstance(value, Mode) else "inf" if value == math.inf else value
+
+    is_named = any(env.get(name, "").strip() for name in (state.ENGINE_ID, state.WORKER_ID))
+    return {name: plain(getattr(guard, field)) for name, (field, _, _) in VARIABLES.items()} | {
+        state.URI: _without_secrets(publisher.uri),
+        state.ENGINE_ID: publisher.engine_id if is_named else "engine_<pid>",
+        state.PERIOD_MS: publisher.period_s * 1000,
+        state.HUNG_AFTER_S: publisher.hung_after_s,
+    }
+
+
+def _without_secrets(uri: str | None) -> str | None:
+    if uri is None:
+        return None
+    parts = urlsplit(uri)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, bool | float):
+        return f"{value:g}"
+    if isinstance(value, list):
+        return ",".join(value) or "none"
+    return "unset" if value is None else str(value)
+
+
+def _check_spelling(section: Section, env: Iterable[str]) -> None:
+    for name in sorted(set(env) - set(_KNOWN)):
+        spelt = name.strip().upper()
+        if spelt.startswith(PREFIX):  # the prefix would make all of them alike
+            endings = [known.removeprefix(PREFIX) for known in VARIABLES]
+            meant = [PREFIX + _nearest(spelt.removeprefix(PREFIX), endings)]
+        else:
+            meant = difflib.get_close_matches(spelt, _KNOWN, 1, _SLIP_SIMILARITY)
+        if meant:
+            section.problem(f"{name} is no setting, and is ignored", f"did you mean {meant[0]}?")
+
+
+def _nearest(word: str, words: Iterable[str]) -> str:
+    return difflib.get_close_matches(word, list(words), 1, cutoff=0)[0]
+
+
+def _check_choices(section: Section, guard: Settings, publisher: state.StateSettings) -> None:
+    if guard.mode is Mode.OFF:
+        section.problem("the guard is turned off", f"unset {PREFIX}MODE, or set it to warn")
+    if guard.idle_tail_s == math.inf:
+        section.warning(
+            "the reader never parks, which keeps an idle GPU awake", f"unset {PREFIX}IDLE_TAIL"
+        )
+    for site in sorted(guard.fatal_sites - set(ENGINE_SITES)):
+        section.warning(
+            f"the fatal site {site!r} is not one of an engine's",
+            f"did you mean {_nearest(site, ENGINE_SITES)} in {PREFIX}FATAL_SITES?",
+        )
+    if guard.log_path and not _can_write(Path(guard.log_path)):
+        section.problem(
+            f"the incident log {guard.log_path} cannot be written",
+            f"set {PREFIX}LOG to a file in a folder that exists, and that the engine may write to",
+        )
+    is_redis = publisher.uri and urlsplit(publisher.uri).scheme != "file"
+    if is_redis and not importlib.util.find_spec("redis"):
+        section.problem(
+            "the state cannot be published, since the Redis client is not installed",
+            "run pip install '.[redis]' in the guard-telemetry checkout",
+        )
+
+
+def _can_write(file: Path) -> bool:
+    with contextlib.suppress(OSError):
+        if file.exists():
+            return not file.is_dir() and os.access(file, os.W_OK)
+        return file.parent.is_dir() and os.access(file.parent, os.W_OK)
+    return False

@@ -1,0 +1,129 @@
+"""On stand-in source trees. tests/integration/test_doctor.py reads the real engines."""
+
+import collections
+import importlib.metadata
+
+import pytest
+
+from guard_telemetry.doctor.sglang_parts import HEALTH_GENERATES, SGLANG
+from guard_telemetry.doctor.vllm_parts import VLLM
+from guard_telemetry.patching import patcher
+from guard_telemetry.sites import ENGINE_SITES
+from tests.patching.miniature import write_vllm
+
+
+def write_seams(folder, engine):
+    """A package that has just what the plugin needs, and that cannot be imported."""
+    bodies = collections.defaultdict(list)
+    for seam in (seam for part in (engine.core, *engine.parts) for seam in part.seams):
+        this = ["self"] if ":" in seam.owner else []
+        bodies[seam.owner] += [f"{name} = None" for name in seam.fields]
+        bodies[seam.owner] += [
+            f"def {name}({', '.join([*this, *parameters])}): ..."
+            for name, parameters in seam.methods.items()
+        ]
+    for owner, lines in {engine.name: ["raise SystemExit"], **bodies}.items():
+        module, _, name = owner.partition(":")
+        path = folder / module.replace(".", "/")
+        file = path.with_suffix(".py") if path.with_suffix(".py").exists() else path / "__init__.py"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        lines = sorted(lines, key=len)  # of two definitions, the later one counts
+        with open(file, "a") as stream:
+            text = "\n    ".join([f"class {name}:", "pass", *lines]) if name else "\n".join(lines)
+            stream.write(f"\n{text}\n")
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    def run(engine):
+        if engine is VLLM:
+            write_vllm(tmp_path)
+        write_seams(tmp_path, engine)
+        (info := tmp_path / f"{engine.name}-7.1.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Name: {engine.name}\nVersion: 7.1\n")
+        (info / "entry_points.txt").write_text(f"[{engine.plugin_group}]\nguard_telemetry = a:b\n")
+        monkeypatch.syspath_prepend(tmp_path)
+        return tmp_path / engine.name
+
+    return run
+
+
+def rename(file, old):
+    assert old in file.read_text()
+    file.write_text(file.read_text().replace(old, "renamed"))
+
+
+@pytest.mark.parametrize("engine", [VLLM, SGLANG], ids=lambda engine: engine.name)
+def test_a_whole_engine_has_every_site_and_no_problem(doctor, install, engine):
+    install(engine)
+    found = doctor()
+    facts = found.json["engines"][engine.name]
+    assert (found.status, found.at("problem")) == (0, "")
+    assert (facts["version"], facts["plugin_loads"]) == ("7.1", True)
+    assert facts["sites"] == list(ENGINE_SITES)
+
+
+@pytest.mark.parametrize(
+    ("engine", "allowed", "loads"),
+    [
+        (VLLM, "other,guard_telemetry", True),
+        (VLLM, "other, guard_telemetry", False),
+        (VLLM, "guard-telemetry", False),
+        (VLLM, "", False),
+        (SGLANG, "other, guard_telemetry", True),
+        (SGLANG, "", True),
+        (SGLANG, "other", False),
+    ],
+)
+def test_the_allow_list_is_read_as_its_engine_reads_it(doctor, install, engine, allowed, loads):
+    install(engine)
+    found = doctor(**{engine.allow_list: allowed})
+    assert found.json["engines"][engine.name]["plugin_loads"] is loads
+    assert (f"| set {engine.allow_list}=" in found.at("problem")) is not loads
+
+
+def test_a_checkout_with_no_entry_point_will_not_load(doctor, install, monkeypatch):
+    install(VLLM)
+    monkeypatch.setattr(importlib.metadata, "entry_points", lambda **_: [])
+    assert "no entry point guard_telemetry" in doctor().at("problem")
+
+
+def test_the_patch_stands_in_for_the_plugin_unless_it_was_edited(doctor, install):
+    patcher.apply(vllm := install(VLLM))
+    found = doctor(VLLM_PLUGINS="")
+    assert found.status == 0 and found.json["engines"]["vllm"]["patched"]
+    rename(vllm / "v1/engine/core.py", "attach_scheduler")
+    assert "edited by hand | delete its lines" in doctor().at("problem")
+
+
+def test_a_lost_seam_is_named_with_what_it_costs(doctor, install):
+    vllm = install(VLLM)
+    rename(vllm / "v1/worker/gpu_model_runner/__init__.py", "_get_slot_mappings")
+    found = doctor()
+    assert "V1 runner: there is no GPUModelRunner._get_slot_mappings()" in found.at("problem")
+    assert found.json["engines"]["vllm"]["sites"] == list(ENGINE_SITES), "V2 is still whole"
+
+    (vllm / "v1/worker/gpu_model_runner/__init__.py").unlink()
+    assert doctor().status == 0, "a release need not have both runners"
+
+    rename(vllm / "v1/worker/gpu_worker/__init__.py", "scheduler_output")
+    found = doctor()
+    assert "Worker.execute_model(scheduler_output), so nothing is guarded" in found.at("problem")
+    assert found.json["engines"]["vllm"]["sites"] == []
+
+
+def test_a_fork_with_its_own_reader_is_a_problem(doctor, install):
+    (install(VLLM) / "v1/worker/guard_telemetry.py").touch()
+    assert "a fork with a reader of its own" in doctor().at("problem")
+
+
+def test_an_older_state_patch_is_a_problem(doctor, install):
+    with open(install(VLLM) / "v1/core/sched/scheduler/__init__.py", "a") as scheduler:
+        scheduler.write("# ES_INSTRUMENT_START\n")
+    assert "would write the same records | revert" in doctor().at("problem")
+
+
+def test_sglangs_health_probe_is_pointed_out_until_it_is_made_free(doctor, install):
+    install(SGLANG)
+    assert "keeps an idle GPU awake | probe /model_info" in doctor().at("warning")
+    assert "/health" not in doctor(**{HEALTH_GENERATES: "0"}).at("warning")

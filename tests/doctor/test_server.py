@@ -1,0 +1,84 @@
+import dataclasses
+import http.server
+import threading
+import types
+
+import pytest
+from prometheus_client import generate_latest
+
+from guard_telemetry.cli.main import main
+from guard_telemetry.state.guard import GuardState
+from guard_telemetry.state.guard_metrics import guard_families
+
+GUARDED = GuardState("e", 0, True, "warn", None, ["token_ids"], {"drill": 1}, 5, 9, 3, True, False)
+
+
+def metrics(*states):
+    return generate_latest(types.SimpleNamespace(collect=lambda: guard_families(states))).decode()
+
+
+@pytest.fixture
+def server():
+    """Answers from its `pages`, and notes what it was `asked`."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            server.asked.append(self.path)
+            self.send_response(200 if self.path in server.pages else 404)
+            self.end_headers()
+            self.wfile.write(server.pages.get(self.path, "").encode())
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.pages, server.asked, server.url = {}, [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_guarded_server_passes_whatever_this_machine_says(doctor, server):
+    server.pages["/metrics"] = metrics(GUARDED)
+    found = doctor("--url", server.url, VLLM_E2_GUARD_MODE="off")
+    assert (found.status, found.json["guarded"], found.at("warning")) == (0, True, "")
+    assert "parked, after 5 polls and 3 steps" in found.at("ok")
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "level", "message"),
+    [
+        ({"active": False, "sites": []}, 1, "problem", "rank 1 is not guarded"),
+        ({"active": False, "mode": "off"}, 1, "problem", "rank 1 has the guard turned off"),
+        ({"failing": True}, 1, "problem", "the reader of rank 1 fails"),
+        ({"violations": {"positions": 4}}, 0, "warning", "bad indices: 4 at positions"),
+    ],
+)
+def test_one_rank_of_two_decides(doctor, server, change, status, level, message):
+    server.pages["/metrics"] = metrics(GUARDED, dataclasses.replace(GUARDED, rank=1, **change))
+    found = doctor("--url", server.url)
+    assert found.status == status and message in found.at(level)
+
+
+def test_a_stock_server_is_unguarded_and_a_silent_one_is_unknown(doctor, server):
+    assert doctor("--url", server.url).status == 3
+    server.pages["/metrics"] = metrics()
+    assert doctor("--url", server.url).json["guarded"] is None
+    server.pages["/metrics"] = "vllm:num_requests_running 0\n"
+    assert doctor("--url", server.url).json["guarded"] is False
+
+
+def test_sglangs_health_is_pointed_out_and_never_called(doctor, server):
+    server.pages["/v1/models"] = '{"data":[{"owned_by":"sglang"}]}'
+    found = doctor("--url", server.url)
+    assert "/health runs a forward pass" in found.at("warning")
+    assert found.json["guarded"] is False, "with the plugin, SGLang always has /metrics"
+    assert server.asked == ["/metrics", "/v1/models"]
+
+
+def test_a_server_that_is_down_is_one_line_and_exit_2(server, capsys):
+    server.shutdown()
+    server.server_close()
+    assert main(["doctor", "--json", "--url", server.url]) == 2
+    out, err = capsys.readouterr()
+    assert out == "" and err.count("\n") == 1 and "no answer from" in err

@@ -1,0 +1,81 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from guard_telemetry.cli.main import main
+from guard_telemetry.config import VARIABLES
+from guard_telemetry.doctor.report import Report
+from guard_telemetry.doctor.settings import check_settings
+from guard_telemetry.state import settings as state
+
+
+def test_the_settings_in_force_are_shown_without_a_password(doctor):
+    found = doctor(
+        VLLM_E2_GUARD_MODE=" Abort ",
+        VLLM_E2_GUARD_IDLE_TAIL="inf",
+        AGENTIC_ENGINE_STATE_URI="rediss://me:hunter2@store:6380/1?password=hunter2",
+    )
+    settings = found.json["settings"]
+    assert (settings["VLLM_E2_GUARD_MODE"], settings["VLLM_E2_GUARD_INTERVAL"]) == ("abort", 0.05)
+    assert settings["AGENTIC_ENGINE_STATE_URI"] == "rediss://store:6380/1"
+    assert "hunter2" not in json.dumps(found.json)
+    assert found.status == 0 and "the reader never parks" in found.at("warning")
+
+
+def test_every_bad_value_is_named(doctor):
+    found = doctor(VLLM_E2_GUARD_MODE="a: b", AGENTIC_ENGINE_STATE_PERIOD_MS="-1")
+    assert found.status == 1 and found.json["settings"]["VLLM_E2_GUARD_MODE"] is None
+    assert "MODE='a: b' is not valid | use warn, abort, raise or off" in found.at("problem")
+    assert "PERIOD_MS='-1' is not valid" in found.at("problem")
+
+
+@pytest.mark.parametrize(
+    ("slip", "meant"),
+    [
+        ("VLLM_E2_GUARD_IDLETAIL", "VLLM_E2_GUARD_IDLE_TAIL"),
+        ("VLLM_E2_GUARD_TAIL", "VLLM_E2_GUARD_IDLE_TAIL"),
+        ("VLLM_E2_GUARD_MOED", "VLLM_E2_GUARD_MODE"),
+        ("VLLM_E2_GAURD_STATS", "VLLM_E2_GUARD_STATS"),
+        ("VLLM_GUARD_MODE", "VLLM_E2_GUARD_MODE"),
+        ("vllm_e2_guard_log", "VLLM_E2_GUARD_LOG"),
+        ("AGENTIC_ENGINE_STATE_URL", "AGENTIC_ENGINE_STATE_URI"),
+    ],
+)
+def test_a_misspelt_variable_is_given_the_nearest_real_name(doctor, slip, meant):
+    assert f"{slip} is no setting, and is ignored | did you mean {meant}?" in doctor(
+        **{slip: "1"}
+    ).at("problem")
+
+
+def test_the_variables_of_other_tools_are_left_alone(doctor):
+    assert doctor(VLLM_USE_V2_MODEL_RUNNER="1", AGENTIC_ROUTER_MODE="x").status == 0
+
+
+def test_settings_that_defeat_their_purpose_are_pointed_out(doctor, tmp_path):
+    found = doctor(
+        VLLM_E2_GUARD_MODE="off",
+        VLLM_E2_GUARD_FATAL_SITES="token_id",
+        VLLM_E2_GUARD_LOG=str(tmp_path / "absent" / "log"),
+    )
+    assert "turned off" in found.at("problem") and "cannot be written" in found.at("problem")
+    assert "did you mean token_ids" in found.at("warning")
+
+
+def test_the_text_gives_the_remedy_and_shows_a_value_as_text(capsys, monkeypatch):
+    monkeypatch.setenv("VLLM_E2_GUARD_LOG", "/absent/[red]\x1b[2J")
+    assert main(["doctor", "--no-gpu-trial"]) == 1
+    text = capsys.readouterr().out
+    assert "/absent/[red]\\x1b[2J cannot be written\n           remedy: set " in text
+    assert text.splitlines()[-1].startswith("1 problem, ")
+
+
+NAMES = st.sampled_from([*VARIABLES, *state.VARIABLES]) | st.text().map("VLLM_E2_GUARD_{}".format)
+
+
+@given(st.dictionaries(NAMES, st.text(st.characters(codec="utf-8", exclude_characters="\0"))))
+def test_any_environment_gives_a_report(env):
+    check_settings(report := Report(), env)
+    assert json.dumps(report.to_json(), allow_nan=False)
+    assert all(finding.message for finding in report.findings)
