@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import shlex
 import signal
 import socket
@@ -81,6 +82,7 @@ def run(args: argparse.Namespace) -> int:
         threading.Thread(target=server.serve_forever, name="http", daemon=True).start()
         stack.callback(server.shutdown)
         log.info("serving", url=server.url, store=tracker.reader.name)
+        gc.set_threshold(200_000)  # a scrape makes many objects, and none is in a cycle
         monitor.run(stop)
     return Exit.OK
 

@@ -75,10 +75,9 @@ def _identity_families(engines: Sequence[Engine], store_is_up: bool) -> Iterator
         "engine_status",
         "1 for the engine's status: starting, ready, sleeping or hung",
         [
-            (labels | {"status": status.value}, (record.get("status") or "ready") == status.value)
+            (labels | {"status": _text(record.get("status")) or Status.READY.value}, 1)
             for engine, record, labels in rows
             if engine.is_live
-            for status in Status
         ],
     )
     yield _family(

@@ -59,22 +59,23 @@ class EngineTracker:
         self._host = host
         self._seen: dict[Key, Seen] = {}
         self._foreign: set[Key] = set()
+        self._off_our_gpus: set[Key] = set()
         self._recheck_at_s = 0.0
 
-    def refresh(self, now_s: float, gpu_uuids: Container[str | None]) -> None:
+    def refresh(self, now_s: float, gpu_uuids: Container[str | None], in_full: bool) -> None:
+        """Unless `in_full`, read only what cannot wait: guard counts, and our GPUs' engines."""
         if now_s >= self._recheck_at_s:
             self._foreign, self._recheck_at_s = set(), now_s + RECHECK_FOREIGN_S
-        fleet = self.reader.read(skip=self._foreign)
+        can_wait = set() if in_full else self._off_our_gpus
+        fleet = self.reader.read(skip=self._foreign | can_wait)
         self.error, self.bad_records = fleet.error, len(fleet.bad_records)
 
         # In a container an engine has another host name, but its GPU is still ours.
         our_names = {self._host, None} | {
-            _host_of(record)
-            for record in fleet.records.values()
-            if isinstance(uuid := record.get("gpu_uuid"), str) and uuid in gpu_uuids
+            _host_of(record) for record in fleet.records.values() if _is_on(record, gpu_uuids)
         }
         local = {k for k, r in fleet.records.items() if not self._host or _host_of(r) in our_names}
-        our_ids = {key.engine_id for key in local}
+        our_ids = {key.engine_id for key in (*local, *can_wait)}
         self._foreign = {k for k in (*self._foreign, *fleet.records) if k.engine_id not in our_ids}
 
         for seen in self._seen.values():
@@ -84,7 +85,14 @@ class EngineTracker:
                 self._note(key, record, now_s, fleet.ages_s[key], key in local)
         oldest_s = now_s - self.reader.max_age_s
         self._seen = {key: seen for key, seen in self._seen.items() if seen.written_s >= oldest_s}
-        self.engines = self._join()
+
+        on_gpus = {k.engine_id for k, seen in self._seen.items() if _is_on(seen.record, gpu_uuids)}
+        self._off_our_gpus = {
+            key
+            for key, seen in self._seen.items()
+            if key.rank is None and seen.is_local and key.engine_id not in on_gpus
+        }
+        self.engines = self._join([k for k in self._seen if in_full or k.engine_id in on_gpus])
 
     def _note(self, key: Key, record: Record, now_s: float, age_s: float, is_local: bool) -> None:
         seen = Seen(record, now_s - age_s, age_s <= LIVE_AGE_S, is_local)
@@ -97,9 +105,9 @@ class EngineTracker:
                 )
         self._seen[key] = seen
 
-    def _join(self) -> dict[str, Engine]:
+    def _join(self, keys: list[Key]) -> dict[str, Engine]:
         engines: dict[str, Engine] = {}
-        for key in sorted(self._seen, key=lambda key: (key.engine_id, key.rank or 0)):
+        for key in sorted(keys, key=lambda key: (key.engine_id, key.rank or 0)):
             seen = self._seen[key]
             if (engine := engines.get(key.engine_id)) is None:
                 engine = engines[key.engine_id] = Engine(key.engine_id)
@@ -123,3 +131,7 @@ class EngineTracker:
 
 def _host_of(record: Record) -> str | None:
     return host if isinstance(host := record.get("host"), str) else None
+
+
+def _is_on(record: Record, gpu_uuids: Container[str | None]) -> bool:
+    return isinstance(uuid := record.get("gpu_uuid"), str) and uuid in gpu_uuids

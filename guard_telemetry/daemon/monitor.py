@@ -31,23 +31,29 @@ class Monitor:
         self.tracker, self.ledger = tracker, ledger
         self._sample_gpus, self._clock = sample_gpus, clock
         self._lock = threading.Lock()
-        self._read_at_s = clock() - INTERVAL_S
-        self._cost_s = 0.0
+        self._read_at_s = clock()
+        self._is_read_in_full = False
 
     @contextmanager
     def fresh(self) -> Iterator[None]:
         """Inside, `tracker` and `ledger` are under an interval old, and hold still."""
         with self._lock:
-            if self._clock() >= self._read_at_s + INTERVAL_S:
-                self._read()
+            if not self._is_read_in_full or self._clock() >= self._read_at_s + INTERVAL_S:
+                self._read(in_full=True)
             yield
+
+    def poll(self) -> None:
+        """Between requests: keep the energy accounts, and catch the counts of a dying engine."""
+        with self._lock:
+            self._read(in_full=False)
 
     def run(self, stop: threading.Event) -> None:
         longest_s = LONGEST_INTERVAL_S["redis" if self.tracker.reader.is_shared else "file"]
         while True:
-            with self.fresh():
-                interval_s = min(max(INTERVAL_S, self._cost_s / CPU_SHARE), longest_s)
-            if stop.wait(max(0.01, self._read_at_s + interval_s - self._clock())):
+            start_s = time.thread_time()
+            self.poll()
+            interval_s = max(INTERVAL_S, (time.thread_time() - start_s) / CPU_SHARE)
+            if stop.wait(min(interval_s, longest_s)):
                 return
 
     @property
@@ -90,9 +96,8 @@ class Monitor:
             "gpus": gpus,
         }
 
-    def _read(self) -> None:
-        cpu_s, samples = time.thread_time(), self._sample_gpus()
-        now_s = self._clock()
-        self.tracker.refresh(now_s, {sample.gpu.uuid for sample in samples})
+    def _read(self, in_full: bool) -> None:
+        samples, now_s = self._sample_gpus(), self._clock()
+        self.tracker.refresh(now_s, {sample.gpu.uuid for sample in samples}, in_full)
         self.ledger.add(now_s, samples, self.tracker.engines)
-        self._read_at_s, self._cost_s = self._clock(), time.thread_time() - cpu_s
+        self._read_at_s, self._is_read_in_full = self._clock(), in_full

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 PREFIX = "guard_telemetry_"
 BUILD_INFO = PREFIX + "build_info"
-_INFO, _SITE_ACTIVE = PREFIX + "guard_info", PREFIX + "guard_site_active"
+_INFO = PREFIX + "guard_info"
 _VIOLATIONS = PREFIX + "violations_total"
 # name: (field of GuardState, help)
 _SCALARS = {
@@ -49,8 +49,7 @@ def parse_guard_states(metrics_text: str) -> list[GuardState]:
             setattr(state, _SCALARS[name][0], int(value) if name.endswith("_total") else value > 0)
         elif name == _INFO:
             state.mode, state.gpu_uuid = labels.get("mode") or None, labels.get("gpu_uuid") or None
-        elif name == _SITE_ACTIVE and value:
-            state.sites = sorted({*state.sites, labels.get("site", "")})
+            state.sites = labels["sites"].split(",") if labels.get("sites") else ()
         elif name == _VIOLATIONS:
             state.violations = {**state.violations, labels.get("site", ""): int(value)}
     return [states[key] for key in sorted(states)]
@@ -70,17 +69,14 @@ def guard_families(states: Sequence[GuardState]) -> Iterator[Metric]:
                 scalar.add_sample(name, labels, value)
         yield scalar
 
-    info = family(_INFO, "The rank's mode and GPU")
-    sites = family(_SITE_ACTIVE, "1 for each site that the rank checks")
+    info = family(_INFO, "The rank's mode, its GPU and the sites that it checks")
     violations = family(_VIOLATIONS, "Values found out of range, and repaired")
     for state, labels in labelled:
         identity = {"mode": state.mode or "", "gpu_uuid": state.gpu_uuid or ""}
-        info.add_sample(_INFO, labels | identity, 1)
-        for site in state.sites:
-            sites.add_sample(_SITE_ACTIVE, labels | {"site": site}, 1)
+        info.add_sample(_INFO, labels | identity | {"sites": ",".join(state.sites)}, 1)
         for site, count in state.violations.items():
             violations.add_sample(_VIOLATIONS, labels | {"site": site}, count)
-    yield from (info, sites, violations)
+    yield from (info, violations)
 
 
 def family(name: str, meaning: str) -> Metric:

@@ -121,6 +121,17 @@ def test_a_dead_engine_keeps_its_counts_but_not_its_load_and_then_goes(host):
     assert not any("a" in key for key in host.scrape(after_s=101))
 
 
+def test_a_hit_and_a_death_between_two_scrapes_are_not_missed(host):
+    host.engine()
+    for count in (0, 0, 1):
+        host.rank(violations={"token_ids": count})
+        host.monitor.poll()
+    for name in os.listdir(host.folder):
+        (host.folder / name).unlink()
+    series = host.scrape()
+    assert (series["engine_up", "a"], series["violations_total", "a", "0", "token_ids"]) == (0, 1)
+
+
 def test_a_hit_from_before_the_first_reading_is_found_and_survives_a_restart(host):
     host.rank(ts=time.time() - 30, violations={"token_ids": 1}, pid=1)
     assert host.scrape()["violations_total", "a", "0", "token_ids"] == 1

@@ -17,7 +17,9 @@ def exposed(states):
 @given(NAMES, NAMES, st.integers(0, 2**50), st.booleans())
 def test_states_come_back_from_the_text_as_they_went_in(engine_id, site, count, flag):
     states = [
-        GuardState(engine_id, 2, True, "warn", "GPU-a", [site], {site: count}, 5, 6, 7, flag, flag),
+        GuardState(
+            engine_id, 2, True, "warn", "GPU-a", ["a", "b"], {site: count}, 5, 6, 7, flag, flag
+        ),
         GuardState(engine_id, 10, False, "off"),
     ]
     assert parse_guard_states(f"vllm:num_requests_running 1\n{exposed(states)}") == states
