@@ -38,6 +38,7 @@ _NUMBERS = {
     "tok/s": ("decode_tokens_per_s", ",.0f"),
     "busy": ("busy_frac", ".0%"),
 }
+_FULL_WIDTH = 130  # a narrower terminal gets no host and no model
 _COLOURS = {"ready": "green", "hung": "bold red", "failing": "bold red", "off": "yellow"}
 
 
@@ -97,7 +98,11 @@ def _view(reader: StateReader, fleet: Fleet) -> Group:
         hint = f"no live engine in {reader.name}: start one with {URI} set to this store"
         return Group(Text(display.printable(hint)), *_left_out(fleet))
     headers = ("engine", "status", *_NUMBERS, "guard", "hits", "host", "model")
-    return Group(display.table(headers, rows), *_left_out(fleet))
+    table = display.table(headers, rows)
+    if display.console().width < _FULL_WIDTH:
+        table = display.table(headers[:-2], [row[:-2] for row in rows])
+        table.padding = 0
+    return Group(table, *_left_out(fleet))
 
 
 def _row(engine_id: str, record: Record) -> list[object]:

@@ -31,6 +31,7 @@ from guard_telemetry.state import (
 )
 from guard_telemetry.state.guard_metrics import guard_families
 from guard_telemetry.state.leftovers import remove_leftovers
+from guard_telemetry.state.store import open_store
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -39,7 +40,15 @@ if TYPE_CHECKING:
 
 _RANKS_URI, _SERVER_URL = "_GUARD_TELEMETRY_RANKS_URI", "_GUARD_TELEMETRY_SERVER_URL"
 _LAUNCH_ID = "_GUARD_TELEMETRY_LAUNCH_ID"
+_LONGEST_SAFE_PERIOD_S = 1.5  # readers drop a record at 2 s
 _directories: dict[str, tempfile.TemporaryDirectory[str]] = {}  # each is removed at exit
+
+
+def check_settings() -> None:
+    """Raise for a bad setting before a model is loaded. Starts nothing, and connects to nothing."""
+    if uri := StateSettings.from_env().uri:
+        with contextlib.suppress(MissingExtraError):  # logged by whoever would have published
+            open_store(uri).close()
 
 
 def announce_server(host: str | None, port: int | None, tls: bool = False) -> None:
@@ -70,6 +79,8 @@ def publish_engine(
     """Start publishing the engine's record, as `starting`. None if there is nowhere to."""
     if settings.uri is None:
         return None
+    if settings.period_s > _LONGEST_SAFE_PERIOD_S:
+        log.warning("engine state is written so rarely that routers may take the engine for dead")
     url = settings.url or os.environ.get(_SERVER_URL) or None
     server = {"url": url, "launch_id": os.environ.get(_LAUNCH_ID)}
     try:

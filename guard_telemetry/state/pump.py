@@ -15,7 +15,7 @@ CLOSE_TIMEOUT_S = 2.0
 
 
 class Pump:
-    """Writes `make_record()` when woken, at most once a period and at least once a heartbeat.
+    """Writes `make_record()` when woken, or else each heartbeat, and at most once a period.
 
     There is no queue, so a slow store only skips records. None takes the record out of the store.
     """
@@ -25,7 +25,7 @@ class Pump:
     ) -> None:
         self._writer = writer
         self._make_record = make_record
-        self._period_s = min(period_s, HEARTBEAT_S)
+        self._period_s = period_s
         self._woken = threading.Event()
         self._closing = threading.Event()
         self._keep_record = False
@@ -51,9 +51,9 @@ class Pump:
             self._woken.clear()  # before the record is made, so that no later change is missed
             if self._closing.is_set():
                 break
-            rest_s = self._period_s if self._write() else HEARTBEAT_S
+            rest_s = self._period_s if self._write() else max(self._period_s, HEARTBEAT_S)
             if not self._closing.wait(rest_s):
-                self._woken.wait(HEARTBEAT_S - rest_s)
+                self._woken.wait(max(0.0, HEARTBEAT_S - rest_s))
         if self._keep_record:
             self._write()
         self._writer.close(self._keep_record)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -20,6 +19,7 @@ VARIABLES = (URI, ENGINE_ID, WORKER_ID, PERIOD_MS, HUNG_AFTER_S, URL)
 
 DEFAULT_URI = "file:///dev/shm/agentic_engine_state"
 MAX_ID_BYTES = 240  # with a suffix, it has to fit in a file name
+_LARGEST = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ class StateSettings:
         return cls(
             uri=text[URI] or None,
             engine_id=check_id(text[id_variable] or default.engine_id, id_variable),
-            period_s=_number(PERIOD_MS, text[PERIOD_MS], default.period_s * 1000) / 1000,
-            hung_after_s=_number(HUNG_AFTER_S, text[HUNG_AFTER_S], default.hung_after_s),
+            period_s=_number(PERIOD_MS, text[PERIOD_MS], default.period_s * 1000, 0) / 1000,
+            hung_after_s=_number(HUNG_AFTER_S, text[HUNG_AFTER_S], default.hung_after_s, 0.001),
             url=text[URL] or None,
         )
 
@@ -68,10 +68,10 @@ def check_id(engine_id: str, name: str = "engine_id") -> str:
     return engine_id
 
 
-def _number(variable: str, text: str, default: float) -> float:
+def _number(variable: str, text: str, default: float, least: float) -> float:
     try:
-        if 0 < (number := float(text or default)) < math.inf:
+        if least <= (number := float(text or default)) <= _LARGEST:
             return number
     except ValueError:
         pass
-    raise InputError(f"{variable}={text!r} is not valid: use a finite number above 0")
+    raise InputError(f"{variable}={text!r} is not valid: use a number from {least:g} to {_LARGEST}")

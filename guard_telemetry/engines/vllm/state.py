@@ -34,23 +34,24 @@ _starting: dict[int, EnginePublisher | None] = {}  # by the id() of the engine's
 
 def register() -> None:
     """Starts nothing. A bad setting raises here, in the first process, before a model is loaded."""
-    StateSettings.from_env()
+    telemetry.check_settings()
     _hook_classes()
 
 
 def attach_scheduler(scheduler: Any) -> None:
     if (settings := StateSettings.from_env()).uri is None:
         return
-    if missing := SCHEDULER.missing_from(scheduler):
-        log.error(f"engine state is NOT published: this vLLM has no {', '.join(missing)}")
-        while _starting:
-            if publisher := _starting.popitem()[1]:
-                publisher.close()
-        return
-    config = scheduler.vllm_config
-    publisher = _starting.pop(id(config)) if id(config) in _starting else _start(settings, config)
-    if publisher:
-        SchedulerWatch(scheduler, publisher)
+    config = getattr(scheduler, "vllm_config", None)
+    was_started, publisher = id(config) in _starting, _starting.pop(id(config), None)
+    try:
+        if missing := SCHEDULER.missing_from(scheduler):
+            raise AttributeError(f"this vLLM has no {', '.join(missing)}")
+        if publisher := publisher if was_started else _start(settings, config):
+            SchedulerWatch(scheduler, publisher)
+    except Exception as error:
+        log.error("engine state is NOT published", error=repr(error))
+        if publisher:
+            publisher.close()
 
 
 def attach_rank(rank: Rank, config: Any) -> None:
