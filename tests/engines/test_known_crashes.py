@@ -1,4 +1,4 @@
-"""Public crash reports, each cut down to the lookup that failed. It fails unguarded, then passes."""
+"""Public crash reports, each cut down to the lookup that fails unguarded."""
 
 import types
 

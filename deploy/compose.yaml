@@ -1,0 +1,30 @@
+# MODEL=Qwen/Qwen3-0.6B docker compose -f deploy/compose.yaml up --build
+x-guarded: &guarded
+  build: { context: .., dockerfile: deploy/Dockerfile }
+  hostname: ${HOST_NAME:-gpu-host} # the daemon exports the engines that share its host name
+  restart: unless-stopped
+  environment:
+    AGENTIC_ENGINE_STATE_URI: file:///state
+    AGENTIC_ENGINE_ID: vllm-0
+  deploy:
+    resources:
+      reservations:
+        devices: [{ driver: nvidia, count: all, capabilities: [gpu] }]
+
+services:
+  vllm:
+    <<: *guarded
+    command: ["${MODEL:?set MODEL to the model to serve}"]
+    ipc: host
+    ports: ["127.0.0.1:8000:8000"]
+    volumes: ["state:/state", "~/.cache/huggingface:/root/.cache/huggingface"]
+
+  daemon:
+    <<: *guarded
+    entrypoint: [guard-telemetry, serve, --host, 0.0.0.0]
+    ports: ["127.0.0.1:9840:9840"]
+    volumes: ["state:/state:ro"]
+
+volumes:
+  state:
+    driver_opts: { type: tmpfs, device: tmpfs }
