@@ -3,13 +3,15 @@
 import contextlib
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 from tests.integration import conftest
 from tests.integration.servers import VLLM_V1, VLLM_V2, Server
+from tests.integration.sglang_server import SGLANG
 
-ENGINES = {"vllm-v1": VLLM_V1, "vllm-v2": VLLM_V2}
+ENGINES = {"vllm-v1": VLLM_V1, "vllm-v2": VLLM_V2, "sglang": replace(SGLANG, state_uri="")}
 
 
 @contextlib.contextmanager

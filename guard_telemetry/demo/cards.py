@@ -107,7 +107,7 @@ def _open_nvml(index: int) -> Nvml:
     if not torch.cuda.is_available():
         has_cuda = torch.version.cuda is not None
         raise InputError("torch finds no GPU" if has_cuda else "this torch is built without CUDA")
-    if not 0 <= index < (count := torch.cuda.device_count()):
+    if index not in range(count := torch.cuda.device_count()):
         raise InputError(f"CUDA's devices are numbered 0 to {count - 1}")
     # NVML numbers the cards differently from CUDA.
     uuid = getattr(torch.cuda.get_device_properties(index), "uuid", None)

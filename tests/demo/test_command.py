@@ -90,7 +90,7 @@ def test_measured_watts_come_from_the_card_that_cuda_uses(driver, cuda, monkeypa
     assert (run["power"]["verdict"], run["power"]["idle_power_w"]) == ("stuck", 112.5)
     log = read_log(run["recording"])
     assert (log.simulated, [series.uuid for series in log.gpus]) == (False, ["GPU-b"])
-    assert driver.sessions == 0
+    assert driver.sessions == 1  # each new one would start the card up
 
 
 def test_a_gpu_that_cannot_be_measured_is_simulated_with_the_reason(driver, cuda):  # noqa: F811

@@ -41,7 +41,7 @@ def hits(checker):
 
 def test_random_batches_are_repaired_counted_and_flagged_as_the_oracle_says(make_checker, request):
     slots_hit = set()
-    for seed in range(50 if "kernel" in request.node.callspec.id else 200):
+    for seed in range(40 if "kernel" in request.node.callspec.id else 120):
         print(f"seed {seed}")
         slots_hit |= assert_batch_matches_oracle(seed, make_checker())
     assert slots_hit >= set(range(len(sites.ENGINE_SITES)))

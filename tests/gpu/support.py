@@ -1,0 +1,46 @@
+import functools
+import time
+
+import torch
+
+from guard_telemetry.device.batch import BatchChecker
+from guard_telemetry.device.batch_twin import BatchTwin
+from tests.device.batch_cases import MAX_ROWS, MAX_TOKENS
+
+
+def new_checker(counters, max_rows=MAX_ROWS, max_tokens=MAX_TOKENS):
+    checker = BatchChecker(counters, max_rows, max_tokens)
+    uses_twin = isinstance(checker._run.__self__, BatchTwin)
+    assert uses_twin != counters.uses_kernel, "the batch kernel did not build: see the log"
+    return checker
+
+
+def keep_busy(seconds):
+    """Queue about that much work on the current stream. Give an event that follows it."""
+    torch.cuda._sleep(int(seconds * _cycles_per_s()))
+    return torch.cuda.current_stream().record_event()
+
+
+@functools.cache
+def _cycles_per_s(cycles=200_000_000):
+    torch.cuda._sleep(cycles)  # brings the clock up
+    torch.cuda.synchronize()
+    began_s = time.perf_counter()
+    torch.cuda._sleep(cycles)
+    torch.cuda.synchronize()
+    return cycles / (time.perf_counter() - began_s)
+
+
+def wait_until(condition, timeout_s=10):
+    deadline_s = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline_s, "timed out"
+        time.sleep(0.005)
+
+
+def cuda_activity(action):
+    """The names of all CUDA calls, kernels and copies of this process, on any thread."""
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
+        action()
+    return [event.name for event in trace.events()]

@@ -1,0 +1,72 @@
+import pytest
+import torch
+
+import guard_telemetry as gt
+from guard_telemetry.config import Settings
+from guard_telemetry.demo.engine import Engine
+from guard_telemetry.demo.model import build_decoder
+from guard_telemetry.device.batch import KvGroup, Launch, Rows
+from guard_telemetry.runtime import guard
+from guard_telemetry.violations import NO_STEP
+from tests.gpu.support import new_checker, wait_until
+
+
+def test_a_captured_check_repairs_and_is_reported_at_each_replay(device):
+    guard.start_reader(Settings(interval_s=0.001, idle_tail_s=0))
+    ids, graph = torch.tensor([1, -1, 2], device=device), torch.cuda.CUDAGraph()
+    with gt.suspended(), torch.cuda.graph(graph):
+        gt.check("ids", ids, 0, 9)
+    assert ids.tolist() == [1, -1, 2]
+    for replay in range(1, 4):
+        ids[1] = -replay
+        with gt.step():
+            graph.replay()
+        wait_until(lambda: gt.stats().state == "parked" and len(gt.recent_violations()) == replay)  # noqa: B023
+        assert (gt.recent_violations()[-1].value, ids.tolist()) == (-replay, [1, 0, 2])
+    assert gt.stats().violations == {"ids": 3}
+
+
+@pytest.mark.parametrize("kernel", [True, False], ids=["kernel", "twin"])
+def test_a_group_first_seen_in_a_capture_works_before_and_after_the_replay(
+    counters, device, kernel
+):
+    counters.uses_kernel = kernel
+    checker, graph = new_checker(counters), torch.cuda.CUDAGraph()
+    slots = torch.tensor([3, 99], device=device)
+    launch = Launch(Rows(2, 2), groups=[KvGroup(slots=slots, slot_high=9)], draft=True)
+    with torch.cuda.graph(graph):
+        checker.check(launch, NO_STEP)
+    for run in (lambda: checker.check(launch, NO_STEP), graph.replay, graph.replay):
+        slots[1] = 99
+        run()
+        assert slots.tolist() == [3, -1]
+    assert [report.count for report in counters.read_now()] == [3]
+
+
+def test_the_built_in_model_decodes_the_same_when_guarded_and_survives_a_bad_id(device):
+    gt.start_reader()
+    decoder, tokens = build_decoder(device), []
+    for guarded in (False, True):
+        with gt.suspended():
+            engine = Engine(decoder, guarded)
+        tokens.append([engine.step() for _ in range(40)])
+    assert tokens[0] == tokens[1]
+    engine.token_ids[2] = 10**6
+    engine.step()
+    assert gt.drain()
+    assert [(v.site, v.index, v.value) for v in gt.recent_violations()] == [("token_ids", 2, 10**6)]
+
+
+def test_a_kernel_of_ones_own_counts_inside_a_graph(device):
+    from tests.device.example_kernel import lookup
+
+    gt.start_reader()
+    table, graph = torch.tensor([10.0, 11.0], device=device), torch.cuda.CUDAGraph()
+    lookup(table, ids := torch.ones(3, dtype=torch.int32, device=device))
+    with gt.suspended(), torch.cuda.graph(graph):
+        found = lookup(table, ids)
+    ids[1] = 2**30
+    with gt.step():
+        graph.replay()
+    assert gt.drain()
+    assert (found.tolist(), gt.stats().violations) == ([11, 10, 11], {"lookup": 1})

@@ -1,0 +1,101 @@
+import functools
+
+import pytest
+import torch
+
+from guard_telemetry import sites
+from guard_telemetry.device import twin
+from guard_telemetry.device.batch import Ids, KvGroup, Launch, Rows
+from guard_telemetry.violations import COUNT, INDEX, ROW, SERIAL, VALUE, checksum
+from tests.device.batch_oracle import assert_batch_matches_oracle
+from tests.device.check_oracle import assert_check_matches_oracle, witness_of
+from tests.gpu.support import keep_busy, new_checker, wait_until
+
+
+@pytest.mark.parametrize("kernel", [True, False], ids=["kernel", "twin"])
+def test_check_does_what_the_oracle_says(counters, kernel):
+    launch = counters._launch if kernel else functools.partial(twin.check, counters)
+    for seed in range(500):
+        print(f"seed {seed}")
+        counters.buffer.zero_()
+        assert_check_matches_oracle(seed, counters, launch)
+
+
+@pytest.mark.parametrize("kernel", [True, False], ids=["kernel", "twin"])
+def test_a_batch_is_checked_as_the_oracle_says(counters, kernel):
+    counters.uses_kernel = kernel
+    checker = new_checker(counters)
+    for seed in range(500):
+        print(f"seed {seed}")
+        counters.buffer.zero_()
+        assert_batch_matches_oracle(seed, checker, step=seed + 1)
+
+
+def offenders(size, device):
+    """Each value names its own index."""
+    return -1 - torch.arange(size, device=device)
+
+
+def test_racing_programs_and_streams_lose_no_count_and_leave_a_whole_witness(counters, device):
+    size, rounds, streams = 2**21, 25, [torch.cuda.Stream() for _ in range(4)]
+    torch.cuda.synchronize()
+    for done in range(1, rounds + 1):
+        for stream in streams:
+            with torch.cuda.stream(stream):
+                counters.check(0, offenders(size, device), 0, 9, 0, 1)
+        torch.cuda.synchronize()
+        count, (index, value, *_), _ = witness_of(counters, 0)
+        assert (count, value) == (done * len(streams) * size, -1 - index)
+
+
+def test_a_copy_during_the_race_holds_a_real_offender_or_fails_its_checksum(counters, device):
+    torch.cuda.synchronize()
+    whole = 0
+    for _ in range(300):
+        counters.check(0, offenders(2**23, device), 0, 9, 0, 1)
+        poll = counters.begin_copy()
+        while (snapshot := poll()) is None:
+            pass
+        if 0 in snapshot and checksum(snapshot[0][SERIAL:-1]) == snapshot[0][-1]:
+            whole += 1
+            assert snapshot[0][VALUE] == -1 - snapshot[0][INDEX]
+    torch.cuda.synchronize()
+    assert counters.slots[0, COUNT] == 300 * 2**23
+    assert whole
+
+
+def test_racing_requests_are_all_counted_flagged_and_voided(counters, device):
+    count, width = 1024, 700
+    checker, tokens = new_checker(counters, count, count * width), count * width
+    for step in range(1, 21):
+        ids, slots = offenders(tokens, device), torch.full((tokens,), 5, device=device)
+        void = torch.rand(tokens, device=device) < 0.5
+        launch = Launch(Rows(count, tokens, width=width), Ids(ids, 9), void * 99, 9)
+        launch.groups = [KvGroup(slots=slots, slot_high=9)]
+        checker.check(launch, step)
+        assert torch.equal(slots, torch.where(void, -1, 5))
+        assert not ids.any()
+        assert checker.flagged_rows(step, sampled=False) == list(range(count))
+        stored = counters.slots[sites.TOKEN_IDS].tolist()
+        assert witness_of(counters, sites.TOKEN_IDS)[0] == step * tokens
+        assert (stored[VALUE], stored[ROW]) == (-1 - stored[INDEX], stored[INDEX] // width)
+
+
+def test_flags_are_in_pinned_memory_once_the_steps_own_event_has_passed(counters, device):
+    checker, ids = new_checker(counters), torch.tensor([1, -1, 1], device=device)
+    assert checker.flags.is_pinned()
+    keep_busy(0.5)
+    checker.check(Launch(Rows(3, 3), Ids(ids, 9)), step=1)
+    output_is_ready = torch.cuda.current_stream().record_event()
+    assert checker.flagged_rows(1, sampled=False) == []
+    wait_until(output_is_ready.query)
+    assert checker.flagged_rows(1, sampled=False) == [1]
+
+
+def test_an_index_past_int32_is_reported_exactly(counters, device):
+    if torch.cuda.mem_get_info()[0] < 3 * 2**30:
+        pytest.skip("needs 3 GiB of free GPU memory")
+    tensor = torch.zeros(2**31 + 9, dtype=torch.int8, device=device)
+    tensor[-2] = -1
+    counters.check(0, tensor, 0, 9, 4, 1)
+    assert (counters.read_now()[0].index, tensor[-2].item()) == (2**31 + 7, 4)
