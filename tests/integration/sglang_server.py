@@ -13,6 +13,7 @@ REQUEST_SLOTS = 4
 @dataclass(frozen=True)
 class Sglang:
     version: str
+    state_uri: str = "file:///proc/self/cwd/state"  # the folder `state` beside the server's log
 
     def __str__(self):
         return f"sglang-{self.version}"
@@ -23,8 +24,7 @@ class Sglang:
 
     def env(self):
         return {
-            # The folder `state` beside the server's log.
-            "AGENTIC_ENGINE_STATE_URI": "file:///proc/self/cwd/state",
+            "AGENTIC_ENGINE_STATE_URI": self.state_uri,
             # torch's TCP store would listen on every interface.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{tempfile.mkdtemp()}/store",
             "SGLANG_HOST_IP": "127.0.0.1",

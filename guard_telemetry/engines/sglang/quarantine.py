@@ -27,6 +27,7 @@ INPUTS, TABLE, SAMPLED, NEXT_INPUTS = 1, 2, 4, 8
 class _Step(NamedTuple):
     batches: list[Batch]
     requests: list[Any]
+    table_rows: torch.Tensor
 
 
 class Quarantine:
@@ -52,7 +53,7 @@ class Quarantine:
 
     def launched(self, batch: Any, batches: list[Batch]) -> None:
         if batch.reqs and not self._peers.obstacle:
-            self._steps[batch.forward_iter] = _Step(batches, batch.reqs[:])
+            self._steps[batch.forward_iter] = _Step(batches, batch.reqs[:], batch.req_pool_indices)
 
     def before_result(self, batch: Any, result: Any, *_: Any, **__: Any) -> None:
         step = self._steps.pop(batch.forward_iter, None)
@@ -65,7 +66,7 @@ class Quarantine:
                 self._steps.clear()
                 self.say_what_is_uncovered()
                 return
-        if repairs := self._peers.merge(self._find(step, batch) or {}):
+        if repairs := self._peers.merge(self._find(step) or {}):
             self._apply(repairs, step, batch)
 
     def before_caching_chunk(self, *_: Any, **__: Any) -> None:
@@ -85,37 +86,35 @@ class Quarantine:
         elif self._rank.device.type != "cpu":
             torch.get_device_module(self._rank.device).current_stream().synchronize()
 
-    def _find_repairs(self, step: _Step | None = None, batch: Any = None) -> dict[str, int]:
+    def _find_repairs(self, read: _Step | None = None) -> dict[str, int]:
         found: dict[str, int] = {}
-
-        def note(names: list[str], bits: int) -> None:
-            found.update({name: found.get(name, 0) | bits for name in names})
-
-        for running in self._steps.values():
-            for checked in running.batches:
-                note(self._rank.repaired(checked, sampled=False), NEXT_INPUTS)
-        for checked in step.batches if step else ():
-            note(self._rank.repaired(checked, sampled=True), SAMPLED)
-            for name in self._rank.repaired(checked, sampled=False):
-                note([name], INPUTS | TABLE if self._lost_slots(name, batch) else INPUTS)
+        for step in (*self._steps.values(), *([read] if read else ())):
+            for checked in step.batches:
+                for name in self._rank.repaired(checked, sampled=False):
+                    bits = INPUTS if step is read else NEXT_INPUTS
+                    found[name] = found.get(name, 0) | bits | TABLE * self._lost_slots(name, step)
+                for name in self._rank.repaired(checked, sampled=True) if step is read else ():
+                    found[name] = found.get(name, 0) | SAMPLED
         return found
 
-    def _lost_slots(self, name: str, batch: Any) -> bool:
+    def _lost_slots(self, name: str, step: _Step) -> bool:
         """Whether SGLang will free the padding slot in place of the request's own."""
         table = self._scheduler.req_to_token_pool.req_to_token
-        for row, request in enumerate(batch.reqs):
+        for row, request in enumerate(step.requests):
             if request.rid == name and (kv := request.kv).holds_kv:
                 slots = table[kv.req_pool_idx, kv.cache_protected_len : kv.kv_allocated_len]
-                return bool((slots == PAD_SLOT).any() or batch.req_pool_indices[row] == PAD_ROW)
+                return bool((slots == PAD_SLOT).any() or step.table_rows[row] == PAD_ROW)
         return False
 
     def _apply_repairs(
         self, repairs: dict[str, int], step: _Step | None = None, batch: Any = None
     ) -> None:
+        if any(bits & TABLE for bits in repairs.values()):
+            self._flush_when_idle("a repaired table entry has cost the KV pool a slot")
         for row, request in enumerate(step.requests if step else ()):
             bits = repairs.get(request.rid, 0)
             if bits & INPUTS:
-                self._bar_from_cache(request, bits, batch, row)
+                self._bar_from_cache(request, batch, row)
             # What a middle chunk samples is thrown away.
             sampled = bool(bits & SAMPLED) and request is not batch.chunked_req
             if (bits & INPUTS or sampled) and not request.finished() and not request.to_finish:
@@ -125,13 +124,11 @@ class Quarantine:
                 if repairs.get(request.rid, 0) & NEXT_INPUTS:
                     request.skip_radix_cache_insert = True
 
-    def _bar_from_cache(self, request: Any, bits: int, batch: Any, row: int) -> None:
+    def _bar_from_cache(self, request: Any, batch: Any, row: int) -> None:
         is_cached = request.finished() or (
             request is batch.chunked_req and request.kv.cache_protected_len > batch.prefix_lens[row]
         )
-        if bits & TABLE:
-            self._flush_when_idle("a repaired table entry has cost the KV pool a slot")
-        elif is_cached and not request.skip_radix_cache_insert:
+        if is_cached and not request.skip_radix_cache_insert:
             self._flush_when_idle("a repaired step was cached before its check had run")
         request.skip_radix_cache_insert = True
 

@@ -59,7 +59,9 @@ class GuardedScheduler:
         """Make all that a captured graph will need."""
         try:
             runner = self._scheduler.tp_worker.model_runner
-            device = torch.device(runner.device, None if runner.device == "cpu" else runner.gpu_id)
+            device = torch.device(
+                "cpu" if runner.device == "cpu" else f"{runner.device}:{runner.gpu_id}"
+            )
             self._rank = Rank(model.rank_index(), device, self._settings, "sglang")
             self._state.attach_rank(self._rank)
             if self._settings.mode is not Mode.OFF:

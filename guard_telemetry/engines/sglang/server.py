@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import importlib
 import os
 import sys
 from collections.abc import Awaitable, Callable
@@ -35,11 +36,10 @@ def add_metrics() -> None:
     if _HTTP_SERVER not in sys.modules:
         return
     try:
-        from starlette.routing import Route
-
+        route_of = importlib.import_module("starlette.routing").Route
         routes = sys.modules[_HTTP_SERVER].app.router.routes
         if not any(isinstance(getattr(route, "app", None), Metrics) for route in routes):
-            routes.insert(0, Route(_PATH, Metrics(routes), methods=["GET"]))
+            routes.insert(0, route_of(_PATH, Metrics(routes), methods=["GET"]))
     except (ImportError, AttributeError) as error:
         log.warning("bounds-guard metrics will be missing from this SGLang's /metrics", error=error)
 
@@ -54,14 +54,14 @@ class Metrics:
         self._routes = routes
 
     async def __call__(self, scope: Message, receive: Any, send: Send) -> None:
-        from starlette.responses import Response
-
         accept = ",".join(v.decode("latin-1") for k, v in scope["headers"] if k == b"accept")
         ours, content_type = await asyncio.to_thread(_render, accept)
         apps = (route.app for route in self._routes if getattr(route, "path", None) == _PATH)
         stock = next((app for app in apps if app is not self), None)
         if stock is None:
-            await Response(ours, headers={"content-type": content_type})(scope, receive, send)
+            headers = [(b"content-type", content_type.encode())]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await send({"type": "http.response.body", "body": ours})
             return
         first = ours.removesuffix(b"# EOF\n")
 

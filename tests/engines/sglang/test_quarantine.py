@@ -1,0 +1,85 @@
+import pytest
+import torch
+import torch.distributed as distributed
+
+import guard_telemetry as gt
+from guard_telemetry.config import Mode
+from guard_telemetry.engines.sglang import peers
+from tests.engines.sglang.stand_in import Scheduler, batch_of
+
+
+def test_a_step_in_flight_bars_the_request_that_the_step_before_it_ends(guarded):
+    scheduler, clean = guarded(), batch_of({"a": [1]}, "DECODE")
+    (request,) = clean.reqs
+    bad = batch_of({"a": [-1]}, "DECODE", reqs=[request])
+    scheduler.run_batch(clean), scheduler.run_batch(bad)
+    scheduler.process_batch_result(clean, clean)
+    assert request.skip_radix_cache_insert and not request.to_finish
+    request.is_finished = True
+    scheduler.process_batch_result(bad, bad)
+    scheduler.on_idle()
+    assert not request.to_finish and scheduler.flushes == 0
+
+
+def test_a_chunk_is_barred_before_sglang_caches_it(guarded):
+    scheduler, chunk = guarded(), batch_of({"a": [1, -1]})
+    scheduler.run_batch(chunk)
+    scheduler.stash_chunked_request(chunk.reqs[0])
+    assert chunk.reqs[0].skip_radix_cache_insert
+
+
+def test_a_repair_that_was_cached_before_it_was_known_flushes_the_cache_once(guarded, caplog):
+    scheduler, chunk = guarded(), batch_of({"a": [1, -1]})
+    chunk.chunked_req = chunk.reqs[0]
+    scheduler.run_batch(chunk)
+    chunk.chunked_req.kv.cache_protected_len = 2
+    scheduler.process_batch_result(chunk, chunk)
+    assert "cached before its check had run" in caplog.text
+    scheduler.on_idle(), scheduler.on_idle()
+    assert scheduler.flushes == 1
+
+
+def test_a_lost_table_row_flushes_the_pool(guarded):
+    scheduler = guarded()
+    scheduler.step(batch_of({"a": [1]}, req_pool_indices=torch.tensor([99])))
+    scheduler.on_idle()
+    assert scheduler.flushes == 1
+
+
+@pytest.mark.parametrize("mode", [Mode.WARN, Mode.ABORT])
+def test_what_a_middle_chunk_samples_ends_nothing(guarded, mode):
+    chunk = batch_of({"a": [1, 2]}, next_token_ids=torch.tensor([-1]))
+    (request,) = guarded(mode=mode).step(chunk_with_its_request(chunk)).reqs
+    assert request.vocab_size and not request.to_finish and not request.skip_radix_cache_insert
+
+
+def chunk_with_its_request(batch):
+    batch.chunked_req = batch.reqs[0]
+    return batch
+
+
+def test_an_abort_of_sglangs_own_keeps_its_reason(guarded):
+    batch = batch_of({"a": [-1]})
+    batch.reqs[0].to_finish = "timed out"
+    (request,) = guarded().step(batch).reqs
+    assert (request.to_finish, request.skip_radix_cache_insert) == ("timed out", True)
+
+
+def test_a_pipeline_stage_changes_no_schedule_and_leaves_sglang_its_stop(guarded, parallel, caplog):
+    parallel.pp_size, parallel.pp_rank = 2, 1
+    batch = batch_of({"a": [1]}, positions=torch.tensor([-1]), next_token_ids=torch.tensor([777]))
+    (request,) = guarded().step(batch).reqs
+    assert "will NOT end a repaired request" in caplog.text
+    assert not request.to_finish and not request.skip_radix_cache_insert
+    assert (batch.positions.tolist(), batch.next_token_ids.tolist()) == ([0], [777])
+    assert gt.stats().violations == {"positions": 1, "sampled_ids": 1}
+
+
+def test_no_collective_is_tried_where_a_rank_is_unguarded(guarded, monkeypatch, caplog):
+    store = distributed.HashStore()
+    monkeypatch.setattr(peers, "_store", lambda: store)
+    monkeypatch.setattr(distributed, "get_rank", lambda: 0)
+    monkeypatch.setattr(distributed, "all_reduce", lambda *_: pytest.fail("it would hang"))
+    (request,) = guarded(Scheduler(tp_size=2)).step(batch_of({"a": [-1]})).reqs
+    assert "not every rank is guarded" in caplog.text
+    assert not request.to_finish and not request.skip_radix_cache_insert

@@ -1,0 +1,82 @@
+import torch
+
+import guard_telemetry as gt
+from guard_telemetry.config import Mode
+from tests.engines.sglang.stand_in import CONTEXT, SLOTS, Request, Scheduler, batch_of
+
+IMAGE_PAD = 1_000_000 + 2**61
+
+
+def reports():
+    return [(v.site, v.value, v.request_id, v.phase) for v in gt.recent_violations()]
+
+
+def ended(batch):
+    return [request.rid for request in batch.reqs if request.to_finish]
+
+
+def test_an_images_pads_stay_but_a_negative_id_beside_them_does_not(guarded):
+    ids = {"image": [1, IMAGE_PAD, IMAGE_PAD], "text": [2, -1]}
+    batch = guarded().step(batch_of(ids, contains_mm_inputs=lambda: True))
+    assert batch.input_ids.tolist() == [1, IMAGE_PAD, IMAGE_PAD, 2, 0]
+    assert reports() == [("token_ids", -1, "text", "prefill")]
+
+
+def test_a_pad_that_reaches_a_decode_step_is_a_violation(guarded):
+    guarded().step(batch_of({"a": [IMAGE_PAD]}, "DECODE", contains_mm_inputs=lambda: True))
+    assert reports() == [("token_ids", IMAGE_PAD, "a", "decode")]
+
+
+def test_the_decoding_rows_of_a_mixed_batch_are_named_so(guarded):
+    guarded().step(batch_of({"new": [1, 2], "old": [-4]}, decoding_reqs=[Request("old")]))
+    assert reports() == [("token_ids", -4, "old", "decode")]
+
+
+def test_the_last_slot_is_legal_and_the_next_goes_to_the_padding_slot(guarded):
+    batch = batch_of({"a": [1], "b": [1]}, out_cache_loc=torch.tensor([SLOTS, SLOTS + 1]))
+    assert guarded().step(batch).out_cache_loc.tolist() == [SLOTS, 0]
+    assert ended(batch) == ["b"]
+
+
+def test_a_verify_step_may_pass_the_context_and_leave_garbage_after_what_it_accepts(guarded):
+    batch = batch_of(
+        {"a": [1, 2, 3], "b": [1, 2, 3]},
+        "TARGET_VERIFY",
+        positions=torch.arange(CONTEXT - 2, CONTEXT + 4),
+        next_token_ids=torch.tensor([5, -9, -9, 5, 777, -9], dtype=torch.int32),
+        accept_lens=torch.tensor([1, 2], dtype=torch.int32),
+    )
+    guarded(Scheduler(speculative=True)).step(batch)
+    assert reports() == [("sampled_ids", 777, "b", "decode")]
+    assert ended(batch) == ["b"]
+
+
+def test_a_draft_past_its_own_position_table_is_repaired_and_ends_no_request(guarded):
+    scheduler = guarded(Scheduler(speculative=True))
+    draft = batch_of({"a": [1], "b": [1]}, "DECODE", positions=torch.tensor([7, 8]))
+    scheduler.drafter.forward(draft)
+    assert ended(scheduler.step(batch_of({"a": [1], "b": [1]}))) == []
+    assert draft.positions.tolist() == [7, 0]
+    assert reports() == [("positions", 8, None, "draft")]
+
+
+def test_the_rows_of_a_beam_are_checked_too(guarded):
+    batch = batch_of({"a": [1], "tail": [-2]}, "DECODE", rids=["a"], reqs=[Request("a")])
+    guarded().step(batch)
+    assert reports() == [("token_ids", -2, "(beam)", "decode")]
+
+
+def test_slots_that_an_allocator_numbers_in_its_own_way_are_left_alone(guarded, caplog):
+    scheduler = Scheduler()
+    scheduler.token_to_kv_pool_allocator = type("VirtualAllocator", (), {})()
+    batch = batch_of({"a": [-1]}, out_cache_loc=torch.tensor([10**6]))
+    assert guarded(scheduler).step(batch).out_cache_loc.tolist() == [10**6]
+    assert [site for site, *_ in reports()] == ["token_ids"]
+    assert 'site=slot_mapping reason="VirtualAllocator' in caplog.text
+
+
+def test_a_hook_that_fails_costs_its_sites_and_never_the_step(guarded, caplog):
+    scheduler = guarded(mode=Mode.WARN)
+    scheduler.step(batch_of({"a": [1]}, positions=torch.zeros(1)))
+    assert "site not active rank=0 site=token_ids" in caplog.text
+    assert scheduler.step(batch_of({"a": [1]})).forward_iter == 2
