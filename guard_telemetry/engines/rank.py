@@ -107,6 +107,11 @@ class Rank:
         guard.activity.expects_steps = self.started = True
         guard.start_reader(self.settings)
         self._log_sites()
+        if unknown := self.settings.fatal_sites.difference(ENGINE_SITES):
+            log.warning(
+                f"VLLM_E2_GUARD_FATAL_SITES names {', '.join(sorted(unknown))}, which only a check "
+                f"of your own can hit. The engine's sites are {', '.join(ENGINE_SITES)}."
+            )
 
     def close(self) -> None:
         if self.started:

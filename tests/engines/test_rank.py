@@ -103,3 +103,8 @@ def test_a_site_that_is_lost_shows_in_the_log_and_the_status(new_rank, caplog):
     rank.deactivate(["positions"], "its hook failed")
     assert 'site not active rank=0 site=positions reason="its hook failed"' in caplog.text
     assert "positions" not in rank.status().active_sites
+
+
+def test_a_misspelt_fatal_site_is_pointed_out(new_rank, caplog):
+    new_rank(fatal_sites=frozenset({"token_id", "positions"}))
+    assert "VLLM_E2_GUARD_FATAL_SITES names token_id, which" in caplog.text

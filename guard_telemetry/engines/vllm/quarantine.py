@@ -55,7 +55,8 @@ class Quarantine:
     def __init__(self, scheduler: Any, settings: Settings) -> None:
         self._scheduler, self._settings = scheduler, settings
         self._cache = scheduler.kv_cache_manager
-        self._known: OrderedDict[str, int] = OrderedDict()  # request: its first bad token
+        # request: its first bad token, and when it arrived
+        self._known: OrderedDict[str, tuple[int, float | None]] = OrderedDict()
         self._to_end: set[str] = set()
         self._ended: list[Any] = []
         self._hooks = hooks = Hooks()
@@ -126,16 +127,14 @@ class Quarantine:
                 self._isolate(request_id, first_bad, in_time=False)
 
     def _isolate(self, request_id: str, first_bad: int, in_time: bool) -> None:
-        if self._known.get(request_id, KV_IS_CLEAN + 1) <= first_bad:
+        request = self._live(request_id)
+        if not self._is_news(request_id, request, first_bad):
             return
-        self._known[request_id] = first_bad
-        if len(self._known) > REMEMBERED_REQUESTS:
-            self._known.popitem(last=False)
         if ends_request(self._settings):
             self._to_end.add(request_id)
         if first_bad == KV_IS_CLEAN:
             return
-        if request := self._live(request_id):
+        if request:
             # Every later hash is chained to these, so no block of this request can match again.
             request.block_hashes[:] = [os.urandom(len(each)) for each in request.block_hashes]
             request.cache_salt = os.urandom(16).hex()
@@ -144,10 +143,21 @@ class Quarantine:
             read_from = self._first_token_in(other.request_id, bad_blocks)
             if other is request or read_from is None or other not in self._scheduler.running:
                 continue
-            if in_time and self._can_recompute():
+            if (in_time or not other.num_output_tokens) and self._can_recompute():
                 self._recompute(other, read_from)
             else:  # it may have answered from them already
                 self._isolate(other.request_id, read_from, in_time=False)
+
+    def _is_news(self, request_id: str, request: Any, first_bad: int) -> bool:
+        """Every rank may tell of one repair, and a client may use an id again."""
+        arrival_s = request.arrival_time if request else None
+        known = self._known.get(request_id)
+        if known and known[0] <= first_bad and arrival_s in (None, known[1]):
+            return False
+        self._known[request_id] = (first_bad, arrival_s)
+        if len(self._known) > REMEMBERED_REQUESTS:
+            self._known.popitem(last=False)
+        return True
 
     def _evict(self, request_id: str, first_bad: int) -> set[int]:
         """Take the request's blocks from `first_bad` on out of the cache, and give them."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
-import weakref
 from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from guard_telemetry.config import Mode, Settings
 from guard_telemetry.engines.hooks import Hooks
@@ -55,8 +57,9 @@ class GuardedWorker:
         return result
 
     def _new_rank(self) -> Rank:
-        worker = self._worker
-        return Rank(worker.rank, worker.device, self._settings, "vllm", client_id=model.client_id)
+        index = getattr(self._worker, "rank", 0)
+        device = getattr(self._worker, "device", None) or torch.device("cpu")
+        return Rank(index, device, self._settings, "vllm", client_id=model.client_id)
 
     def _prepare(self, rank: Rank) -> bool:
         """Find the seams, and make all that a captured graph will need."""
@@ -140,15 +143,8 @@ class GuardedWorker:
         assert self._rank is not None
         if hasattr(output, "get_output"):
             # Its flags are whole once its own copy is: vLLM waits for that, so we need not.
-            get_output = type(output).get_output
-            deliver, target = self._deliver, weakref.ref(output)
-
-            def get_flagged_output() -> Any:
-                result = get_output(target())
-                deliver(result, batch)
-                return result
-
-            output.get_output = get_flagged_output
+            _call_back_on_output(type(output))
+            output._guard_telemetry_deliver = lambda result: self._deliver(result, batch)
         elif repairs := self._rank.repairs(batch):
             attach_repairs(output, repairs)
 
@@ -183,3 +179,18 @@ class GuardedWorker:
     def _on_hook_failure(self, name: str, error: Exception) -> None:
         if self._rank and self._runner and (lost := self._runner.sites_by_hook.get(name)):
             self._rank.deactivate(lost, f"the hook on {name} failed with {error!r}")
+
+
+@functools.cache
+def _call_back_on_output(async_output_class: Any) -> None:
+    """On the class: a wrapper on each output would make a cycle that holds its device tensors."""
+    get_output = async_output_class.get_output
+
+    @functools.wraps(get_output)
+    def get_flagged_output(self: Any) -> Any:
+        result = get_output(self)
+        if deliver := getattr(self, "_guard_telemetry_deliver", None):
+            deliver(result)
+        return result
+
+    async_output_class.get_output = get_flagged_output
