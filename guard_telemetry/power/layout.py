@@ -46,7 +46,8 @@ def find_layout(lines: list[str], columns: list[str] | None, source: str) -> tup
     if columns and rows:
         return _layout_of_columns(rows, columns, source), 0
     first = next(line for line in lines if line.strip())
-    if any(_is_mostly_numbers(_split(first, separator)) for separator in (*_SEPARATORS, None)):
+    is_json = first.lstrip().startswith("{")
+    if not is_json and any(_is_mostly_numbers(_split(first, s)) for s in (*_SEPARATORS, None)):
         raise InputError(
             f"{source} has no header; name its columns in order, as in "
             "--columns timestamp,index,power.draw,utilization.gpu"
