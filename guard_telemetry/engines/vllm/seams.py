@@ -100,7 +100,10 @@ KV_MANAGER = Seam(
 REQUEST = Seam(
     "vllm.v1.request:Request",
     {"get_finished_reason": (), "is_finished": (), "take_events": ()},
-    ("block_hashes", "cache_salt", "client_index", "request_id"),
+    (
+        *("arrival_time", "block_hashes", "cache_salt", "client_index"),
+        *("num_output_tokens", "request_id"),
+    ),
 )
 
 
