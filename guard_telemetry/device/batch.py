@@ -176,7 +176,8 @@ class BatchChecker:
             from guard_telemetry.device.batch_kernel import BatchKernel
 
             run = BatchKernel(self).run
-            run(Launch(Rows(count=1, tokens=0)), 0, NO_DRILL)  # compiles its only variant
+            for _ in range(2):  # to compile its only variant, then to launch it as a step will
+                run(Launch(Rows(count=1, tokens=0)), 0, NO_DRILL)
         except Exception as error:
             warn_of_twin(error)
         else:

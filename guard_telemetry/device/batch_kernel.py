@@ -175,13 +175,14 @@ class BatchKernel:
         self._buffers = (checker.counters.buffer, checker.flags, checker.voided)
         self._steps_kept, _, self._flag_words = checker.flags.shape
         self._descriptions = Descriptions(checker.counters)
+        self._kernel = batch_kernel
 
     def run(self, launch: Launch, step: int, drill_row: int) -> None:
         rows, ids = launch.rows, launch.ids
         sampled = ids is not None and ids.site == sites.SAMPLED_IDS
         flags_at = (step % self._steps_kept * 2 + sampled) * self._flag_words
         with self._counters.made_current():
-            batch_kernel[(rows.count,)](
+            compiled = self._kernel[rows.count, 1, 1](
                 *self._buffers,
                 -1 if launch.draft else flags_at,
                 step,
@@ -213,3 +214,5 @@ class BatchKernel:
                 launch.pad_slot,
                 BLOCK_TOKENS,
             )
+        if compiled is not None:  # launched directly, it skips Triton's search for a variant
+            self._kernel = compiled

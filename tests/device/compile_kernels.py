@@ -1,11 +1,12 @@
 """Compiles the kernels for one architecture, through their real launchers, and prints the result.
 
-Triton's driver is replaced by one that names a target, and no launch reaches a device.
+Triton's driver is replaced by one that names a target, and records what it would launch.
 """
 
 import json
 import re
 import sys
+from types import SimpleNamespace
 
 import torch
 import triton
@@ -22,7 +23,14 @@ from tests.device.check_oracle import DTYPES
 from tests.device.example_kernel import lookup_kernel
 
 
-class CompileOnlyDriver:
+class RecordingDriver:
+    def __init__(self):
+        self.launches = []
+        self.utils = SimpleNamespace(
+            load_binary=lambda *_: ("module", "function", 0, 0, 1024),
+            get_device_properties=lambda _: {"max_shared_mem": 48 * 1024},
+        )
+
     def get_current_device(self):
         return 0
 
@@ -32,12 +40,18 @@ class CompileOnlyDriver:
     def get_current_target(self):
         return GPUTarget("cuda", int(sys.argv[1]), 32)
 
+    def launcher_cls(self, source, _):
+        def launch(*arguments):
+            grid, passed = arguments[:3], arguments[-len(source.signature) :]
+            for kind, value in zip(source.signature.values(), passed, strict=True):
+                assert kind.startswith("*") == isinstance(value, torch.Tensor)
+            self.launches.append([*grid, *(v if isinstance(v, int) else id(v) for v in passed)])
+
+        return launch
+
 
 def variants_of(function):
-    """From now on, `function` compiles what a launch would, into the set that is returned."""
-    variants, run = set(), function.run
-    function.run = lambda *args, grid, warmup: variants.add(run(*args, grid=grid, warmup=True))
-    return variants
+    return function.device_caches[0][0].values()
 
 
 def facts(compiled):
@@ -51,9 +65,8 @@ def facts(compiled):
 
 
 def main():
-    triton.runtime.driver.set_active(CompileOnlyDriver())
+    triton.runtime.driver.set_active(driver := RecordingDriver())
     functions = {"check": kernel.check_kernel, "batch": batch_kernel, "example": lookup_kernel}
-    variants = {name: variants_of(function) for name, function in functions.items()}
     counters = Counters(torch.device("cpu"), Sites())
 
     for dtype in DTYPES:
@@ -63,16 +76,19 @@ def main():
             for number in (0, 1, 16, 17, -1, 2**31, 2**63 - 1, -(2**63)):
                 kernel.check(counters.buffer, number % 64, view, number, number, number, number)
 
-    run = BatchKernel(BatchChecker(counters, MAX_ROWS, MAX_TOKENS)).run
+    checker = BatchChecker(counters, MAX_ROWS, MAX_TOKENS)
     for seed in range(40):
         case = Case(seed)
         for launch in case.launches:
-            run(launch, seed * 2**28, case.drill_row)
+            run = BatchKernel(checker).run
+            for _ in ("through the JIT", "directly"):
+                run(launch, seed * 2**28, case.drill_row)
+            assert driver.launches[-1] == driver.launches[-2]
 
     ids, table = torch.zeros(8, dtype=torch.int32), torch.zeros(8)
     for site in (kernels.site("lookup", "cpu"), None):
         lookup_kernel[(1,)](table, table, ids, 8, 8, site, 128)
-    print(json.dumps({name: [facts(v) for v in found] for name, found in variants.items()}))
+    print(json.dumps({name: [*map(facts, variants_of(f))] for name, f in functions.items()}))
 
 
 if __name__ == "__main__":
