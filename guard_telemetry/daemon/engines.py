@@ -21,7 +21,7 @@ class Seen:
     written_s: float
     is_live: bool
     is_local: bool
-    earlier_violations: Counter[str] = field(default_factory=Counter)
+    earlier_violations: Counter[str] | None = None  # of the processes that had this key before
 
 
 @dataclass
@@ -100,9 +100,8 @@ class EngineTracker:
             seen.earlier_violations = before.earlier_violations
             if before.record.get("pid") != record.get("pid"):
                 # A restart under the same id must not wipe out the hit that caused it.
-                seen.earlier_violations.update(
-                    GuardState.from_record(key, before.record).violations
-                )
+                counts = Counter(GuardState.from_record(key, before.record).violations)
+                seen.earlier_violations = counts + (before.earlier_violations or Counter())
         self._seen[key] = seen
 
     def _join(self, keys: list[Key]) -> dict[str, Engine]:

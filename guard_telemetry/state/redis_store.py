@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -108,6 +109,7 @@ def _name(key: Key) -> str:
     return _ENGINE + key.engine_id if key.rank is None else f"{_RANK}{key.engine_id}.{key.rank}"
 
 
+@functools.lru_cache(maxsize=1 << 15)  # every reading meets the same names
 def _key(name: bytes) -> Key | None:
     text = name.decode(errors="surrogateescape")
     if text.startswith(_ENGINE):
