@@ -81,7 +81,10 @@ def read_incidents(paths: Iterable[str]) -> Merged:
                     seen.add(line)
                     merged.incidents.append(incident)
         if skipped and not is_log:
-            raise InputError(f"{path} holds no incident: give a file that VLLM_E2_GUARD_LOG names")
+            raise InputError(
+                f"{path} holds no incident: give a file as VLLM_E2_GUARD_LOG wrote it, with one "
+                "JSON object a line (jq -c '.[]' makes that of an array)"
+            )
         merged.skipped += skipped
     merged.incidents.sort(key=lambda incident: incident.time)
     return merged
@@ -120,14 +123,16 @@ def _lines(file: TextIO, path: str) -> Iterator[tuple[int, str]]:
                 f"{path}:{number} is past the limits of an incident log ({MAX_LINES:,} lines of "
                 f"{MAX_LINE_CHARS:,} characters): split it, or check that it is one"
             )
-        if stripped := line.strip().lstrip("\ufeff"):  # joined files keep their BOMs
+        if stripped := line.strip().lstrip("\ufeff").rstrip(","):  # joined files keep their BOMs
             yield number, stripped
 
 
 def _parse(line: str, path: str, number: int) -> Incident | None:
     try:
-        if (version := msgspec.json.decode(line, type=_Versioned).format) <= FORMAT_VERSION:
-            incident = msgspec.json.decode(line, type=Incident)
+        if (
+            version := msgspec.json.decode(line, type=_Versioned, strict=False).format
+        ) <= FORMAT_VERSION:
+            incident = msgspec.json.decode(line, type=Incident, strict=False)
             incident.time = incident.time.astimezone(timezone.utc)
             return incident
     except (msgspec.DecodeError, OverflowError, RecursionError):
