@@ -54,8 +54,8 @@ def read_log(
         layout, first_row = find_layout(head, columns, source)
         if first_row > len(lines):
             unfinished = ""
-        # Half is far more than the lengths of a log's rows vary, and allows for UTF-16.
-        if size_bytes / 2 * len(head) / sum(len(line) + 1 for line in head) > MAX_ROWS:
+        likely_rows = size_bytes * len(head) / sum(len(line) + 1 for line in head)
+        if likely_rows > 0.9 * MAX_ROWS and _count_lines(path) - first_row > MAX_ROWS:
             raise _too_many_rows(source)
         reader = _Reader(layout, source)
         for rows, rest in itertools.chain([(lines[first_row:], unfinished)], blocks):
@@ -208,6 +208,12 @@ class _Reader:
                 f"has {len(cells)} cells for {width} columns; check the header and the separator"
             )
         return InputError(f"{self._log.source} has no readable row: {line[:60]!r} {cause}")
+
+
+def _count_lines(path: str) -> int:
+    """Far quicker than parsing, so that a log past the limit is refused early."""
+    with open(path, "rb") as file:
+        return sum(block.count(b"\n") for block in iter(lambda: file.read(1 << 20), b""))
 
 
 def _too_many_rows(source: str) -> InputError:

@@ -44,6 +44,7 @@ def server(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
         http.status, http.keys, http.bodies, http.answer = 200, [], [], lambda _: (200, ANSWER)
         http.url = f"http://127.0.0.1:{http.server_port}"
+        http.handle_error = lambda *_: None  # a client that timed out has hung up
         threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
         yield http
         http.shutdown()

@@ -202,8 +202,9 @@ def test_a_log_past_the_limits_is_refused(read, monkeypatch, tmp_path):
     with pytest.raises(InputError, match="over 4 GiB"):
         read_log(tmp_path / "huge")
     monkeypatch.setattr(logs, "MAX_ROWS", 9)
-    with pytest.raises(InputError, match="over 9 rows"):
-        read(gzip.compress(smi().encode()))
+    for content in (smi(), gzip.compress(smi().encode())):
+        with pytest.raises(InputError, match="over 9 rows"):
+            read(content)
 
 
 def test_a_recording_of_format_1_still_opens():
