@@ -48,6 +48,19 @@ def test_random_batches_are_repaired_counted_and_flagged_as_the_oracle_says(make
     assert any(map(Sites.is_drill, slots_hit))
 
 
+def test_a_table_is_checked_exactly_as_far_as_each_request_reaches(checker):
+    table, lengths = torch.full((6, 3), -1), torch.tensor([0, 1, 16, 17, 999])
+    checker.check(Launch(Rows(5, 5), groups=[KvGroup(table, 9, 16)], seq_lens=lengths), step=1)
+    assert (table == 0).sum(dim=1).tolist() == [0, 1, 1, 2, 3, 0]
+
+
+@pytest.mark.parametrize(("pad_slot", "repaired"), [(-1, [-1, -1, 0, 8, -1]), (0, [0, 0, 0, 8, 0])])
+def test_a_bad_slot_becomes_the_engines_padding_which_is_itself_legal(checker, pad_slot, repaired):
+    group = KvGroup(slots=torch.tensor([-2, -1, 0, 8, 9]), slot_high=9)
+    checker.check(Launch(Rows(5, 5), groups=[group], pad_slot=pad_slot), step=1)
+    assert (group.slots.tolist(), hits(checker)) == (repaired, {"slot_mapping": 3 + pad_slot})
+
+
 def test_a_repaired_position_voids_its_slot_in_that_step_only(checker):
     rows, slots = Rows(2, 2), torch.tensor([7, 8])
     checker.check(Launch(rows, positions=torch.tensor([3, 99]), position_high=10), step=1)
