@@ -13,7 +13,6 @@ from guard_telemetry.log import log
 
 _REGISTRY_MODULE = "vllm.v1.metrics.prometheus"
 _ROUTE_MODULE = "vllm.entrypoints.serve.instrumentator.metrics"
-_HAS_GUARD = "_guard_telemetry_collector"
 
 
 def register() -> None:
@@ -49,6 +48,26 @@ def _announce(args: Any) -> None:
 
 
 def _add_collector(registry: Any, *_: Any, **__: Any) -> None:
-    if not hasattr(registry, _HAS_GUARD):
-        setattr(registry, _HAS_GUARD, telemetry.GuardCollector())
-        registry.register(getattr(registry, _HAS_GUARD))
+    from prometheus_client import REGISTRY
+
+    if registry is REGISTRY:
+        _extend_own_registry()
+    else:
+        _extend_shared_metrics()
+
+
+@functools.cache
+def _extend_own_registry() -> None:
+    from prometheus_client import REGISTRY
+
+    REGISTRY.register(telemetry.GuardCollector())
+
+
+@functools.cache
+def _extend_shared_metrics() -> None:
+    """With several API servers, each scrape gets a new registry that has only this collector."""
+    from prometheus_client.multiprocess import MultiProcessCollector
+
+    owner: Any = MultiProcessCollector
+    collect, ours = owner.collect, telemetry.GuardCollector()
+    owner.collect = lambda self: [*collect(self), *ours.collect()]
