@@ -41,6 +41,7 @@ class Reader:
         self._clock = clock
         self._steps_before = activity.steps
         self._wanted_mark = -1
+        self._refused_mark = -1  # the device failed while someone waited for it
         self._progress = threading.Condition()
         self._device_lock = threading.Lock()  # held around every device call
         self._stats_from = (now_s, 0, 0)  # time, polls, skips
@@ -80,7 +81,8 @@ class Reader:
     def wait_for(self, mark: int, timeout_s: float) -> bool:
         with self._progress:
             self._progress.wait_for(
-                lambda: self.reported_mark >= mark or self._crash is not None, timeout_s
+                lambda: max(self.reported_mark, self._refused_mark) >= mark or self._crash,
+                timeout_s,
             )
             return self.reported_mark >= mark
 
@@ -132,7 +134,7 @@ class Reader:
         policy.hurry(wanted_mark)
         for _ in range(MAX_ACTIONS_PER_TICK):
             now_s = self._clock()
-            self._take_results(now_s)
+            self._take_results(now_s, wanted_mark)
             seen = activity.read()
             action = policy.advance(now_s, *seen)
             if action is Action.FENCE:
@@ -148,7 +150,7 @@ class Reader:
                 activity.parked = False  # a step came just as we parked
         return now_s
 
-    def _take_results(self, now_s: float) -> None:
+    def _take_results(self, now_s: float, wanted_mark: int) -> None:
         passed = self._transfers.fence_result()
         if passed:
             self.policy.fence_passed()
@@ -159,6 +161,10 @@ class Reader:
             self.policy.copy_read(torn=self._transfers.wants_recopy)
         elif copied is not None:
             self.policy.failed(Action.COPY)
+        if False in (passed, copied):
+            with self._progress:
+                self._refused_mark = wanted_mark
+                self._progress.notify_all()
 
     def _next_look_s(self, now_s: float, wanted_mark: int) -> float:
         """A quarter of an interval at most, which keeps a report within 1.5 of them."""

@@ -72,6 +72,8 @@ class Guard:
             make_visible()
             if settings.mode is Mode.OFF:
                 return
+            for site in sorted(settings.fatal_sites):
+                self.sites.slot(site)  # so that it is never counted under "other"
             self._prepare_current_gpu()
             self._start_thread()
             log.info(
@@ -211,9 +213,8 @@ class Guard:
         reader.ask_for(mark)
         if not (drained := reader.wait_for(mark, timeout_s)):
             log.warning(
-                f"bounds-guard could not drain within {timeout_s:g} s: "
-                "some violations may not have been reported yet.",
-                error=reader.error,
+                "bounds-guard could not drain: some violations may not have been reported yet.",
+                error=reader.error or f"no answer within {timeout_s:g} s",
             )
         return drained
 
@@ -240,10 +241,14 @@ class Guard:
         if (util := sys.modules.get("multiprocessing.util")) and util.process.parent_process():
             util.Finalize(None, self._at_exit, exitpriority=0)
 
+    def _has_unread_checks(self) -> bool:
+        reader, (marks, _) = self._reader, self.activity.read()
+        return reader is None or (reader.policy.covered < marks and not reader.error)
+
     def _at_exit(self) -> None:
         if self._running:
             self.stop_reader()
-        elif self._reader is None and self._sources:  # checks were made, and nobody has read them
+        elif self._sources and self._has_unread_checks():
             reporter = Reporter(self.settings, self.sites, self.subscribers, self._arm_stop)
             for counters in self._sources:
                 for report in counters.read_now():

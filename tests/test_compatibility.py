@@ -23,8 +23,8 @@ FLAGS = {
     "guard-telemetry fit": "output polled gpu columns interval json",
     "guard-telemetry incidents": "request json",
     "guard-telemetry patch": "apply revert check diff venv",
-    "guard-telemetry replay": "json plot duration rate-scale input-tokens output-tokens hash-tokens "
-    "seed time-unit decimal date-order engines prefill-engines role schedule kv-blocks "
+    "guard-telemetry replay": "json plot duration rate-scale input-tokens output-tokens "
+    "hash-tokens seed time-unit decimal date-order engines prefill-engines role schedule kv-blocks "
     "block-tokens chunk-tokens max-running speedup tails interval profile gpus price live uri name",
     "guard-telemetry serve": "uri host port all-hosts keep-dead within print",
     "guard-telemetry state": "uri max-age watch json",

@@ -83,6 +83,8 @@ class Rank:
         self._checker: BatchChecker | None = None
         self._batches: deque[Batch] = deque()
         self._announced: dict[int, dict[str, int]] = {}
+        if self.settings.mode is Mode.OFF and self.settings.fatal_sites:
+            log.warning("VLLM_E2_GUARD_FATAL_SITES has no effect: in mode off nothing is checked.")
 
     def prepare(self, max_requests: int, max_tokens: int) -> None:
         """Allocate and compile everything, outside the engine's memory pools and graphs."""
@@ -116,12 +118,11 @@ class Rank:
     def close(self) -> None:
         if self.started:
             self.set_sleeping(False)
-            guard.drain()
+            shares_the_process = len(guard.subscribers.describe) > 1
+            guard.drain() if shares_the_process else guard.stop_reader()
             guard.subscribers.describe.remove(self._describe)
             guard.subscribers.on_report.remove(self._on_report)
             guard.subscribers.on_stop.remove(self._end_process)
-            if not guard.subscribers.describe:  # another runner may share this process
-                guard.stop_reader()
         self.started = False
         while self.on_close:
             self.on_close.pop()()

@@ -213,10 +213,12 @@ fork("forked")
 worker = multiprocessing.get_context("fork").Process(target=hit, args=["worker"])
 worker.start()
 worker.join()
+gt.stop_reader()
+hit("after_stop")
 """
 
 
 def test_every_process_reports_its_own_hits_once_at_exit_with_no_drain():
     log = run_python(FORKS_AND_EXITS, INTERVAL="3600").stderr
-    for site in ("no_reader", "parent", "forked", "worker"):
+    for site in ("no_reader", "parent", "forked", "worker", "after_stop"):
         assert log.count(f"violation site={site} count=1 ") == 1, log

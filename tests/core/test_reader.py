@@ -211,6 +211,14 @@ def test_a_drain_on_a_failing_device_does_not_make_a_busy_reader_spin():
     assert rig.device.calls < 30
 
 
+def test_a_drain_does_not_wait_out_its_time_on_a_failing_device():
+    rig = Rig()
+    rig.device.copy_error = RuntimeError("lost")
+    rig.reader.ask_for(mark := rig.activity.read()[0])
+    rig.run(0)
+    assert not rig.reader.wait_for(mark, timeout_s=3600)
+
+
 def test_a_copy_that_hangs_is_named_and_not_trusted_when_it_ends(caplog):
     rig = Rig(devices=2)
     rig.device.copies_arrive = False

@@ -78,3 +78,21 @@ def test_draft_positions_past_the_rope_table(runner_guard, past):
     assert_saved(positions, ROPE_ROWS, check, "positions", ROPE_ROWS + past, "draft")
     assert slots.tolist() == [10, -1]
     assert runner_guard.rank.repairs(runner_guard.rank.batch) == {}
+
+
+def test_ids_that_a_model_embeds_or_masks_past_its_vocabulary_raise_no_alarm(runner_guard):
+    model = torch.nn.ModuleDict({"embed_tokens": torch.nn.Module()})
+    model.embed_tokens.org_vocab_size = VOCAB + 8
+    runner_guard.runner.get_model = lambda: model
+    runner_guard.read_model()
+    assert runner_guard.input_ids(torch.tensor([0]), False, True).high == VOCAB + 8
+
+    config = runner_guard.config.model_config
+    runner_guard.prepare_drafts(
+        types.SimpleNamespace(
+            model=model, draft_model_config=config, parallel_drafting_token_id=200
+        )
+    )
+    ids = torch.tensor([200, 201])
+    runner_guard.check_draft(ids, None, None)
+    assert ids.tolist() == [200, 0]

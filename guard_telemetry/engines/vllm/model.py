@@ -25,6 +25,14 @@ def engine_key(config: Any) -> str | None:
     return f"{config.instance_id}/{replica}"
 
 
+def bypasses_worker(config: Any) -> bool:
+    """The older Ray executor calls the model runner itself."""
+    import vllm.envs
+
+    uses_ray = config.parallel_config.distributed_executor_backend == "ray"
+    return uses_ray and not getattr(vllm.envs, "VLLM_USE_RAY_V2_EXECUTOR_BACKEND", True)
+
+
 def features(config: Any) -> list[str]:
     parallel, model = config.parallel_config, config.model_config
     sizes = {
@@ -48,6 +56,16 @@ def features(config: Any) -> list[str]:
     if config.speculative_config:
         names.append(f"speculative={config.speculative_config.method}")
     return names
+
+
+def input_id_high(config: Any, model: Any) -> int:
+    """Some models, such as Molmo, embed more ids than they can sample."""
+    rows = (
+        getattr(module, "org_vocab_size", 0)
+        for name, module in model.named_modules()
+        if "embed_tokens" in name.split(".")
+    )
+    return int(max(config.get_vocab_size(), *rows, 0))
 
 
 def has_placeholders_past_vocabulary(model: Any) -> bool:

@@ -57,6 +57,10 @@ class Quarantine:
         self._cache = scheduler.kv_cache_manager
         # request: its first bad token, and when it arrived
         self._known: OrderedDict[str, tuple[int, float | None]] = OrderedDict()
+        # A worker counts drafts as accepted until it hears otherwise.
+        config = scheduler.vllm_config
+        drafts = getattr(config.speculative_config, "num_speculative_tokens", 0)
+        self._drafts_in_flight: int = drafts * (config.parallel_config.pipeline_parallel_size + 1)
         self._to_end: set[str] = set()
         self._ended: list[Any] = []
         self._hooks = hooks = Hooks()
@@ -135,6 +139,8 @@ class Quarantine:
         if first_bad == KV_IS_CLEAN:
             return
         if request:
+            if first_bad > request.num_prompt_tokens:
+                first_bad = max(request.num_prompt_tokens, first_bad - self._drafts_in_flight)
             # Every later hash is chained to these, so no block of this request can match again.
             request.block_hashes[:] = [os.urandom(len(each)) for each in request.block_hashes]
             request.cache_salt = os.urandom(16).hex()

@@ -32,6 +32,7 @@ class RunnerGuard:
 
     def read_model(self) -> None:
         self.vocab_size: int = self.config.model_config.get_vocab_size()
+        self._id_high = model.input_id_high(self.config.model_config, self.runner.get_model())
         self._has_sentinels = model.has_placeholders_past_vocabulary(self.runner.get_model())
 
     def hook_steps(self, hooks: Hooks) -> None:
@@ -39,6 +40,8 @@ class RunnerGuard:
 
         if not get_pp_group().is_first_rank:
             self.rank.deactivate(["token_ids"], "only the first pipeline stage embeds tokens")
+        if not self._id_high:
+            self.rank.deactivate(["token_ids"], "the model has no vocabulary")
         if not get_pp_group().is_last_rank:
             self.rank.deactivate(["sampled_ids"], "only the last pipeline stage samples")
         if self.config.model_config.runner_type == "pooling":
@@ -57,8 +60,8 @@ class RunnerGuard:
     def input_ids(self, tensor: torch.Tensor, has_drafts: bool, has_prefill: bool) -> Ids | None:
         if "token_ids" in self.rank.inactive_sites:
             return None
-        exempt_from = self.vocab_size if self._has_sentinels and has_prefill else None
-        return Ids(tensor, self.vocab_size, placeholders=has_drafts, exempt_from=exempt_from)
+        exempt_from = self._id_high if self._has_sentinels and has_prefill else None
+        return Ids(tensor, self._id_high, placeholders=has_drafts, exempt_from=exempt_from)
 
     def check_sampled(self, sampled: torch.Tensor, used: torch.Tensor | None = None) -> None:
         """Rows are padded with -1, or else hold garbage past `used`."""
@@ -71,9 +74,10 @@ class RunnerGuard:
 
     def prepare_drafts(self, drafter: Any, embeds_first: bool = False) -> None:
         self._draft_position_high = model.draft_position_high(drafter)
-        # A drafter may read the target's embedding, or a larger one of its own.
-        configs = (drafter.draft_model_config, self.config.model_config)
-        self._draft_vocab_size = max(config.get_vocab_size() for config in configs)
+        # A drafter may read the target's embedding or its own, and mask with an id past both.
+        own_high = model.input_id_high(drafter.draft_model_config, drafter.model)
+        mask_id = getattr(drafter, "parallel_drafting_token_id", None) or 0
+        self._draft_vocab_size = max(self._id_high, own_high, mask_id + 1)
         masks_sentinels = self._has_sentinels and getattr(drafter, "supports_mm_inputs", False)
         self._draft_exempt_from = self._draft_vocab_size if masks_sentinels else None
         if embeds_first:

@@ -11,13 +11,14 @@ from guard_telemetry.engines.hooks import Hooks
 from guard_telemetry.engines.rank import Batch
 from guard_telemetry.engines.vllm import seams
 from guard_telemetry.engines.vllm.runner import RunnerGuard
+from guard_telemetry.sites import ENGINE_SITES
 
 
 class RunnerV1Guard(RunnerGuard):
     name = "runner=v1"
     seam = seams.RUNNER_V1
     sites_by_hook = {  # noqa: RUF012
-        "_prepare_inputs": ("token_ids", "positions", "slot_mapping", "block_table", "sampled_ids"),
+        "_prepare_inputs": ENGINE_SITES,
         "compute_slot_mapping": ("positions", "block_table"),
         "_get_slot_mappings": ("token_ids", "slot_mapping"),
         "_sample": ("sampled_ids",),

@@ -14,13 +14,14 @@ from guard_telemetry.engines.hooks import Hooks
 from guard_telemetry.engines.rank import Batch
 from guard_telemetry.engines.vllm import seams
 from guard_telemetry.engines.vllm.runner import RunnerGuard
+from guard_telemetry.sites import ENGINE_SITES
 
 
 class RunnerV2Guard(RunnerGuard):
     name = "runner=v2"
     seam = seams.RUNNER_V2
     sites_by_hook = {  # noqa: RUF012
-        "prepare_inputs": ("token_ids", "positions"),
+        "prepare_inputs": ENGINE_SITES,  # the other hooks check the batch that this one saw
         "prepare_attn": ("slot_mapping", "block_table"),
         "sample": ("sampled_ids",),
     }

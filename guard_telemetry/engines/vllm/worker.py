@@ -77,8 +77,8 @@ class GuardedWorker:
                 config = self._worker.vllm_config
                 rank.features = [self._runner.name, *model.features(config)]
                 limits = config.scheduler_config
-                # A drafter can add tokens to a full batch.
-                rank.prepare(limits.max_num_seqs, 2 * limits.max_num_batched_tokens)
+                # Context parallelism splits each request in two, and a drafter adds tokens.
+                rank.prepare(2 * limits.max_num_seqs, 2 * limits.max_num_batched_tokens)
                 self._runner.read_model()
                 self._runner.hook_drafter(self._hooks)
         except Exception as error:
@@ -117,8 +117,11 @@ class GuardedWorker:
             "checkpoint_prepare": self._sleep,
             "checkpoint_restore": self._wake_up,
         }
+        stepped = ("execute_model", "sample_tokens")
         for name, wrapper in wrappers.items():
-            if hasattr(worker, name):
+            if name in stepped and model.bypasses_worker(worker.vllm_config):
+                hooks.around(worker.model_runner, name, wrapper)
+            elif hasattr(worker, name):
                 hooks.around(worker, name, wrapper)
 
     def _execute_model(
