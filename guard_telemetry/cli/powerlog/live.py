@@ -1,4 +1,9 @@
-"""Show each GPU's power and state, and a summary on Ctrl-C. In a pipe, print one line a sample."""
+"""Show each GPU's power and state, and a summary on Ctrl-C. In a pipe, print one line a sample.
+
+examples:
+  powerlog
+  powerlog --gpus 0,1 --interval 0.5
+"""
 
 from __future__ import annotations
 
