@@ -100,17 +100,17 @@ class EndToEnd:
             unguarded.wait_for_exit(90)
             assert "IndexError" in unguarded.log
 
-    @pytest.mark.parametrize("site", ENGINE_SITES)
-    def test_a_bad_index_is_named_and_ends_only_its_request(self, server, site):
+    @pytest.mark.parametrize("at", ENGINE_SITES)
+    def test_a_bad_index_is_named_and_ends_only_its_request(self, server, at):
         clean = server.complete(PROMPTS[1], max_tokens=3)
-        since, request_id = len(server.log), f"fault-{site}-{BAD}"
+        since, request_id = len(server.log), f"fault-{at}-{BAD}"
         with ThreadPoolExecutor() as pool:
             bystander = pool.submit(server.complete, PROMPTS[1], max_tokens=3)
-            status, _ = server.complete(f"A {site} fault", max_tokens=1, request_id=request_id)
+            status, _ = server.complete(f"A {at} fault", max_tokens=1, request_id=request_id)
         assert status == 500
         assert bystander.result() == clean
         server.wait_for_log(
-            rf"bounds-guard violation site={site} count=1 index=\d+ value={BAD} low=-?\d+ "
+            rf"bounds-guard violation site={at} count=1 index=\d+ value={BAD} low=-?\d+ "
             rf"high=\d+ step=\d+ phase=prefill rank=0 request=\S*{request_id}",
             since=since,
         )
