@@ -1,10 +1,12 @@
 """SGLang on a CPU, for `servers.Server`."""
 
+import secrets
 import tempfile
 from dataclasses import dataclass
 
 from tests.integration.servers import MODEL, environment
 
+ADMIN_KEY = secrets.token_hex(16)  # for pausing a test's own server, and the like
 CHUNK_TOKENS = 64
 KV_TOKENS = 1024
 REQUEST_SLOTS = 4
@@ -25,6 +27,7 @@ class Sglang:
     def env(self):
         return {
             "AGENTIC_ENGINE_STATE_URI": self.state_uri,
+            "SGLANG_ADMIN_API_KEY": ADMIN_KEY,
             # torch's TCP store would listen on every interface.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{tempfile.mkdtemp()}/store",
             "SGLANG_HOST_IP": "127.0.0.1",

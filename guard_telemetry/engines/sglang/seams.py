@@ -6,7 +6,7 @@ import inspect
 
 from guard_telemetry.engines.hooks import Seam
 
-REMEDY = "Run 'guard-telemetry doctor', and use a release from docs/engines.md."
+REMEDY = "Run 'guard-telemetry doctor', and use a release from docs/support.md."
 _PARTS = "sglang.srt.managers.scheduler_components"
 
 ENGINE = Seam("sglang.srt.entrypoints.engine:Engine", {"_launch_subprocesses": ("server_args",)})

@@ -1,0 +1,66 @@
+"""What the tests of SGLang share: its native API, and what every configuration must show."""
+
+import json
+import random
+import re
+
+from guard_telemetry.state import StateReader
+from tests.integration.end_to_end import BAD
+from tests.integration.servers import wait_until
+from tests.integration.sglang_server import ADMIN_KEY, CHUNK_TOKENS
+
+OUT_OF_VOCABULARY = 999_999
+LONG = 2 * CHUNK_TOKENS + 20
+
+
+def new_prompt(seed, tokens=12):
+    """Token ids that no other prompt begins with."""
+    return random.Random(seed).sample(range(1000, 40_000), tokens)
+
+
+def generate(server, input_ids, max_tokens=3, **fields):
+    """A greedy /generate: its status, and its answer."""
+    sampling = {"max_new_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+    status, text = server.post(
+        "/generate", {"input_ids": input_ids, "sampling_params": sampling, **fields}
+    )
+    return status, json.loads(text) if status else text
+
+
+def administer(server, action, **fields):
+    status, text = server.post(f"/{action}", fields, {"Authorization": f"Bearer {ADMIN_KEY}"})
+    assert status == 200, text
+
+
+def cached_tokens(server, input_ids):
+    status, answer = generate(server, input_ids, max_tokens=1)
+    assert status == 200, answer
+    return answer["meta_info"]["cached_tokens"]
+
+
+def records(server):
+    return StateReader((server.folder / "state").as_uri(), max_age_s=30).read_all()
+
+
+def record_where(server, condition, what):
+    def find():
+        return next((record for record in records(server).values() if condition(record)), None)
+
+    return wait_until(find, 30, lambda: f"{what} in {records(server)}")
+
+
+def settled_record(server):
+    return record_where(server, lambda r: r["idle_s"] > 0.5 and not r["num_running"], "idleness")
+
+
+def assert_no_hook_failed(server):
+    assert not re.search(r"bounds-guard hook on|state is NOT|snapshot failed", server.log)
+
+
+def assert_a_repair_stays_out_of_the_cache(server, status, tokens, suffix=""):
+    prompt, since = new_prompt(f"repaired {tokens} {suffix}", tokens), len(server.log)
+    assert generate(server, prompt, rid=f"fault-positions-{BAD}{suffix}")[0] == status
+    assert cached_tokens(server, prompt) == 0
+    assert cached_tokens(server, prompt) == tokens - 1, "the cache must work for a clean request"
+    assert "will flush" not in server.log[since:]
+    server.wait_for_log("violation site=positions", since=since)

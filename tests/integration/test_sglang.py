@@ -1,0 +1,213 @@
+"""Real SGLang with its defaults: the overlap scheduler, the prefix cache, no --enable-metrics."""
+
+import json
+import re
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from guard_telemetry.state.guard_metrics import parse_guard_states
+from tests.integration.end_to_end import BAD, EndToEnd, command, next_stats, wait_until_parked
+from tests.integration.sglang_cases import (
+    LONG,
+    OUT_OF_VOCABULARY,
+    administer,
+    assert_a_repair_stays_out_of_the_cache,
+    assert_no_hook_failed,
+    cached_tokens,
+    generate,
+    new_prompt,
+    record_where,
+    records,
+    settled_record,
+)
+from tests.integration.sglang_server import KV_TOKENS, REQUEST_SLOTS, SGLANG
+from tests.integration.test_cycle import POWERLOG
+from tests.power.scripted_nvml import BUSY, IDLE, driver  # noqa: F401
+
+
+@pytest.fixture
+def server(guarded):
+    yield guarded(SGLANG)
+    assert_no_hook_failed(guarded(SGLANG))
+
+
+def own_load(server):
+    return json.loads(server.get("/v1/loads")[1])["loads"][0]
+
+
+def test_an_id_past_the_vocabulary_is_refused_and_named_each_time(server):
+    for attempt in ("first", "again"):
+        since = len(server.log)
+        status, answer = generate(server, [1, OUT_OF_VOCABULARY, 2], rid=attempt)
+        assert status == 500
+        assert "bounds-guard repaired" in str(answer)
+        server.wait_for_log(
+            rf"site=token_ids count=1 index=\d value={OUT_OF_VOCABULARY} .* request={attempt}",
+            since=since,
+        )
+    assert generate(server, [1, 2, 3])[0] == 200
+
+
+@pytest.mark.parametrize("bad", [-1, 5_000_000, 2**63 - 1])
+def test_no_id_kills_the_server_not_even_one_that_looks_like_an_images_pad(server, bad):
+    assert generate(server, [1, bad, 2], return_logprob=True)[0] == 500
+    assert generate(server, [1, 2])[0] == 200
+
+
+@pytest.mark.parametrize("tokens", [12, LONG], ids=["one chunk", "three chunks"])
+def test_a_repaired_request_leaves_nothing_in_the_prefix_cache(server, tokens):
+    assert_a_repair_stays_out_of_the_cache(server, 500, tokens)
+
+
+def test_a_repaired_table_entry_flushes_the_pool_once_the_engine_is_idle(server):
+    prompt = new_prompt("before the flush")
+    clean = generate(server, prompt)[1]["output_ids"]
+    since = len(server.log)
+    assert generate(server, new_prompt("table"), rid=f"fault-block_table-{BAD}")[0] == 500
+    server.wait_for_log("bounds-guard flushed the prefix cache", since=since)
+    assert cached_tokens(server, prompt) == 0
+    assert generate(server, prompt)[1]["output_ids"] == clean
+
+
+def test_a_stream_ends_with_the_error(server):
+    body = {"model": server.model, "prompt": "Stream", "max_tokens": 8, "stream": True}
+    _, events = server.post("/v1/completions", body | {"rid": f"fault-positions-{BAD}-decode"})
+    assert "bounds-guard repaired" in events.split("data: ")[-2]
+
+
+def test_only_the_health_probe_wakes_the_reader(server):
+    wait_until_parked(server)
+    steps = next_stats(server, 1)[0][3]
+    for path in ("/ready", "/model_info", "/v1/models", "/v1/loads", "/metrics"):
+        assert server.get(path)[0] == 200
+    assert [(polls, seen) for polls, _, _, seen in next_stats(server, 2)] == [(0, steps)] * 2
+    assert server.get("/health")[0] == 200
+    assert next_stats(server, 2)[1][3] > steps
+
+
+def test_doctor_finds_the_guard_and_points_out_the_probe(server):
+    (rank,) = parse_guard_states(server.get("/metrics")[1])
+    assert (rank.active, rank.mode, rank.engine_id) == (True, "abort", *records(server))
+    assert "/health runs a forward pass" in " ".join(
+        command("doctor", "--url", server.url).stdout.split()
+    )
+
+
+def test_the_totals_agree_with_the_answers(server):
+    before, prompt = settled_record(server), new_prompt("totals", LONG)
+    usage = [generate(server, prompt, max_tokens=5)[1]["meta_info"] for _ in range(2)]
+    record_where(server, lambda r: r["steps_total"] > before["steps_total"], "a step")
+    after = settled_record(server)
+
+    def gain(field):
+        return after[field] - before[field]
+
+    def total(field):
+        return sum(each[field] for each in usage)
+
+    assert gain("generated_tokens_total") == total("completion_tokens") == 10
+    assert gain("cached_tokens_total") == total("cached_tokens") == LONG - 1
+    assert gain("computed_tokens_total") == total("prompt_tokens") - total("cached_tokens")
+    passes = after["forward_passes_total"]
+    assert passes["prefill"] - before["forward_passes_total"]["prefill"] == 4
+    assert sum(passes.values()) == after["steps_total"]
+    assert sum(after["forward_s_total"].values()) == pytest.approx(after["busy_s_total"], rel=0.1)
+    assert after["graph_passes_total"] == {"prefill": 0, "decode": 0}
+    logged = re.findall(r"#new-seq: (\d+), #new-token: (\d+), #cached-token: (\d+)", server.log)
+    last_batch = [after[f"prefill_batch_{f}"] for f in ("requests", "tokens", "cached_tokens")]
+    assert last_batch == [*map(int, logged[-1])]
+    assert (after["engine_type"], after["engine_version"]) == ("sglang", SGLANG.version)
+    assert (after["model"], after["url"], after["status"]) == (server.model, server.url, "ready")
+    assert (after["gpu_blocks_total"], after["gpu_blocks_free"]) == (KV_TOKENS, KV_TOKENS)
+    assert after["spec_drafts_total"] is after["lora_slots"] is after["role"] is None
+
+
+def test_a_prefill_counts_as_pending_until_it_has_run(server):
+    settled_record(server)
+    administer(server, "slow_down", forward_sleep_time=0.5)
+    seen = set()
+    try:
+        with ThreadPoolExecutor() as pool:
+            answer = pool.submit(generate, server, new_prompt("pending", LONG), max_tokens=1)
+            while not answer.done():
+                (r,) = records(server).values()
+                seen.add((r["num_prefilling"], r["max_prefill_remaining"], r["num_running"]))
+                assert r["pending_prefill_tokens"] == r["max_prefill_remaining"]
+                time.sleep(0.02)
+    finally:
+        administer(server, "slow_down", forward_sleep_time=None)
+    assert {(1, LONG, 1), (1, LONG - 64, 1)} <= seen
+    assert seen <= {(0, 0, 0), (1, LONG, 1), (1, LONG - 64, 1), (1, LONG - 128, 1)}
+
+
+def test_the_load_agrees_with_sglang_and_a_paused_engine_attracts_no_traffic(server):
+    prompts = [new_prompt(f"load {n}") for n in range(REQUEST_SLOTS + 2)]
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        answers = [pool.submit(generate, server, prompt, 200) for prompt in prompts]
+        try:
+            record_where(
+                server,
+                lambda r: (r["num_waiting"], r["num_prefilling"]) == (2, 0),
+                "a full batch",
+            )
+            administer(server, "pause_generation", mode="in_place")
+            busy = record_where(server, lambda r: r["status"] == "sleeping", "the pause")
+            theirs = own_load(server)
+            administer(server, "continue_generation")
+            administer(server, "pause_generation", mode="retract")
+            held = record_where(server, lambda r: r["num_waiting"] == len(prompts), "retraction")
+            theirs_held = own_load(server)
+        finally:
+            administer(server, "continue_generation")
+            administer(server, "abort_request", abort_all=True)
+    assert all(answer.done() for answer in answers)
+
+    assert busy["num_running"] == theirs["num_running_reqs"] == REQUEST_SLOTS
+    assert busy["num_waiting"] == theirs["num_waiting_reqs"] == 2
+    assert busy["pending_prefill_tokens"] == theirs["num_waiting_uncached_tokens"] > 0
+    assert busy["kv_tokens_capacity"] == theirs["max_total_num_tokens"]
+    assert busy["kv_tokens_used"] == KV_TOKENS - busy["gpu_blocks_free"]
+    assert busy["ongoing_decode_tokens"] == pytest.approx(busy["kv_tokens_used"], abs=REQUEST_SLOTS)
+    assert (busy["utilization_frac"], busy["num_paused"]) == (1, len(prompts))
+    assert held["preemptions_total"] - busy["preemptions_total"] == REQUEST_SLOTS
+    assert held["load_tokens"] == theirs_held["num_total_tokens"] > 0
+    assert held["kv_tokens_used"] == theirs_held["num_used_tokens"] == 0
+    idle = settled_record(server)
+    assert (idle["status"], idle["num_waiting"], idle["kv_tokens_used"]) == ("ready", 0, 0)
+
+
+def test_released_memory_suspends_the_reader_and_reads_as_sleep(server):
+    settled_record(server)
+    administer(server, "release_memory_occupation", tags=["kv_cache"])
+    try:
+        record_where(server, lambda r: r["status"] == "sleeping", "sleep")
+    finally:
+        administer(server, "resume_memory_occupation", tags=["kv_cache"])
+    record_where(server, lambda r: r["status"] == "ready", "the wake-up")
+    since = len(server.log)
+    assert generate(server, [OUT_OF_VOCABULARY])[0] == 500
+    server.wait_for_log("violation site=token_ids", since=since)
+
+
+def test_a_power_cycle_counts_the_tokens_of_the_record(server, driver, tmp_path):  # noqa: F811
+    """The server is real; the GPU beside it is scripted."""
+    gpu, before = driver.add(pids=[1]), settled_record(server)["generated_tokens_total"]
+    words = ("--before", "1", "--load", "3", "--after", "5", "--max-tokens", "8", "--json")
+    cycle = [*POWERLOG, "cycle", "--url", server.url, "-o", tmp_path / "run.csv", *words]
+    with subprocess.Popen(cycle, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as run:
+        for step in run.stderr:
+            gpu.set(**BUSY if step.startswith("load") else IDLE)
+        document = json.loads(run.stdout.read())
+    assert (run.returncode, document["verdict"]) == (0, "recovered")
+    time.sleep(1)
+    generated = settled_record(server)["generated_tokens_total"] - before
+    # The one request after idle is no part of the load.
+    assert 1 <= generated - document["serving"]["output_tokens"] <= 8
+
+
+@pytest.mark.parametrize("engine", [SGLANG], ids=str)
+class TestSglangServer(EndToEnd):
+    pass
