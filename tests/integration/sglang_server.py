@@ -42,7 +42,7 @@ class Sglang:
             *("--attention-backend", "torch_native", "--grammar-backend", "none"),
             *("--context-length", 256, "--max-total-tokens", KV_TOKENS),
             *("--max-running-requests", REQUEST_SLOTS, "--chunked-prefill-size", CHUNK_TOKENS),
-            "--sleep-on-idle",
+            *("--sleep-on-idle", "--load-snapshot-publish-interval", 1),
         ]
 
     def is_ready(self, server):

@@ -121,6 +121,7 @@ def test_data_parallel_attention_with_pages_and_retraction(launch, tiny_model):
         wait_until_parked(server)
         assert "bounds-guard violation" not in server.log
 
+        assert generate(server, [1, -1, OUT_OF_VOCABULARY])[0] == 200
         # In mode warn, with overlap, where stock SGLang would die on the next step.
         _, answer = generate(server, [1, 2], 8, rid=f"fault-sampled_ids-{BAD}")
         assert answer["meta_info"]["finish_reason"]["matched"] == "NaN happened"

@@ -145,6 +145,7 @@ def test_a_prefill_counts_as_pending_until_it_has_run(server):
 
 def test_the_load_agrees_with_sglang_and_a_paused_engine_attracts_no_traffic(server):
     prompts = [new_prompt(f"load {n}") for n in range(REQUEST_SLOTS + 2)]
+    generated_before = settled_record(server)["generated_tokens_total"]
     with ThreadPoolExecutor(len(prompts)) as pool:
         answers = [pool.submit(generate, server, prompt, 200) for prompt in prompts]
         try:
@@ -159,7 +160,6 @@ def test_the_load_agrees_with_sglang_and_a_paused_engine_attracts_no_traffic(ser
             administer(server, "continue_generation")
             administer(server, "pause_generation", mode="retract")
             held = record_where(server, lambda r: r["num_waiting"] == len(prompts), "retraction")
-            theirs_held = own_load(server)
         finally:
             administer(server, "continue_generation")
             administer(server, "abort_request", abort_all=True)
@@ -169,12 +169,14 @@ def test_the_load_agrees_with_sglang_and_a_paused_engine_attracts_no_traffic(ser
     assert busy["num_waiting"] == theirs["num_waiting_reqs"] == 2
     assert busy["pending_prefill_tokens"] == theirs["num_waiting_uncached_tokens"] > 0
     assert busy["kv_tokens_capacity"] == theirs["max_total_num_tokens"]
-    assert busy["kv_tokens_used"] == KV_TOKENS - busy["gpu_blocks_free"]
+    assert busy["load_tokens"] == theirs["num_total_tokens"]
+    assert busy["kv_tokens_used"] == theirs["num_used_tokens"]
+    assert busy["gpu_blocks_free"] == KV_TOKENS - theirs["num_used_tokens"]
     assert busy["ongoing_decode_tokens"] == pytest.approx(busy["kv_tokens_used"], abs=REQUEST_SLOTS)
     assert (busy["utilization_frac"], busy["num_paused"]) == (1, len(prompts))
     assert held["preemptions_total"] - busy["preemptions_total"] == REQUEST_SLOTS
-    assert held["load_tokens"] == theirs_held["num_total_tokens"] > 0
-    assert held["kv_tokens_used"] == theirs_held["num_used_tokens"] == 0
+    generated = held["generated_tokens_total"] - generated_before
+    assert (held["load_tokens"], held["kv_tokens_used"]) == (sum(map(len, prompts)) + generated, 0)
     idle = settled_record(server)
     assert (idle["status"], idle["num_waiting"], idle["kv_tokens_used"]) == ("ready", 0, 0)
 

@@ -49,13 +49,22 @@ def test_a_lost_table_row_flushes_the_pool(guarded):
 @pytest.mark.parametrize("mode", [Mode.WARN, Mode.ABORT])
 def test_what_a_middle_chunk_samples_ends_nothing(guarded, mode):
     chunk = batch_of({"a": [1, 2]}, next_token_ids=torch.tensor([-1]))
-    (request,) = guarded(mode=mode).step(chunk_with_its_request(chunk)).reqs
+    chunk.chunked_req = chunk.reqs[0]
+    (request,) = guarded(mode=mode).step(chunk).reqs
     assert request.vocab_size and not request.to_finish and not request.skip_radix_cache_insert
 
 
-def chunk_with_its_request(batch):
-    batch.chunked_req = batch.reqs[0]
-    return batch
+def test_warn_lets_a_repaired_request_run_on_outside_the_cache(guarded):
+    hit, clean = guarded(mode=Mode.WARN).step(batch_of({"hit": [-1], "clean": [1]})).reqs
+    assert hit.skip_radix_cache_insert and hit.vocab_size and not hit.to_finish
+    assert not clean.skip_radix_cache_insert
+
+
+def test_warn_leaves_a_bad_sample_to_sglangs_own_stop(guarded):
+    batch = batch_of({"hit": [1], "clean": [1]}, next_token_ids=torch.tensor([777, 5]))
+    hit, clean = guarded(mode=Mode.WARN).step(batch).reqs
+    assert batch.next_token_ids.tolist() == [0, 5]
+    assert hit.vocab_size == 0 < clean.vocab_size
 
 
 def test_an_abort_of_sglangs_own_keeps_its_reason(guarded):
