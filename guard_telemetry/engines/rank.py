@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 # Time for the hit request's error and the last counts to get out before the process ends.
 STOP_GRACE_S = 2.0
+CLIENT_MESSAGE = "bounds-guard repaired an out-of-range index in this request; send it again"
 KV_IS_CLEAN = 2**31 - 1  # as a first bad token: only a sampled id was repaired
 
 

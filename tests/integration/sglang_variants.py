@@ -130,6 +130,10 @@ def test_data_parallel_attention_with_pages_and_retraction(launch, tiny_model):
         assert any(record["forward_passes_total"].get("idle") for record in fleet)
         retractions = sum(answer["meta_info"]["num_retractions"] for _, answer in answers)
         assert sum(record["preemptions_total"] for record in fleet) == retractions > 0
+
+        server.process.terminate()
+        server.wait_for_exit(60)
+        assert not list((server.folder / "state").glob("*.json")), "a clean exit leaves no record"
         assert_no_hook_failed(server)
 
 

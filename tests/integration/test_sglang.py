@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from guard_telemetry.client import Client
 from guard_telemetry.state.guard_metrics import parse_guard_states
 from tests.integration.end_to_end import BAD, EndToEnd, command, next_stats, wait_until_parked
 from tests.integration.sglang_cases import (
@@ -192,6 +193,13 @@ def test_released_memory_suspends_the_reader_and_reads_as_sleep(server):
     since = len(server.log)
     assert generate(server, [OUT_OF_VOCABULARY])[0] == 500
     server.wait_for_log("violation site=token_ids", since=since)
+
+
+def test_the_client_of_our_commands_reads_sglangs_stream(server):
+    client = Client(server.url)
+    fields = {"temperature": 0, "ignore_eos": True}
+    completion = client.complete(client.first_model(), "Hello", 4, fields=fields)
+    assert (completion.tokens, completion.finish_reason) == (4, "length")
 
 
 def test_a_power_cycle_counts_the_tokens_of_the_record(server, driver, tmp_path):  # noqa: F811

@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+from guard_telemetry.engines import modules
+
 # With these, the table and a step's slots both hold plain rows of the KV pool.
 _PLAIN_ALLOCATORS = frozenset(
     {"TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "SWATokenToKVPoolAllocator"}
@@ -37,10 +39,13 @@ def why_kv_is_unknown(scheduler: Any) -> str | None:
     return None
 
 
+def input_id_high(runner: Any) -> int:
+    return max(int(runner.model_config.vocab_size), modules.embedded_ids(runner.model))
+
+
 def draft_position_high(runner: Any) -> int:
     """A draft may run past the context, but not past its own table of positions."""
-    tables = (getattr(module, "cos_sin_cache", None) for module in runner.model.modules())
-    lengths = [len(table) for table in tables if table is not None]
+    lengths = modules.position_table_lengths(runner.model)
     return max(lengths, default=runner.req_to_token_pool.req_to_token.shape[1])
 
 

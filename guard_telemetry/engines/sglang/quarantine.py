@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 import torch
 
 from guard_telemetry.engines.hooks import Hooks
-from guard_telemetry.engines.rank import Batch, Rank, ends_request
+from guard_telemetry.engines.rank import CLIENT_MESSAGE, Batch, Rank, ends_request
 from guard_telemetry.engines.sglang import model, seams
 from guard_telemetry.engines.sglang.peers import Peers
 from guard_telemetry.engines.sglang.runner import PAD_ROW, PAD_SLOT
 from guard_telemetry.log import log
 
-CLIENT_MESSAGE = "bounds-guard repaired an out-of-range index in this request; send it again"
 # What was repaired for a request, as bits. The last is in a step whose result is still to come.
 INPUTS, TABLE, SAMPLED, NEXT_INPUTS = 1, 2, 4, 8
 
@@ -45,11 +44,17 @@ class Quarantine:
                 "bounds-guard repairs and reports, but will NOT end a repaired request or keep it "
                 f"out of this engine's prefix cache: {self._peers.obstacle}."
             )
-        elif model.role(self._scheduler) == "prefill":
+        elif not self.can_stop_requests():
             log.warning(
                 "bounds-guard keeps repaired KV out of this engine's prefix cache, but in mode "
-                "warn it is still sent on to the decode engine, which may cache it."
+                "warn it is sent on to the decode engine, which may cache it."
             )
+
+    def can_stop_requests(self) -> bool:
+        """In `warn` it is SGLang that stops one, and a prefill engine leaves that to the next."""
+        return not self._peers.obstacle and (
+            ends_request(self._rank.settings) or model.role(self._scheduler) != "prefill"
+        )
 
     def launched(self, batch: Any, batches: list[Batch]) -> None:
         if batch.reqs and not self._peers.obstacle:

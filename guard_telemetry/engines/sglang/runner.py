@@ -31,6 +31,7 @@ class RunnerGuard:
         self._scheduler, self._rank = scheduler, rank
         self._runner = scheduler.tp_worker.model_runner
         self._config = self._runner.model_config
+        self._id_high = model.input_id_high(self._runner)
         self._batches: list[Batch] | None = None  # of the step in progress
         self._decoding = 0
         self.forwards = 0
@@ -44,7 +45,7 @@ class RunnerGuard:
         prefill = model.setting_group("schedule").max_prefill_tokens + self._config.context_len
         self._rank.prepare(rows, prefill + rows * MAX_DRAFT_TOKENS)
         for runner in self.draft_runners():
-            vocab_size = max(runner.model_config.vocab_size, self._config.vocab_size)
+            vocab_size = max(model.input_id_high(runner), self._id_high)
             check = partial(self._check_unowned, vocab_size, model.draft_position_high(runner))
             hooks.before(runner, "forward", check)
 
@@ -98,7 +99,7 @@ class RunnerGuard:
             return  # not a step, or that of a data-parallel rank with no request
         rows = _rows_of(batch)
         if rows is None:
-            self._check_unowned(self._config.vocab_size, self._position_high, batch)
+            self._check_unowned(self._id_high, self._position_high, batch)
             return
         names = batch.rids + [BEAM] * (rows.count - len(batch.rids))
         is_extend = batch.forward_mode.is_extend_without_speculative()
@@ -110,7 +111,7 @@ class RunnerGuard:
 
         launch = Launch(rows, pad_row=PAD_ROW, pad_slot=PAD_SLOT)
         if "token_ids" not in self._off:
-            launch.ids = _ids_of(batch, self._config.vocab_size)
+            launch.ids = _ids_of(batch, self._id_high)
         if "positions" not in self._off:
             launch.positions, launch.position_high = batch.positions, self._position_high
         if "block_table" not in self._off:

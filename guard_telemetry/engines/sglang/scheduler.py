@@ -135,7 +135,7 @@ class GuardedScheduler:
         assert self._runner is not None
         if batch.forward_mode.is_prebuilt():
             return run(batch, *args, **kwargs)  # its KV came from another engine: no forward pass
-        self._runner.repairs_sampled = not self._peers.obstacle
+        self._runner.repairs_sampled = self._quarantine.can_stop_requests()
         batches = self._runner.begin_step(len(batch.decoding_reqs or ()))
         try:
             with guard.activity:

@@ -6,6 +6,8 @@ import os
 import re
 from typing import Any
 
+from guard_telemetry.engines import modules
+
 _RANDOM_SUFFIX = re.compile(r"-[0-9a-f]{8}$")
 
 
@@ -59,13 +61,7 @@ def features(config: Any) -> list[str]:
 
 
 def input_id_high(config: Any, model: Any) -> int:
-    """Some models, such as Molmo, embed more ids than they can sample."""
-    rows = (
-        getattr(module, "org_vocab_size", 0)
-        for name, module in model.named_modules()
-        if "embed_tokens" in name.split(".")
-    )
-    return int(max(config.get_vocab_size(), *rows, 0))
+    return max(int(config.get_vocab_size()), modules.embedded_ids(model))
 
 
 def has_placeholders_past_vocabulary(model: Any) -> bool:
@@ -75,8 +71,7 @@ def has_placeholders_past_vocabulary(model: Any) -> bool:
 
 def draft_position_high(drafter: Any) -> int:
     """A draft may run past the context, but not past its own table of positions."""
-    tables = (getattr(module, "cos_sin_cache", None) for module in drafter.model.modules())
     config = drafter.draft_model_config
     learned = getattr(config.hf_text_config, "max_position_embeddings", 0)
-    lengths = [len(table) for table in tables if table is not None]
+    lengths = modules.position_table_lengths(drafter.model)
     return min(lengths, default=max(learned, config.max_model_len))

@@ -16,13 +16,12 @@ from typing import Any
 from guard_telemetry.config import Mode, Settings
 from guard_telemetry.engines.hooks import Hooks
 from guard_telemetry.engines.late_repairs import RepairReceiver
-from guard_telemetry.engines.rank import KV_IS_CLEAN, ends_request, refuse_or_warn
+from guard_telemetry.engines.rank import CLIENT_MESSAGE, KV_IS_CLEAN, ends_request, refuse_or_warn
 from guard_telemetry.engines.vllm import model, seams
 from guard_telemetry.log import log
 
 REMEMBERED_REQUESTS = 4096
 NULL_BLOCK = 0
-CLIENT_MESSAGE = "bounds-guard repaired an out-of-range index in this request; send it again"
 
 
 def attach_repairs(output: Any, repairs: Mapping[str, int]) -> None:

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.distributed as distributed
@@ -65,6 +67,15 @@ def test_warn_leaves_a_bad_sample_to_sglangs_own_stop(guarded):
     hit, clean = guarded(mode=Mode.WARN).step(batch).reqs
     assert batch.next_token_ids.tolist() == [0, 5]
     assert hit.vocab_size == 0 < clean.vocab_size
+
+
+def test_a_prefill_engine_in_warn_sends_a_bad_sample_on_to_its_stop(guarded, caplog):
+    scheduler = Scheduler()
+    scheduler.disaggregation_mode = SimpleNamespace(value="prefill")
+    batch = batch_of({"a": [1]}, next_token_ids=torch.tensor([777]))
+    assert guarded(scheduler, Mode.WARN).step(batch).next_token_ids.tolist() == [777]
+    assert gt.stats().violations == {"sampled_ids": 1}
+    assert "sent on to the decode engine" in caplog.text
 
 
 def test_an_abort_of_sglangs_own_keeps_its_reason(guarded):

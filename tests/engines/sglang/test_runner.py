@@ -22,6 +22,13 @@ def test_an_images_pads_stay_but_a_negative_id_beside_them_does_not(guarded):
     assert reports() == [("token_ids", -1, "text", "prefill")]
 
 
+def test_an_id_that_the_model_embeds_but_never_samples_is_legal(guarded):
+    scheduler = Scheduler()
+    scheduler.runner.model.embed_tokens = embedding = torch.nn.Module()
+    embedding.org_vocab_size = 120
+    assert guarded(scheduler).step(batch_of({"a": [119, 120]})).input_ids.tolist() == [119, 0]
+
+
 def test_a_pad_that_reaches_a_decode_step_is_a_violation(guarded):
     guarded().step(batch_of({"a": [IMAGE_PAD]}, "DECODE", contains_mm_inputs=lambda: True))
     assert reports() == [("token_ids", IMAGE_PAD, "a", "decode")]
