@@ -28,6 +28,9 @@ bench: $(READY)
 	$(BIN)/python benchmarks/hot_path.py
 	$(BIN)/python benchmarks/gpu.py
 
+bench-engine: $(READY)
+	$(BIN)/python benchmarks/engine_throughput.py
+
 soak: $(READY)
 	$(BIN)/python benchmarks/soak.py
 

@@ -146,7 +146,7 @@ class GuardedWorker:
         assert self._rank is not None
         if hasattr(output, "get_output"):
             # Its flags are whole once its own copy is: vLLM waits for that, so we need not.
-            _call_back_on_output(type(output))
+            _call_back_on_output(output.__class__)
             output._guard_telemetry_deliver = lambda result: self._deliver(result, batch)
         elif repairs := self._rank.repairs(batch):
             attach_repairs(output, repairs)
