@@ -47,7 +47,7 @@ _WORKER = (
         "async_scheduling enable_chunked_prefill max_num_batched_tokens max_num_seqs",
     ),
     _uses("vllm.config:CacheConfig", "enable_prefix_caching"),
-    _uses("vllm.config:SpeculativeConfig", "method"),
+    _uses("vllm.config:SpeculativeConfig", "method num_speculative_tokens"),
     _uses("vllm.v1.core.sched.output:SchedulerOutput", "total_num_scheduled_tokens"),
     _uses("vllm.v1.kv_cache_interface:KVCacheConfig", "kv_cache_groups num_blocks"),
     _uses("vllm.v1.outputs:AsyncModelRunnerOutput", get_output=""),
