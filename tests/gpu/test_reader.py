@@ -65,3 +65,9 @@ def test_a_second_gpu_is_checked_and_read_from_the_first(device):
     assert gt.drain()
     assert (ids.tolist(), gt.stats().violations) == ([0], {"ids": 1})
     assert torch.cuda.current_device() == device.index
+
+
+def test_the_doctors_trial_runs_the_kernel_and_the_copy():
+    from guard_telemetry.doctor.machine import run_trial
+
+    assert run_trial("cuda")["outcome"] == "kernel"
