@@ -36,7 +36,7 @@ from guard_telemetry.sites import ENGINE_SITES
 HASTY = Settings(interval_s=0.002, idle_tail_s=0.004)
 VIOLATION_ODDS, GAP_ODDS, LONGEST_GAP_S = 1 / 200, 1 / 500, 0.016
 PATIENCE_S = 5.0
-# Its step on a CPU takes about as long as a served model's does on a GPU.
+# Larger than the demo's, so that its step takes milliseconds, as a served model's does.
 STORM_SHAPE = Shape(vocabulary=16000, width=384, heads=6, layers=6, requests=8, max_tokens=64)
 STORM_S = 20.0
 
