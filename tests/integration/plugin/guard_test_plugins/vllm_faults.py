@@ -101,6 +101,14 @@ def patch_v1():
         for row, value in rows(runner, "sampled_ids"):
             output.sampled_token_ids[row, 0] = value
 
+    def pipeline_buffers(runner, *_, **__):
+        # vLLM makes these in the warm-up run, which an eager CPU server skips.
+        if runner.intermediate_tensors is None:
+            runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
+                runner.max_num_tokens, runner.model_config.dtype, runner.device
+            )
+
+    before(GPUModelRunner, "sync_and_gather_intermediate_tensors", pipeline_buffers)
     before(GPUModelRunner, "_prepare_inputs", before_slots)
     after(GPUModelRunner, "_prepare_inputs", inputs)
     after(GPUModelRunner, "_sample", sampled)

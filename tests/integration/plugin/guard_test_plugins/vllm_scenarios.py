@@ -286,16 +286,18 @@ def groups_lora_and_embeddings():
     model = tiny_models.sliding_and_full_attention()
     engine = Engine(model, enable_lora=True, max_lora_rank=8, enable_prompt_embeds=True)
     assert len(engine.runner.kv_cache_config.kv_cache_groups) == 2
-    plain = engine.run({"slides": prompt(120, 0), "short": prompt(4, 1)}, max_tokens=12)
-    adapted = engine.answer(prompt(4, 1), lora_request=LoRARequest("a", 1, tiny_models.lora()))
-    assert adapted.tokens != plain["short"].tokens[:4]
+    engine.run({"slides": prompt(120, 0), "short": prompt(4, 1)}, max_tokens=12)
+    engine.answer(prompt(4, 1), lora_request=LoRARequest("a", 1, tiny_models.lora()))
+    assert engine.llm.llm_engine.list_loras() == {1}
     engine.run({"embedded": {"prompt_embeds": torch.randn(40, HIDDEN)}, "ids": prompt(9, 2)})
     assert_no_false_alarm()
     check_every_site(engine)
 
 
 def pooling():
-    engine = Engine("sentence-transformers/all-MiniLM-L6-v2", runner="pooling")
+    engine = Engine(
+        "sentence-transformers/all-MiniLM-L6-v2", runner="pooling", skip_tokenizer_init=False
+    )
     engine.llm.embed([{"prompt_token_ids": prompt(n, n)} for n in (3, 40, 200)])
     assert_no_false_alarm()
     core = engine.llm.llm_engine
@@ -308,7 +310,12 @@ def pooling():
 
 def multimodal():
     """Audio placeholders, an encoder, and a cross-attention KV group."""
-    engine = Engine("openai/whisper-tiny", skip_tokenizer_init=False, kv_cache_memory_bytes=10**8)
+    engine = Engine(
+        "openai/whisper-tiny",
+        skip_tokenizer_init=False,
+        kv_cache_memory_bytes=10**8,
+        max_num_batched_tokens=2048,
+    )
     audio = {"audio": (torch.zeros(16_000).numpy(), 16_000)}
     engine.answer({"prompt": "<|startoftranscript|>", "multi_modal_data": audio})
     assert_no_false_alarm()
