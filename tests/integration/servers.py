@@ -62,6 +62,8 @@ class Vllm:
                 "CUDA_VISIBLE_DEVICES": "",
                 "TRITON_INTERPRET": "1",
                 "VLLM_USE_V2_MODEL_RUNNER": "1",
+                # The worker then lives inside EngineCore, as it does with one GPU.
+                "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
             }
         return env
 
