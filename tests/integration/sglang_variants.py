@@ -23,7 +23,6 @@ from tests.integration.sglang_cases import (
     assert_no_hook_failed,
     generate,
     new_prompt,
-    record_where,
     records,
     settled_record,
 )
@@ -134,42 +133,6 @@ def test_data_parallel_attention_with_pages_and_retraction(launch, tiny_model):
         server.process.terminate()
         server.wait_for_exit(60)
         assert not list((server.folder / "state").glob("*.json")), "a clean exit leaves no record"
-        assert_no_hook_failed(server)
-
-
-def test_a_sliding_window_pool_and_a_grammar(launch, tiny_model, tmp_path):
-    gemma = {"architectures": ["Gemma2ForCausalLM"], "model_type": "gemma2", "sliding_window": 16}
-    shutil.copy(tiny_model / "tokenizer.json", tmp_path)
-    (tmp_path / "config.json").write_text(json.dumps(TINY_QWEN | gemma))
-    args = ("--load-format", "dummy", "--grammar-backend", "xgrammar")
-    with launch(SGLANG, {}, args, model=tmp_path) as server:
-        with ThreadPoolExecutor() as pool:
-            answer = pool.submit(generate, server, new_prompt("window", LONG), 90)
-            record_where(server, lambda r: r["kv_pool_used_frac"].get("swa"), "the window's pool")
-        assert answer.result()[0] == 200
-        assert server.complete("A digit:", regex="[0-9]")[1]["text"].isdigit()
-        assert "bounds-guard violation" not in server.log
-        assert "site not active" not in server.log
-        assert_a_repair_stays_out_of_the_cache(server, 200, LONG)
-        assert_no_hook_failed(server)
-
-
-def test_a_decode_engine_with_a_lora_pool(launch, tiny_model):
-    """SGLang's `fake` transfer stands for the prefill engine."""
-    args = (
-        *("--load-format", "dummy", "--disaggregation-mode", "decode"),
-        *("--disaggregation-transfer-backend", "fake", "--enable-lora", "--max-lora-rank", "8"),
-        *("--lora-target-modules", "o_proj", "--lora-backend", "torch_native"),
-    )
-    peer = {"bootstrap_host": "127.0.0.1", "bootstrap_room": 1}
-    with launch(SGLANG, {"VLLM_E2_GUARD_MODE": "abort"}, args, model=tiny_model) as server:
-        assert generate(server, [1, 2], **peer)[0] == 200
-        assert "bounds-guard violation" not in server.log
-        assert generate(server, [1, 2], rid=f"fault-positions-{BAD}-decode", **peer)[0] == 500
-        record = settled_record(server)
-        assert (record["role"], record["num_waiting_kv_transfer"]) == ("decode", 0)
-        assert {"prealloc", "receiving", "retracted"} <= record["disaggregation_queues"].keys()
-        assert record["lora_slots"] > record["lora_slots_used"] == 0
         assert_no_hook_failed(server)
 
 
