@@ -45,7 +45,7 @@ def wheel(repository, tmp_path_factory):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_installs_into_an_empty_environment_and_works(source, wheel, repository, tmp_path):
-    url = wheel.as_uri() if source == "wheel" else f"git+{repository.as_uri()}"
+    url = wheel.as_uri() if source == "wheel" else f"git+file://localhost{repository}"
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     programs = tmp_path / "venv" / "bin"
 
@@ -59,7 +59,8 @@ def test_it_installs_into_an_empty_environment_and_works(source, wheel, reposito
         assert "examples:" in use(program, "--help").stdout
     assert "'demo' extra" in use("guard-telemetry", "demo", status=2).stderr
     assert json.loads(use("guard-telemetry", "serve", "--print", "dashboard").stdout)["panels"]
-    assert "guard_telemetry" in use("guard-telemetry", "patch", "--diff").stdout
+    diff = use("guard-telemetry", "patch", "--diff", "--venv", VLLM_V1.home).stdout
+    assert "guard_telemetry" in diff
     plugins = "from importlib.metadata import distribution as d\n"
     plugins += "for point in d('guard-telemetry').entry_points: print(point.group, point.load())"
     assert {"vllm.general_plugins", "sglang.srt.plugins"} < set(
