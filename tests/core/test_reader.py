@@ -99,6 +99,15 @@ class TestNothingIsMissed:
         rig.device.finish()
         self.assert_reported_in_time(rig)
 
+    def test_in_a_dummy_batch_that_counts_no_step(self, rig):
+        rig.activity.begin_work()
+        rig.device.launch(hit=True)
+        rig.device.finish()
+        rig.run(1.5 * INTERVAL_S)
+        assert rig.reported == 1
+        rig.activity.end_work()
+        self.assert_reported_in_time(rig)
+
     def test_when_the_last_copy_is_slow(self, rig):
         rig.device.copies_arrive = False
         rig.step(hit=True)
