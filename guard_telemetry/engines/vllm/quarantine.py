@@ -13,6 +13,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+
 from guard_telemetry.config import Mode, Settings
 from guard_telemetry.engines.hooks import Hooks
 from guard_telemetry.engines.late_repairs import RepairReceiver
@@ -120,6 +122,8 @@ class Quarantine:
                     new_token_ids=[],
                     finish_reason=request.get_finished_reason(),
                     events=request.take_events(),
+                    # vLLM's front end dies on a pooling request that ends with no tensor.
+                    pooling_output=torch.empty(0, device="cpu") if request.pooling_params else None,
                     **seams.error_fields(CLIENT_MESSAGE),
                 )
             )

@@ -102,7 +102,7 @@ REQUEST = Seam(
     {"get_finished_reason": (), "is_finished": (), "take_events": ()},
     (
         *("arrival_time", "block_hashes", "cache_salt", "client_index"),
-        *("num_output_tokens", "num_prompt_tokens", "request_id"),
+        *("num_output_tokens", "num_prompt_tokens", "pooling_params", "request_id"),
     ),
 )
 

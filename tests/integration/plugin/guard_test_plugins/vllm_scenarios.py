@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 from vllm import LLM, PoolingParams, SamplingParams
+from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 import guard_telemetry as gt
 from guard_telemetry.config import Mode, Settings
@@ -303,8 +304,18 @@ def pooling():
     core = engine.llm.llm_engine
     name = f"fault-token_ids-{BAD}"
     core.add_request(name, {"prompt_token_ids": prompt(5, 0)}, PoolingParams(task="embed"))
-    while core.has_unfinished_requests():
-        core.step()
+    sent = []
+    vllm_faults.after(
+        type(engine.scheduler), "update_from_output", lambda _, out, *__: sent.extend(out.values())
+    )
+    while not (outputs := core.step()):
+        assert core.has_unfinished_requests()
+    [ended] = outputs
+    assert ended.finished
+    assert ended.outputs.data.numel() == 0
+    # As it crosses from the engine to a server's front end.
+    arrived = MsgpackDecoder(type(sent[0])).decode(MsgpackEncoder().encode(sent[0]))
+    assert arrived.outputs[0].pooling_output.numel() == 0
     assert [(r.site, r.request_id) for r in new_reports()] == [("token_ids", name)]
 
 
