@@ -83,7 +83,10 @@ _DRAFT_MODEL_V2 = (
 _SCHEDULER = (
     *(seams.SCHEDULER, seams.KV_MANAGER, seams.REQUEST, seams.OUTPUT),
     _uses("vllm.v1.request:RequestStatus", "FINISHED_ERROR"),
-    _uses("vllm.v1.engine:EngineCoreOutput", "events finish_reason new_token_ids request_id"),
+    _uses(
+        "vllm.v1.engine:EngineCoreOutput",
+        "events finish_reason new_token_ids pooling_output request_id",
+    ),
     _uses("vllm.v1.engine:EngineCoreOutputs", "outputs"),
     _uses("vllm.v1.core.block_pool:BlockPool", "blocks"),
     _uses("vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator", "single_type_managers"),

@@ -72,6 +72,7 @@ def guarded(launch):
         def server_of(engine):
             if engine not in servers:
                 servers[engine] = stack.enter_context(launch(engine, env))
+                servers[engine].wait_for_log("reader: 0 polls")  # before its first request
             return servers[engine]
 
         yield server_of

@@ -60,8 +60,7 @@ class EndToEnd:
         assert not re.search(r"Unknown vLLM environment variable.*VLLM_E2_GUARD", server.log)
 
     def test_a_server_parks_with_no_request(self, server):
-        before_requests = server.log.partition("/v1/completions")[0]
-        assert "reader: 0 polls" in before_requests or server.wait_for_log("reader: 0 polls")
+        assert "reader: 0 polls" in server.log.partition("POST /v1/completions")[0]
 
     def test_the_reader_keeps_full_cadence_under_load_and_parks_after(self, server):
         def load():
