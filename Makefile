@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/ready
 
-.PHONY: demo test test-integration test-gpu lint bench bench-engine soak pins
+.PHONY: demo test engines test-integration test-gpu lint bench bench-engine soak pins
 
 demo: $(READY)
 	$(BIN)/guard-telemetry demo
@@ -12,7 +12,11 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest
 
-test-integration: $(READY)
+# Side by side, since each build waits for downloads as well as for the compiler.
+engines:
+	echo vllm 0.31.0 vllm 0.35.0 sglang 1.0.1 | xargs -n2 -P3 tests/integration/envs/build.sh
+
+test-integration: $(READY) engines
 	tests/integration/envs/services.sh
 	$(BIN)/pytest tests/integration --durations=10
 
