@@ -306,7 +306,7 @@ def pooling():
     core.add_request(name, {"prompt_token_ids": prompt(5, 0)}, PoolingParams(task="embed"))
     sent = []
     vllm_faults.after(
-        type(engine.scheduler), "update_from_output", lambda _, out, *__: sent.extend(out.values())
+        engine.scheduler, "update_from_output", lambda _, out, *__: sent.extend(out.values())
     )
     while not (outputs := core.step()):
         assert core.has_unfinished_requests()
