@@ -57,6 +57,19 @@ PARAMETERS = {
     "guard_telemetry.engines.vllm:attach_scheduler": "scheduler",
     "guard_telemetry.engines.vllm:attach_worker": "worker",
 }
+IMPORTS = {
+    "guard_telemetry": "GuardError Stats Violation __version__",
+    "guard_telemetry.kernels": "guarded site",
+    "guard_telemetry.state": "EnginePublisher Fleet GuardPublisher GuardState Key StateReader "
+    "StateSettings StateWriter Status compute_snapshot",
+    "guard_telemetry.replay.engine": "Engine Pass",
+    "guard_telemetry.idle": "IdlePolicy",
+    "guard_telemetry.reader": "Reader",
+    # Installed entry points name these.
+    "guard_telemetry.cli.main": "main",
+    "guard_telemetry.cli.powerlog": "main",
+    "guard_telemetry.engines.sglang": "register",
+}
 FIELDS = {
     "Stats": "polls idle_skips steps_seen violations state error",
     "Violation": "site count index value low high step row phase rank request_id drill",
@@ -81,6 +94,11 @@ def test_a_function_keeps_its_parameters(name):
     parameters = inspect.signature(getattr(importlib.import_module(module), attribute)).parameters
     expected = PARAMETERS[name].split()
     assert list(parameters)[: len(expected)] == expected
+
+
+@pytest.mark.parametrize("module", IMPORTS)
+def test_an_import_that_the_manual_shows_still_works(module):
+    assert set(IMPORTS[module].split()) <= set(dir(importlib.import_module(module)))
 
 
 @pytest.mark.parametrize("name", FIELDS)
