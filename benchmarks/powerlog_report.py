@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from guard_telemetry.power.recording import RecordingWriter
+from guard_telemetry.power.record.recording import RecordingWriter
 from guard_telemetry.power.sample import Gpu, Sample
 
 DAY_S, START_S, ROUNDS = 86_400, 1_767_225_600, 3

@@ -28,7 +28,7 @@ from guard_telemetry.config import Settings
 from guard_telemetry.demo.engine import Engine
 from guard_telemetry.demo.model import Decoder, Shape
 from guard_telemetry.log import LOGGER_NAME
-from guard_telemetry.reporter import LINE_BURST, LINE_PERIOD_S
+from guard_telemetry.reports.reporter import LINE_BURST, LINE_PERIOD_S
 from guard_telemetry.runtime import guard
 from guard_telemetry.sites import ENGINE_SITES
 

@@ -11,7 +11,7 @@ from guard_telemetry.activity import Activity
 from guard_telemetry.config import Settings
 from guard_telemetry.idle import Action, IdlePolicy, State
 from guard_telemetry.log import log
-from guard_telemetry.reporter import Reporter
+from guard_telemetry.reports.reporter import Reporter
 from guard_telemetry.transfer import Source, Transfers
 
 THREAD_NAME = "bounds-guard-reader"

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from guard_telemetry.activity import new_activity
 from guard_telemetry.config import Mode, Settings
-from guard_telemetry.incidents import IncidentLog
 from guard_telemetry.log import log, make_visible
 from guard_telemetry.reader import Reader
-from guard_telemetry.reporter import Reporter, Subscribers
+from guard_telemetry.reports.incident_log import IncidentLog
+from guard_telemetry.reports.reporter import Reporter, Subscribers
 from guard_telemetry.sites import Sites
 from guard_telemetry.violations import Violation
 

@@ -14,11 +14,11 @@ MODULES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
 LAYERS = [
     "cli __main__",
     "doctor",
-    "engines daemon replay demo patching",
+    "engines daemon replay demo",
     "__init__ api kernels runtime",
-    "state power reader transfer reporter incidents incident_summary client",
-    "device",
-    "activity config errors idle log sites textfile version violations",
+    "state power reader transfer reports",
+    "device inputs",
+    "activity config errors idle log sites version violations",
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer.split()}
 MAY_IMPORT = {

@@ -19,8 +19,8 @@ from guard_telemetry.doctor.parts import Engine, survey
 from guard_telemetry.doctor.sglang_parts import SGLANG
 from guard_telemetry.doctor.source import Source
 from guard_telemetry.doctor.vllm_parts import VLLM
+from guard_telemetry.engines.vllm.patching import patcher
 from guard_telemetry.errors import InputError
-from guard_telemetry.patching import patcher
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 PAGE, PATCHES = CHECKOUT / "docs" / "support.md", CHECKOUT / "patches"

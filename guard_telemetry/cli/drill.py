@@ -15,9 +15,9 @@ import secrets
 import time
 
 from guard_telemetry.cli.common import Exit, print_json
-from guard_telemetry.client import Client, ServerError
 from guard_telemetry.engines.drill import drill_request_id
-from guard_telemetry.reporter import DRILL_TOTAL
+from guard_telemetry.inputs.client import Client, ServerError
+from guard_telemetry.reports.reporter import DRILL_TOTAL
 from guard_telemetry.sites import ENGINE_SITES
 from guard_telemetry.state.guard_metrics import parse_guard_states
 

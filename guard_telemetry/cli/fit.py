@@ -18,7 +18,7 @@ from guard_telemetry.cli.common import Exit, positive_float, print_json
 from guard_telemetry.cli.display import console, number, printable, table
 from guard_telemetry.errors import InputError
 from guard_telemetry.power.fit import fit_profile
-from guard_telemetry.power.logs import read_log
+from guard_telemetry.power.logs.reader import read_log
 from guard_telemetry.power.model import Profile, profile_document, read_profile
 from guard_telemetry.power.series import Log
 

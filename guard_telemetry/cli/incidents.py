@@ -15,7 +15,7 @@ import msgspec
 
 from guard_telemetry.cli import display
 from guard_telemetry.cli.common import Exit, print_json
-from guard_telemetry.incident_summary import Incident, SiteSummary, read_incidents, summarize
+from guard_telemetry.reports.summary import Incident, SiteSummary, read_incidents, summarize
 
 LATEST_SHOWN = 10
 TIME = "%Y-%m-%d %H:%M:%S"

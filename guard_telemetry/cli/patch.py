@@ -15,9 +15,9 @@ import argparse
 import sys
 
 from guard_telemetry.cli.common import Exit
+from guard_telemetry.engines.vllm.patching import patcher
+from guard_telemetry.engines.vllm.patching.environment import Environment
 from guard_telemetry.errors import InputError
-from guard_telemetry.patching import patcher
-from guard_telemetry.patching.environment import Environment
 
 ACTIONS = {
     "apply": "add the patch; a second time changes nothing",

@@ -25,7 +25,7 @@ from guard_telemetry.daemon.engines import EngineTracker
 from guard_telemetry.daemon.monitor import Monitor
 from guard_telemetry.daemon.server import Server
 from guard_telemetry.log import log, make_visible
-from guard_telemetry.power.nvml import NoGpuError, Nvml
+from guard_telemetry.power.record.nvml import NoGpuError, Nvml
 from guard_telemetry.power.sample import Sample
 from guard_telemetry.state.settings import DEFAULT_URI, URI, uri_to_read
 

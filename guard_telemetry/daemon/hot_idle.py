@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from guard_telemetry.power.idle_state import IDLE_PSTATE, IDLE_SM_CLOCK_MHZ
+from guard_telemetry.power.judge.idle_state import IDLE_PSTATE, IDLE_SM_CLOCK_MHZ
 from guard_telemetry.power.sample import Sample
 
 LASTING_S = 3.0  # cards blip up and down, so a change counts once it has held this long

@@ -11,7 +11,7 @@ import torch
 
 from guard_telemetry.errors import InputError
 from guard_telemetry.power.model import RTX_3090, ModelledGpu
-from guard_telemetry.power.nvml import Nvml
+from guard_telemetry.power.record.nvml import Nvml
 from guard_telemetry.power.sample import Gpu, Sample
 
 SIMULATED_SPEED = 5.0

@@ -13,10 +13,10 @@ from guard_telemetry.demo.cards import Card, Clock
 from guard_telemetry.demo.engine import Engine
 from guard_telemetry.demo.model import Decoder
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.logs import read_log
-from guard_telemetry.power.recording import RecordingWriter
-from guard_telemetry.power.sampler import ticks
-from guard_telemetry.power.verdict import DEFAULT_WITHIN_S, GpuVerdict, judge
+from guard_telemetry.power.judge.verdict import DEFAULT_WITHIN_S, GpuVerdict, judge
+from guard_telemetry.power.logs.reader import read_log
+from guard_telemetry.power.record.recording import RecordingWriter
+from guard_telemetry.power.record.sampler import ticks
 from guard_telemetry.runtime import guard
 from guard_telemetry.violations import Violation
 

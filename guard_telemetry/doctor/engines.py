@@ -13,8 +13,8 @@ from guard_telemetry.doctor.sglang_parts import HEALTH_GENERATES, SGLANG, warn_o
 from guard_telemetry.doctor.source import Source
 from guard_telemetry.doctor.vllm_parts import VLLM
 from guard_telemetry.engines.vllm import seams
+from guard_telemetry.engines.vllm.patching import patcher
 from guard_telemetry.errors import InputError
-from guard_telemetry.patching import patcher
 
 PLUGIN = "guard_telemetry"
 OLD_STATE_PATCH = "# ES_INSTRUMENT_START"

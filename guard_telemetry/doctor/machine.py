@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from guard_telemetry.doctor.report import Report, Section
-from guard_telemetry.power.nvml import NoGpuError, Nvml
+from guard_telemetry.power.record.nvml import NoGpuError, Nvml
 from guard_telemetry.version import __version__
 
 _TITLES = {"torch": "torch", "triton": "Triton", "vllm": "vLLM", "sglang": "SGLang"}

@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 import re
 
-from guard_telemetry.client import Client, ServerError
 from guard_telemetry.doctor.report import Report, Section
 from guard_telemetry.doctor.sglang_parts import warn_of_health_probes
-from guard_telemetry.reporter import DRILL_TOTAL
+from guard_telemetry.inputs.client import Client, ServerError
+from guard_telemetry.reports.reporter import DRILL_TOTAL
 from guard_telemetry.state.guard import GuardState
 from guard_telemetry.state.guard_metrics import has_plugin, parse_guard_states
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.idle_state import classify, find_load
+from guard_telemetry.power.judge.idle_state import classify, find_load
+from guard_telemetry.power.judge.recovery import LASTING_S, IdleRuns, Loads
 from guard_telemetry.power.model import Level, Profile
-from guard_telemetry.power.recovery import LASTING_S, IdleRuns, Loads
 from guard_telemetry.power.series import Log, Mask, Series, Values, known, median
 
 _HOW = "record the server idle, then under load, then idle for a minute, as powerlog cycle does"

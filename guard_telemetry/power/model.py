@@ -17,7 +17,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.textfile import open_text
+from guard_telemetry.inputs.text import open_text
 
 PROFILE_FORMAT = 1
 _MAX_PROFILE_CHARS = 100_000

@@ -10,9 +10,9 @@ from typing import IO, Any
 import numpy as np
 
 from guard_telemetry.errors import import_extra
+from guard_telemetry.power.judge.summary import summarize
+from guard_telemetry.power.judge.verdict import Judgement, judge
 from guard_telemetry.power.series import Log, Series, Values
-from guard_telemetry.power.summary import summarize
-from guard_telemetry.power.verdict import Judgement, judge
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#882255")
 _VERDICT_COLOURS = {"recovered": "#00754f", "stuck": "#c02020", "inconclusive": "#8a6100"}

@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from typing import TextIO
 
 from guard_telemetry.errors import InputError
+from guard_telemetry.inputs.text import open_text
 from guard_telemetry.replay.cells import UNITS_S, CellError, is_time, read_counts, read_times
 from guard_telemetry.replay.columns import find_columns
 from guard_telemetry.replay.records import Request
-from guard_telemetry.textfile import open_text
 
 MAX_REQUESTS = 5_000_000
 MAX_LINE_CHARS = 1_000_000

@@ -7,7 +7,7 @@ from guard_telemetry import violations as words
 from guard_telemetry.activity import Activity
 from guard_telemetry.config import Settings
 from guard_telemetry.reader import Reader
-from guard_telemetry.reporter import Reporter, Subscribers
+from guard_telemetry.reports.reporter import Reporter, Subscribers
 from guard_telemetry.sites import Sites
 
 

@@ -12,7 +12,7 @@ from guard_telemetry.daemon.collector import Collector
 from guard_telemetry.daemon.energy import EnergyLedger
 from guard_telemetry.daemon.engines import EngineTracker
 from guard_telemetry.daemon.monitor import Monitor
-from guard_telemetry.power.nvml import Nvml
+from guard_telemetry.power.record.nvml import Nvml
 from guard_telemetry.state import GuardState, StateWriter, Status
 from guard_telemetry.state.record import new_record
 from tests.power.scripted_nvml import BUSY, IDLE, STUCK, driver, state  # noqa: F401

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from guard_telemetry.client import Client, ServerError
+from guard_telemetry.inputs.client import Client, ServerError
 from tests.integration.servers import VLLM_V1
 from tests.power.scripted_nvml import BUSY, IDLE, driver  # noqa: F401
 

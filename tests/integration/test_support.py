@@ -6,10 +6,10 @@ import subprocess
 import pytest
 
 from guard_telemetry.doctor.vllm_parts import VLLM
-from guard_telemetry.patching import patcher
-from guard_telemetry.patching.hunks import HUNKS
+from guard_telemetry.engines.vllm.patching import patcher
+from guard_telemetry.engines.vllm.patching.hunks import HUNKS
+from tests.engines.vllm.patching.miniature import contents
 from tests.integration.servers import HERE
-from tests.patching.miniature import contents
 from tools import support_table
 
 OLDEST, *_, NEWEST = support_table.listed(VLLM)

@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pandas as pd
 import pytest
 
-from guard_telemetry.client import Client, ServerError
 from guard_telemetry.errors import InputError
+from guard_telemetry.inputs.client import Client, ServerError
 from tests.power.scripted_nvml import BUSY, IDLE
 
 SHORT = ("--before", 0.1, "--load", 0.3, "--after", 0.2, "--interval", 0.02, "--concurrency", 1)

@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from guard_telemetry.power import nvml, processes
+from guard_telemetry.power.diagnose import processes
+from guard_telemetry.power.record import nvml
 from tests.power.made_up import H100, LOAD, NO_PROCESS, P2, P8, record
 from tests.power.scripted_nvml import BUSY, IDLE, STUCK, state
 

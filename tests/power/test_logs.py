@@ -11,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.power import logs
-from guard_telemetry.power.diagnosis import diagnose
-from guard_telemetry.power.logs import read_log
-from guard_telemetry.power.observation import Observation
-from guard_telemetry.power.summary import summarize
-from guard_telemetry.power.verdict import judge
+from guard_telemetry.power.diagnose.diagnosis import diagnose
+from guard_telemetry.power.diagnose.observation import Observation
+from guard_telemetry.power.judge.summary import summarize
+from guard_telemetry.power.judge.verdict import judge
+from guard_telemetry.power.logs import reader as logs
+from guard_telemetry.power.logs.reader import read_log
 
 DATA = Path(__file__).parents[1] / "data" / "power"
 HEADER = "timestamp, index, pstate, clocks.current.sm [MHz], power.limit [W], power.draw [W]\n"

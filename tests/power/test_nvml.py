@@ -1,8 +1,8 @@
 import pytest
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.power import nvml as boundary
-from guard_telemetry.power.nvml import NoGpuError, Nvml
+from guard_telemetry.power.record import nvml as boundary
+from guard_telemetry.power.record.nvml import NoGpuError, Nvml
 from guard_telemetry.power.sample import Gpu, Sample
 from tests.power.scripted_nvml import GPU_IS_LOST, NOT_SUPPORTED, STUCK
 

@@ -1,8 +1,8 @@
 import pytest
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.logs import read_log
-from guard_telemetry.power.verdict import judge
+from guard_telemetry.power.judge.verdict import judge
+from guard_telemetry.power.logs.reader import read_log
 from tests.power.made_up import (
     GAP,
     H100,

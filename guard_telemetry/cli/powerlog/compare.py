@@ -14,8 +14,8 @@ from dataclasses import asdict
 from guard_telemetry.cli.common import Exit, print_json
 from guard_telemetry.cli.display import console, number, table
 from guard_telemetry.cli.powerlog import options, output
-from guard_telemetry.power.comparison import Run, add_savings, describe
-from guard_telemetry.power.logs import read_log
+from guard_telemetry.power.judge.comparison import Run, add_savings, describe
+from guard_telemetry.power.logs.reader import read_log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -19,14 +19,14 @@ from guard_telemetry.cli.common import positive_float, print_json
 from guard_telemetry.cli.display import console, table
 from guard_telemetry.cli.powerlog import options, output
 from guard_telemetry.cli.powerlog.progress import Steps
-from guard_telemetry.client import Client, ServerError
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.comparison import serving_of
-from guard_telemetry.power.cycle import Plan, run_cycle
-from guard_telemetry.power.logs import read_log
-from guard_telemetry.power.nvml import Nvml
-from guard_telemetry.power.recording import RecordingWriter
-from guard_telemetry.power.verdict import judge
+from guard_telemetry.inputs.client import Client, ServerError
+from guard_telemetry.power.judge.comparison import serving_of
+from guard_telemetry.power.judge.verdict import judge
+from guard_telemetry.power.logs.reader import read_log
+from guard_telemetry.power.record.cycle import Plan, run_cycle
+from guard_telemetry.power.record.nvml import Nvml
+from guard_telemetry.power.record.recording import RecordingWriter
 
 _PROMPT = "Write a long story about a lighthouse keeper. It was the first night of the storm, and"
 

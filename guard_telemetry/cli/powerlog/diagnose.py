@@ -20,11 +20,11 @@ from guard_telemetry.cli.powerlog import options
 from guard_telemetry.cli.powerlog.output import SIMULATED, say, say_notes
 from guard_telemetry.cli.powerlog.progress import Steps
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.diagnosis import Diagnosis, diagnose
-from guard_telemetry.power.logs import read_log
-from guard_telemetry.power.nvml import Nvml
-from guard_telemetry.power.observation import Observation, observe
-from guard_telemetry.power.sampler import ticks
+from guard_telemetry.power.diagnose.diagnosis import Diagnosis, diagnose
+from guard_telemetry.power.diagnose.observation import Observation, observe
+from guard_telemetry.power.logs.reader import read_log
+from guard_telemetry.power.record.nvml import Nvml
+from guard_telemetry.power.record.sampler import ticks
 
 _INTERVAL_S = 0.1
 

@@ -18,10 +18,10 @@ from guard_telemetry.cli.common import Exit, positive_float
 from guard_telemetry.cli.display import console, number, table
 from guard_telemetry.cli.powerlog import options
 from guard_telemetry.cli.powerlog.output import energy, say
-from guard_telemetry.power.nvml import Nvml
+from guard_telemetry.power.record.nvml import Nvml
+from guard_telemetry.power.record.sampler import ticks
+from guard_telemetry.power.record.signals import Signals
 from guard_telemetry.power.sample import Sample
-from guard_telemetry.power.sampler import ticks
-from guard_telemetry.power.signals import Signals
 
 _HEADERS = ("Time", "GPU", "State", "Power", "SM MHz", "Mem MHz", "Util", "MiB", "Temp", "Procs")
 

@@ -11,9 +11,9 @@ from guard_telemetry.cli.common import Exit
 from guard_telemetry.cli.display import console, number, printable, table
 
 if TYPE_CHECKING:
-    from guard_telemetry.power.comparison import Serving
+    from guard_telemetry.power.judge.comparison import Serving
+    from guard_telemetry.power.judge.verdict import Judgement
     from guard_telemetry.power.series import Log
-    from guard_telemetry.power.verdict import Judgement
 
 EXITS = {"recovered": Exit.OK, "stuck": Exit.FINDING, "inconclusive": Exit.INCONCLUSIVE}
 SIMULATED = "simulated: these watts come from a model, not from a GPU"

@@ -14,7 +14,7 @@ from pathlib import Path
 from guard_telemetry.cli.common import Exit
 from guard_telemetry.cli.powerlog import options, output
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.logs import read_log
+from guard_telemetry.power.logs.reader import read_log
 from guard_telemetry.power.plot import draw
 
 _MOST_FILES = 6

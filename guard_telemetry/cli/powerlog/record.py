@@ -18,10 +18,10 @@ import time
 from guard_telemetry.cli.common import Exit, positive_float
 from guard_telemetry.cli.powerlog import options
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.nvml import Nvml
-from guard_telemetry.power.recording import RecordingWriter
-from guard_telemetry.power.sampler import Recorder, steady_s, ticks
-from guard_telemetry.power.signals import Signals
+from guard_telemetry.power.record.nvml import Nvml
+from guard_telemetry.power.record.recording import RecordingWriter
+from guard_telemetry.power.record.sampler import Recorder, steady_s, ticks
+from guard_telemetry.power.record.signals import Signals
 
 _LONGEST_RECOVERY_S = 35.0  # past verify's default of 30 s, with time for idle to last
 _SETTLED_S = 5.0

@@ -16,8 +16,8 @@ from guard_telemetry.cli.common import Exit, print_json
 from guard_telemetry.cli.display import console, number, table
 from guard_telemetry.cli.powerlog import options
 from guard_telemetry.cli.powerlog.output import about, energy, say, say_heading, say_notes
-from guard_telemetry.power.logs import read_log
-from guard_telemetry.power.summary import DEFAULT_MOST_PHASES, GpuSummary, Summary, summarize
+from guard_telemetry.power.judge.summary import DEFAULT_MOST_PHASES, GpuSummary, Summary, summarize
+from guard_telemetry.power.logs.reader import read_log
 
 _PHASES_SHOWN = 8
 

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from guard_telemetry.cli.main import main
-from guard_telemetry.patching import patcher
-from tests.patching.miniature import contents, write_vllm
+from guard_telemetry.engines.vllm.patching import patcher
+from tests.engines.vllm.patching.miniature import contents, write_vllm
 
 FINDER = """
 import importlib.util, sys

@@ -8,9 +8,9 @@ from typing import Literal
 import numpy as np
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.columns import PHASE_FAILED, PHASE_LOAD
-from guard_telemetry.power.idle_state import CONTEXT_MIB, IDLE_SM_CLOCK_MHZ, States, classify
-from guard_telemetry.power.recovery import LASTING_S, IdleRuns, Loads
+from guard_telemetry.power.judge.idle_state import CONTEXT_MIB, IDLE_SM_CLOCK_MHZ, States, classify
+from guard_telemetry.power.judge.recovery import LASTING_S, IdleRuns, Loads
+from guard_telemetry.power.logs.columns import PHASE_FAILED, PHASE_LOAD
 from guard_telemetry.power.series import Indices, Log, Series, is_flat, median
 
 Verdict = Literal["recovered", "stuck", "inconclusive"]

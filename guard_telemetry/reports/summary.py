@@ -10,8 +10,8 @@ from typing import Annotated, TextIO
 import msgspec
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.incidents import FORMAT_VERSION
-from guard_telemetry.textfile import open_text
+from guard_telemetry.inputs.text import open_text
+from guard_telemetry.reports.incident_log import FORMAT_VERSION
 
 MAX_LINE_CHARS = 2**16
 MAX_LINES = 1_000_000

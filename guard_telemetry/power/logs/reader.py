@@ -14,13 +14,13 @@ from typing import Any, TextIO
 import numpy as np
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.columns import FIELDS, READINGS, Cells
-from guard_telemetry.power.layout import Layout, find_layout
-from guard_telemetry.power.recording import FORMAT_VERSION
-from guard_telemetry.power.rows import Block, RowParser
+from guard_telemetry.inputs.text import open_text
+from guard_telemetry.power.logs.columns import FIELDS, READINGS, Cells
+from guard_telemetry.power.logs.layout import Layout, find_layout
+from guard_telemetry.power.logs.rows import Block, RowParser
+from guard_telemetry.power.logs.timeline import set_times
+from guard_telemetry.power.record.recording import FORMAT_VERSION
 from guard_telemetry.power.series import Log, Series
-from guard_telemetry.power.timeline import set_times
-from guard_telemetry.textfile import open_text
 
 MAX_FILE_BYTES = 4 << 30
 MAX_ROWS = 10_000_000

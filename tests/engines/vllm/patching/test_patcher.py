@@ -12,13 +12,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from guard_telemetry.engines.vllm.patching import patcher
+from guard_telemetry.engines.vllm.patching.hunks import BEGIN, END, HUNKS
+from guard_telemetry.engines.vllm.patching.replace import locked
 from guard_telemetry.errors import InputError
-from guard_telemetry.patching import patcher
-from guard_telemetry.patching.hunks import BEGIN, END, HUNKS
-from guard_telemetry.patching.replace import locked
-from tests.patching.miniature import FILES, contents, write_vllm
+from tests.engines.vllm.patching.miniature import FILES, contents, write_vllm
 
-TESTS = Path(__file__).parents[1]
+TESTS = Path(__file__).parents[3]
 STARTUP, WORKER, SCHEDULER = (hunk.path for hunk in HUNKS)
 START = """
 import types, vllm.plugins, vllm.v1.engine.core as core, vllm.v1.worker.worker_base as base

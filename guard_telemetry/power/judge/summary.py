@@ -7,8 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from guard_telemetry.power.idle_state import States, classify
-from guard_telemetry.power.recovery import IdleRuns, Loads
+from guard_telemetry.power.judge.idle_state import States, classify
+from guard_telemetry.power.judge.recovery import IdleRuns, Loads
 from guard_telemetry.power.series import Indices, Log, Mask, Series, Values, known
 
 DEFAULT_MOST_PHASES = 200

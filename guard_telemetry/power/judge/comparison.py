@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from guard_telemetry.power.columns import PHASE_LOAD
-from guard_telemetry.power.idle_state import find_load
+from guard_telemetry.power.judge.idle_state import find_load
+from guard_telemetry.power.judge.summary import Meter, summarize
+from guard_telemetry.power.judge.verdict import Verdict, judge
+from guard_telemetry.power.logs.columns import PHASE_LOAD
 from guard_telemetry.power.series import Log
-from guard_telemetry.power.summary import Meter, summarize
-from guard_telemetry.power.verdict import Verdict, judge
 
 DAYS_PER_YEAR = 365
 

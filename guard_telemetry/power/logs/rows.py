@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.columns import FIELDS, READINGS, UNREADABLE, Cells, scale_of
-from guard_telemetry.power.layout import Layout, as_header
-from guard_telemetry.power.timestamps import Timestamps
+from guard_telemetry.power.logs.columns import FIELDS, READINGS, UNREADABLE, Cells, scale_of
+from guard_telemetry.power.logs.layout import Layout, as_header
+from guard_telemetry.power.logs.timestamps import Timestamps
 
 _TEXT_WIDTHS = {"time": 48, "date": 24, "xids": 2, "workload": 2, "source": 10}
 _NOT_A_ROW = re.compile(r"[\s,;|\"]*|\s*```.*")

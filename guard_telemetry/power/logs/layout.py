@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.columns import find_fields
+from guard_telemetry.power.logs.columns import find_fields
 
 _SEPARATORS = (",", ";", "\t", "|")
 _LINES_SEARCHED = 100

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from guard_telemetry.errors import InputError
-from guard_telemetry.patching.hunks import HUNKS, Hunk
-from guard_telemetry.patching.replace import (
+from guard_telemetry.engines.vllm.patching.hunks import HUNKS, Hunk
+from guard_telemetry.engines.vllm.patching.replace import (
     Change,
     is_read_only,
     locked,
     remove_spares,
     replace_all,
 )
+from guard_telemetry.errors import InputError
 
 
 def apply(package: Path) -> list[Path]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from guard_telemetry.power.columns import PHASE_LOAD
+from guard_telemetry.power.logs.columns import PHASE_LOAD
 from guard_telemetry.power.series import Mask, Series, Values, is_flat, known, median
 
 BUSY_PCT = 5

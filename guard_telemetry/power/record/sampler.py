@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from guard_telemetry.power.recording import RecordingWriter
+from guard_telemetry.power.record.recording import RecordingWriter
 from guard_telemetry.power.sample import Sample
 
 

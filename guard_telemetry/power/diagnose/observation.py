@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from guard_telemetry.power.columns import READINGS
-from guard_telemetry.power.nvml import Nvml, Settings
-from guard_telemetry.power.processes import (
+from guard_telemetry.power.diagnose.processes import (
     CpuWatch,
     Process,
     device_holders,
     sees_host_processes,
 )
+from guard_telemetry.power.logs.columns import READINGS
+from guard_telemetry.power.record.nvml import Nvml, Settings
 from guard_telemetry.power.sample import Sample
 from guard_telemetry.power.series import Series
 

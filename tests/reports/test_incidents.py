@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import guard_telemetry as gt
-from guard_telemetry import incidents
 from guard_telemetry.cli.main import main
 from guard_telemetry.errors import InputError
-from guard_telemetry.incident_summary import MAX_LINE_CHARS, read_incidents
-from guard_telemetry.incidents import IncidentLog
+from guard_telemetry.reports import incident_log as incidents
+from guard_telemetry.reports.incident_log import IncidentLog
+from guard_telemetry.reports.summary import MAX_LINE_CHARS, read_incidents
 from guard_telemetry.violations import Violation
 
 STORED = Path(__file__).parents[1] / "data" / "incidents_v1.jsonl"

@@ -10,11 +10,11 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from guard_telemetry.client import Client, Completion, ServerError
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.recording import RecordingWriter
+from guard_telemetry.inputs.client import Client, Completion, ServerError
+from guard_telemetry.power.record.recording import RecordingWriter
+from guard_telemetry.power.record.sampler import Recorder, steady_s, ticks
 from guard_telemetry.power.sample import Sample
-from guard_telemetry.power.sampler import Recorder, steady_s, ticks
 
 _PROGRESS_S = 0.25
 _ALIVE_CHECK_S = 5.0

@@ -9,8 +9,10 @@ from typing import Literal
 
 import numpy as np
 
-from guard_telemetry.power.causes import CAUSES
-from guard_telemetry.power.idle_state import (
+from guard_telemetry.power.diagnose.causes import CAUSES
+from guard_telemetry.power.diagnose.observation import Observation
+from guard_telemetry.power.diagnose.processes import Process
+from guard_telemetry.power.judge.idle_state import (
     BUSY_PCT,
     CONTEXT_MIB,
     IDLE_PSTATE,
@@ -18,8 +20,6 @@ from guard_telemetry.power.idle_state import (
     classify,
     is_geforce,
 )
-from guard_telemetry.power.observation import Observation
-from guard_telemetry.power.processes import Process
 from guard_telemetry.power.series import Mask, Series, is_flat, known, median, runs
 
 State = Literal["idle", "awake", "busy", "unknown"]

@@ -1,0 +1,1 @@
+"""Users' files and servers: text, tables, times and HTTP."""

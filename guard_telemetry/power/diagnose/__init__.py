@@ -1,0 +1,1 @@
+"""Names what keeps a card out of its idle state."""

@@ -1,0 +1,1 @@
+"""Says whether a card was idle, how it recovered, and what that cost."""

@@ -1,0 +1,1 @@
+"""Reads NVML and writes recordings."""

@@ -1,0 +1,1 @@
+"""Where reports go, and how stored ones are read."""
