@@ -21,6 +21,12 @@ class Mode(enum.Enum):
     OFF = "off"
 
 
+class Save(enum.Enum):
+    OFF = "off"
+    ON = "on"  # every idle saving that costs no latency
+    MAX = "max"  # also the driver's boost, which costs some
+
+
 @dataclass(frozen=True)
 class Settings:
     mode: Mode = Mode.WARN
@@ -31,6 +37,10 @@ class Settings:
     stats_s: float = 0.0
     log_path: str | None = None
     drill: bool = False
+    save: Save = Save.OFF
+    # These two come from a fork of vLLM that shares our prefix.
+    may_park: bool = True
+    transport: str | None = None  # has no effect: the reader always copies
 
     @classmethod
     def from_env(cls, env: Mapping[str, str] = os.environ) -> Settings:
@@ -44,6 +54,10 @@ class Settings:
                 values[field] = parse(text)
             except (KeyError, ValueError):
                 raise InputError(f"{variable}={text!r} is not valid: use {expected}") from None
+        if values.get("may_park") is False:
+            values.setdefault("idle_tail_s", math.inf)
+        if values.get("save", Save.OFF) is not Save.OFF:
+            values.setdefault("idle_tail_s", 0.0)
         return cls(**values)
 
     def is_fatal(self, site: str) -> bool:
@@ -53,6 +67,12 @@ class Settings:
 def _switch(text: str) -> bool:
     on, off = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
     return {**dict.fromkeys(on, True), **dict.fromkeys(off, False)}[text.lower()]
+
+
+def _save(text: str) -> Save:
+    if text.lower() == Save.MAX.value:
+        return Save.MAX
+    return Save.ON if _switch(text) else Save.OFF  # YAML turns a bare `on` into `true`
 
 
 def _sites(text: str) -> frozenset[str]:
@@ -91,4 +111,7 @@ VARIABLES: dict[str, tuple[str, Callable[[str], Any], str]] = {
     ),
     PREFIX + "LOG": ("log_path", os.path.expanduser, "the path of a file"),
     PREFIX + "DRILL": ("drill", _switch, "0 or 1"),
+    PREFIX + "SAVE": ("save", _save, "off, on or max"),
+    PREFIX + "IDLE": ("may_park", _switch, "0 or 1"),
+    PREFIX + "TRANSPORT": ("transport", str, "any text"),
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import enum
 import importlib.util
 import math
 import os
@@ -19,6 +20,7 @@ from guard_telemetry.sites import ENGINE_SITES
 from guard_telemetry.state import settings as state
 
 _KNOWN = (*VARIABLES, *state.VARIABLES)
+_OF_THE_FORK = (PREFIX + "IDLE", PREFIX + "TRANSPORT")
 # How alike a name outside our prefix must be, to count as a slip and not as another tool's.
 _SLIP_SIMILARITY = 0.9
 
@@ -39,9 +41,12 @@ def check_settings(report: Report, env: Mapping[str, str]) -> None:
     values = _in_force(guard, publisher, valid)
     report.facts["settings"] = values | dict.fromkeys(errors)
     for name, value in values.items():
-        if name not in errors and (name in VARIABLES or name == state.URI or publisher.uri):
-            origin = "" if valid[name].strip() else " (default)"
-            section.ok(f"{name}={_shown(value)}{origin}")
+        if name in errors or not (name in VARIABLES or name == state.URI or publisher.uri):
+            continue
+        if valid[name].strip():
+            section.ok(f"{name}={_shown(value)}")
+        elif name not in _OF_THE_FORK:
+            section.ok(f"{name}={_shown(value)} ({_origin(name, guard)})")
     for invalid in errors.values():
         section.problem_from(invalid)
     _check_spelling(section, env)
@@ -54,7 +59,9 @@ def _in_force(
     def plain(value: object) -> object:
         if isinstance(value, frozenset):
             return sorted(value)
-        return value.value if isinstance(value, Mode) else "inf" if value == math.inf else value
+        if isinstance(value, enum.Enum):
+            return value.value
+        return "inf" if value == math.inf else value
 
     is_named = any(env.get(name, "").strip() for name in (state.ENGINE_ID, state.WORKER_ID))
     return {name: plain(getattr(guard, field)) for name, (field, _, _) in VARIABLES.items()} | {
@@ -63,6 +70,13 @@ def _in_force(
         state.PERIOD_MS: publisher.period_s * 1000,
         state.HUNG_AFTER_S: publisher.hung_after_s,
     }
+
+
+def _origin(name: str, guard: Settings) -> str:
+    """Where the value of a variable that is not set comes from."""
+    if name != PREFIX + "IDLE_TAIL" or guard.idle_tail_s == Settings.idle_tail_s:
+        return "default"
+    return f"from {PREFIX}{'SAVE' if guard.may_park else 'IDLE'}"
 
 
 def _without_secrets(uri: str | None) -> str | None:
@@ -101,8 +115,15 @@ def _check_choices(section: Section, guard: Settings, publisher: state.StateSett
         section.problem("the guard is turned off", f"unset {PREFIX}MODE, or set it to warn")
     if guard.idle_tail_s == math.inf:
         section.warning(
-            "the reader never parks, which keeps an idle GPU awake", f"unset {PREFIX}IDLE_TAIL"
+            "the reader never parks, which keeps an idle GPU awake",
+            f"unset {PREFIX}IDLE_TAIL" + ("" if guard.may_park else f" and {PREFIX}IDLE"),
         )
+    elif not guard.may_park:
+        section.warning(
+            f"{PREFIX}IDLE=0 has no effect, since {PREFIX}IDLE_TAIL is set", "unset one of them"
+        )
+    if guard.transport:
+        section.ok(f"{PREFIX}TRANSPORT has no effect: the reader always copies its counters")
     for site in sorted(guard.fatal_sites - set(ENGINE_SITES)):
         section.warning(
             f"the fatal site {site!r} is not one of an engine's",

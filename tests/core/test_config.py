@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guard_telemetry.config import PREFIX, VARIABLES, Mode, Settings
+from guard_telemetry.config import PREFIX, VARIABLES, Mode, Save, Settings
 
 
 def settings(**values):
@@ -30,6 +30,8 @@ def test_words_match_in_any_case_and_spaces_are_ignored():
         ("MODE", "loud"),
         ("REQUIRE", "2"),
         ("DRILL", "maybe"),
+        ("SAVE", "all"),
+        ("IDLE", "never"),
         *(("INTERVAL", value) for value in ("0", "-1", "inf", "nan", "50ms")),
         *(("IDLE_TAIL", value) for value in ("-0.1", "nan", "-inf")),
         *(("STATS", value) for value in ("-1", "inf", "nan")),
@@ -49,3 +51,24 @@ def test_any_text_gives_settings_or_an_error_that_names_the_variable(variable, t
     else:
         assert 0 < read.interval_s < math.inf
         assert read.idle_tail_s >= 0
+
+
+@pytest.mark.parametrize(
+    ("values", "tail_s"),
+    [
+        ({"SAVE": "on"}, 0),
+        ({"SAVE": "max", "IDLE": "1"}, 0),
+        ({"SAVE": "off", "IDLE": "1"}, 2),
+        ({"SAVE": "on", "IDLE_TAIL": "2"}, 2),
+        ({"IDLE": "0"}, math.inf),
+        ({"IDLE": "0", "SAVE": "on"}, math.inf),
+        ({"IDLE": "0", "IDLE_TAIL": "5"}, 5),
+    ],
+)
+def test_saving_drops_the_tail_unless_the_user_chose_one(values, tail_s):
+    assert settings(**values).idle_tail_s == tail_s
+
+
+def test_saving_is_also_turned_on_as_any_switch_is():
+    read = [settings(SAVE=text).save for text in ("True", "1", "false", " MAX")]
+    assert read == [Save.ON, Save.ON, Save.OFF, Save.MAX]

@@ -49,6 +49,15 @@ def test_a_misspelt_variable_is_given_the_nearest_real_name(doctor, slip, meant)
     ).at("problem")
 
 
+def test_the_variables_of_the_fork_are_explained_and_are_no_misspellings(doctor):
+    found = doctor(VLLM_E2_GUARD_IDLE="0", VLLM_E2_GUARD_TRANSPORT="mapped")
+    assert found.status == 0
+    assert "IDLE_TAIL=inf (from VLLM_E2_GUARD_IDLE)" in found.at("ok")
+    assert "TRANSPORT has no effect: the reader always copies" in found.at("ok")
+    overruled = doctor(VLLM_E2_GUARD_IDLE="0", VLLM_E2_GUARD_IDLE_TAIL="5")
+    assert "IDLE=0 has no effect" in overruled.at("warning")
+
+
 def test_the_variables_of_other_tools_are_left_alone(doctor):
     assert doctor(VLLM_USE_V2_MODEL_RUNNER="1", AGENTIC_ROUTER_MODE="x").status == 0
 
