@@ -25,6 +25,7 @@ from guard_telemetry.cli.common import Exit, positive_float, print_json
 from guard_telemetry.errors import InputError
 from guard_telemetry.log import LOGGER_NAME, make_visible
 from guard_telemetry.state import Fleet, GuardState, Key, StateReader
+from guard_telemetry.state.guard import Guarding, engine_guarding
 from guard_telemetry.state.record import Record, as_number
 from guard_telemetry.state.settings import DEFAULT_URI, URI, uri_to_read
 
@@ -39,7 +40,17 @@ _NUMBERS = {
     "busy": ("busy_frac", ".0%"),
 }
 _FULL_WIDTH = 130  # a narrower terminal gets no host and no model
-_COLOURS = {"ready": "green", "hung": "bold red", "failing": "bold red", "off": "yellow"}
+_COLOURS = {
+    "ready": "green",
+    **dict.fromkeys(("hung", "failing"), "bold red"),
+    **dict.fromkeys(("off", "partial"), "yellow"),
+}
+_GUARD_WORDS = {
+    Guarding.FAILING: "failing",
+    Guarding.TURNED_OFF: "off",
+    Guarding.NOT_ACTIVE: "off",
+    Guarding.PARTLY: "partial",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -124,14 +135,12 @@ def _row(engine_id: str, record: Record) -> list[object]:
 
 
 def _guard(states: list[GuardState], num_ranks: float) -> str | None:
-    active = sum(bool(state.active) for state in states)
-    if not active:
-        return "off" if states else None
-    if any(state.failing for state in states):
-        return "failing"
-    if active < (expected := max(num_ranks, len(states))):
-        return f"{active} of {expected:.0f} ranks"
-    return "parked" if all(state.parked for state in states) else "polling"
+    guarding = engine_guarding(states, num_ranks)
+    if guarding is Guarding.RANKS_MISSING:
+        return f"{sum(bool(s.active) for s in states)} of {max(num_ranks, len(states)):.0f} ranks"
+    if guarding is Guarding.FULLY:
+        return "parked" if all(state.parked for state in states) else "polling"
+    return _GUARD_WORDS.get(guarding)
 
 
 def _figure(value: object, spec: str) -> str:

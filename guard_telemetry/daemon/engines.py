@@ -7,6 +7,7 @@ from collections.abc import Container
 from dataclasses import dataclass, field, replace
 
 from guard_telemetry.state import GuardState, Key, StateReader
+from guard_telemetry.state.guard import Guarding, engine_guarding
 from guard_telemetry.state.record import Record, as_number
 
 LIVE_AGE_S = 2.0
@@ -43,8 +44,7 @@ class Engine:
             return None
         if self.record.get("engine_type") == "replay":
             return None
-        guarding = sum(bool(rank.active and not rank.failing) for rank in self.live_ranks)
-        return guarding >= max(1, len(self.live_ranks), self.number("num_ranks") or 0)
+        return engine_guarding(self.live_ranks, self.number("num_ranks")) is Guarding.FULLY
 
 
 class EngineTracker:
@@ -123,6 +123,7 @@ class EngineTracker:
                 engine.live_ranks.append(rank)
             else:  # only its counts outlive it
                 rank = replace(rank, active=None, parked=None, failing=None, sites=())
+                rank.lost, rank.off = {}, {}
             if seen.is_local:
                 engine.ranks.append(rank)
         return engines

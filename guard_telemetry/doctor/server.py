@@ -9,11 +9,13 @@ from guard_telemetry.doctor.report import Report, Section
 from guard_telemetry.doctor.sglang_parts import warn_of_health_probes
 from guard_telemetry.inputs.client import Client, ServerError
 from guard_telemetry.reports.reporter import DRILL_TOTAL
-from guard_telemetry.state.guard import GuardState
-from guard_telemetry.state.guard_metrics import has_plugin, parse_guard_states
+from guard_telemetry.state.guard import Guarding, GuardState
+from guard_telemetry.state.guard_metrics import has_plugin, parse_guard_states, samples
 
 TIMEOUT_S = 10.0
 _READ_THE_LOG = "search the server's log for 'bounds-guard', which gives the reason"
+_AFTER_A_LOSS = "restart the server; if it is lost again, run doctor beside the engine"
+_FIND_THE_HITS = "search the server's log for 'bounds-guard violation', which names the requests"
 
 
 def check_server(report: Report, url: str) -> None:
@@ -53,30 +55,41 @@ def check_server(report: Report, url: str) -> None:
 
 def _check_rank(section: Section, rank: GuardState, named: bool) -> None:
     name = f"rank {rank.rank}" + (f" of {rank.engine_id}" if named else "")
-    if rank.mode == "off":
+    guarding = rank.guarding
+    if guarding is Guarding.TURNED_OFF:
         section.problem(
             f"{name} has the guard turned off", "restart without VLLM_E2_GUARD_MODE=off"
         )
-    elif not rank.active:
+    elif guarding is Guarding.NOT_YET:
+        section.unknown(f"{name} is not guarding yet", "wait until the server is ready")
+    elif guarding is Guarding.NOT_ACTIVE:
         section.problem(f"{name} is not guarded", _READ_THE_LOG)
-    elif rank.failing:
+    elif guarding is Guarding.FAILING:
         section.problem(f"the reader of {name} fails, so repairs go unreported", _READ_THE_LOG)
+    elif guarding is Guarding.PARTLY:
+        for protection, reason in rank.lost.items():
+            section.problem(f"{name} has lost {protection}: {reason}", _AFTER_A_LOSS)
     else:
         section.ok(f"{name} is guarded, in mode {rank.mode or '-'}: {', '.join(rank.sites)}")
         polls, steps = ("-" if count is None else count for count in (rank.polls, rank.steps_seen))
         reader = "parked" if rank.parked else "polling"
         section.ok(f"its reader is {reader}, after {polls} polls and {steps} steps")
+    if rank.active:
+        for site, reason in rank.off.items():
+            section.ok(f"{name} leaves {site} unchecked: {reason}")
+    if rank.healed or rank.ended:
+        section.warning(
+            f"{name} has healed {rank.healed or 0} requests, and ended {rank.ended or 0}",
+            _FIND_THE_HITS,
+        )
     hits = [f"{n} at {site}" for site, n in rank.violations.items() if n and site != DRILL_TOTAL]
     if hits:
-        section.warning(
-            f"{name} has repaired bad indices: {', '.join(hits)}",
-            "search the server's log for 'bounds-guard violation', which names the requests",
-        )
+        section.warning(f"{name} has repaired bad indices: {', '.join(hits)}", _FIND_THE_HITS)
 
 
 def _is_sglang(client: Client, metrics: str) -> bool:
-    if engine := re.search(r"^(vllm|sglang)[:_]", metrics, re.MULTILINE):
-        return engine[1] == "sglang"
+    if sample := next(samples(metrics, ("vllm:", "vllm_", "sglang:", "sglang_")), None):
+        return sample.name.startswith("sglang")
     try:
         return re.search(r'"owned_by":\s*"sglang"', client.get("/v1/models")) is not None
     except ServerError:

@@ -1,6 +1,7 @@
 """Each engine's load and guard state, in a store that routers read. Needs no torch or engine."""
 
-from guard_telemetry.state.guard import GuardPublisher, GuardState
+from guard_telemetry.state.guard import GuardState
+from guard_telemetry.state.guard_publisher import GuardPublisher
 from guard_telemetry.state.publisher import EnginePublisher
 from guard_telemetry.state.reader import Fleet, StateReader
 from guard_telemetry.state.record import Status

@@ -1,21 +1,27 @@
-"""One rank's guard state, and its record in a store."""
+"""The status of one rank's guard, and the rule that says whether a rank or an engine is guarded."""
 
 from __future__ import annotations
 
-import atexit
+import enum
 import os
 import socket
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from guard_telemetry.state.pump import Pump
-from guard_telemetry.state.record import SCHEMA_VERSION, Record, as_counts, as_number
+from guard_telemetry.state.record import SCHEMA_VERSION, Record, as_counts, as_number, as_text
 from guard_telemetry.state.store import Key
-from guard_telemetry.state.writer import StateWriter
 
-# A violation this recent may not have been read yet, so its record outlives the process.
-UNSEEN_FOR_S = 5.0
+
+class Guarding(enum.Enum):
+    """How well a rank or an engine is guarded, from worst to best."""
+
+    FAILING = enum.auto()  # it checks, but nobody reads the counts
+    TURNED_OFF = enum.auto()
+    NOT_ACTIVE = enum.auto()
+    RANKS_MISSING = enum.auto()  # of an engine: some of its ranks check, and others do not
+    PARTLY = enum.auto()  # a protection is lost
+    NOT_YET = enum.auto()
+    FULLY = enum.auto()
 
 
 @dataclass
@@ -24,7 +30,7 @@ class GuardState:
 
     engine_id: str
     rank: int
-    active: bool | None
+    active: bool | None  # None while it warms up, and after it has closed
     mode: str | None = None
     gpu_uuid: str | None = None
     sites: Sequence[str] = ()
@@ -34,6 +40,33 @@ class GuardState:
     steps_seen: int | None = None
     parked: bool | None = None
     failing: bool | None = None
+    # {name: why} of each site or duty that should work and does not. Any is a fault.
+    lost: Mapping[str, str] = field(default_factory=dict)
+    # {site: why} of each site that does not apply, or that the operator skipped. None is a fault.
+    off: Mapping[str, str] = field(default_factory=dict)
+    # Requests computed again, and ended with an error, because of a hit. Drills count apart.
+    healed: int | None = None
+    ended: int | None = None
+    drills_healed: int | None = None
+    drills_ended: int | None = None
+    stop_message: str | None = None  # the violation for which the guard stops the server
+
+    @property
+    def guarding(self) -> Guarding:
+        rules = (
+            (self.active is None, Guarding.NOT_YET),
+            (self.mode == "off", Guarding.TURNED_OFF),
+            (not self.active, Guarding.NOT_ACTIVE),
+            (self.failing, Guarding.FAILING),
+            (self.lost, Guarding.PARTLY),
+        )
+        return next((verdict for holds, verdict in rules if holds), Guarding.FULLY)
+
+    @property
+    def guarded(self) -> bool | None:
+        """Whether all that should protect this rank does; None if it is early to say."""
+        guarding = self.guarding
+        return None if guarding is Guarding.NOT_YET else guarding is Guarding.FULLY
 
     def to_record(self) -> Record:
         return {
@@ -43,14 +76,14 @@ class GuardState:
             **vars(self),
             "sites": list(self.sites),
             "violations": {**dict.fromkeys(self.sites, 0), **self.violations},
+            "lost": dict(self.lost),
+            "off": dict(self.off),
+            "guarded": self.guarded,
         }
 
     @classmethod
     def from_record(cls, key: Key, record: Record) -> GuardState:
         """A field of the wrong type is read as unknown."""
-
-        def text(name: str) -> str | None:
-            return value if isinstance(value := record.get(name), str) else None
 
         def flag(name: str) -> bool | None:
             return value if isinstance(value := record.get(name), bool) else None
@@ -58,13 +91,17 @@ class GuardState:
         def count(name: str) -> int | None:
             return None if (value := as_number(record.get(name))) is None else int(value)
 
+        def reasons(name: str) -> dict[str, str]:
+            found = record.get(name)
+            return {k: as_text(v) or "" for k, v in found.items()} if type(found) is dict else {}
+
         sites = record.get("sites")
         return cls(
             engine_id=key.engine_id,
             rank=key.rank or 0,
-            active=bool(flag("active")),
-            mode=text("mode"),
-            gpu_uuid=text("gpu_uuid"),
+            active=flag("active"),
+            mode=as_text(record.get("mode")),
+            gpu_uuid=as_text(record.get("gpu_uuid")),
             sites=sorted({s for s in sites if isinstance(s, str)} if type(sites) is list else ()),
             violations={site: int(n) for site, n in as_counts(record.get("violations")).items()},
             polls=count("polls"),
@@ -72,45 +109,21 @@ class GuardState:
             steps_seen=count("steps_seen"),
             parked=flag("parked"),
             failing=flag("failing"),
+            lost=reasons("lost"),
+            off=reasons("off"),
+            healed=count("healed"),
+            ended=count("ended"),
+            drills_healed=count("drills_healed"),
+            drills_ended=count("drills_ended"),
+            stop_message=as_text(record.get("stop_message")),
         )
 
 
-class GuardPublisher:
-    """Keeps one rank's record fresh. `read_state` runs on the writer's thread: no device calls."""
-
-    def __init__(
-        self,
-        uri: str,
-        key: Key,
-        read_state: Callable[[], GuardState],
-        period_s: float = 0.05,
-        launch_id: str | None = None,
-    ) -> None:
-        self._read_state, self._launch_id = read_state, launch_id
-        self._violations = 0
-        self._last_violation_ts: float | None = None
-        self._pump = Pump(StateWriter(uri, key.engine_id, rank=key.rank), self._record, period_s)
-        atexit.register(self.close)
-
-    def wake(self) -> None:
-        """The state has changed: publish it now, not at the next heartbeat."""
-        self._pump.wake()
-
-    def close(self, keep_record: bool | None = None) -> None:
-        """Remove the record; by default, not if its last violation may have ended the engine."""
-        atexit.unregister(self.close)
-        self._pump.close(
-            has_fresh_violation(self._record()) if keep_record is None else keep_record
-        )
-
-    def _record(self) -> Record:
-        state, ts = self._read_state(), time.time()
-        if (violations := sum(state.violations.values())) > self._violations:
-            self._violations, self._last_violation_ts = violations, ts
-        more = {"launch_id": self._launch_id, "last_violation_ts": self._last_violation_ts}
-        return {"ts": ts, **state.to_record(), **more}
-
-
-def has_fresh_violation(record: Record) -> bool:
-    violation_ts = as_number(record.get("last_violation_ts"))
-    return violation_ts is not None and record["ts"] - violation_ts < UNSEEN_FOR_S
+def engine_guarding(ranks: Sequence[GuardState], num_ranks: float | None) -> Guarding:
+    """An engine is as guarded as the worst of its live `ranks`, unless some do not check at all."""
+    verdicts = (rank.guarding for rank in ranks)
+    worst = min(verdicts, key=lambda verdict: verdict.value, default=Guarding.NOT_YET)
+    checking = sum(bool(rank.active) for rank in ranks)
+    if 0 < checking < max(len(ranks), num_ranks or 0) and worst is not Guarding.FAILING:
+        return Guarding.RANKS_MISSING
+    return worst

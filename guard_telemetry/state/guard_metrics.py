@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import contextlib
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -14,10 +14,13 @@ from guard_telemetry.version import __version__
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
+    from prometheus_client.samples import Sample
 
 PREFIX = "guard_telemetry_"
 BUILD_INFO = PREFIX + "build_info"
+MAX_REASON_CHARS = 300  # a reason may quote an exception, and goes out with every scrape
 _INFO = PREFIX + "guard_info"
+_GUARDED = PREFIX + "rank_guarded"
 _VIOLATIONS = PREFIX + "violations_total"
 # name: (field of GuardState, help)
 _SCALARS = {
@@ -27,26 +30,36 @@ _SCALARS = {
     PREFIX + "reader_polls_total": ("polls", "Copies of the counters from the device"),
     PREFIX + "reader_idle_skips_total": ("idle_skips", "Intervals spent parked or suspended"),
     PREFIX + "reader_steps_total": ("steps_seen", "Steps that the reader was told of"),
+    PREFIX + "requests_healed_total": ("healed", "Requests computed again after a hit"),
+    PREFIX + "requests_ended_total": ("ended", "Requests ended with an error after a hit"),
+    PREFIX + "drills_healed_total": ("drills_healed", "Drills whose request was computed again"),
+    PREFIX + "drills_ended_total": ("drills_ended", "Drills whose request was ended"),
 }
-_SAMPLE = re.compile(rf'^({PREFIX}\w+)\{{((?:\w+="(?:[^"\\\n]|\\.)*",?)*)\}} +(\S+)', re.MULTILINE)
-_LABEL = re.compile(r'(\w+)=("(?:[^"\\]|\\.)*")')
+# name: (field of GuardState, the label that its keys fill, help)
+_REASONS = {
+    PREFIX + "protection_lost": ("lost", "protection", "1 for what should protect and does not"),
+    PREFIX + "site_off": ("off", "site", "1 for a site that does not apply, or is skipped"),
+}
 
 
 def has_plugin(metrics_text: str) -> bool:
     """Whether the server behind this /metrics has loaded the package, guarding or not."""
-    return any(name == BUILD_INFO for name, _, _ in _samples(metrics_text))
+    return any(sample.name == BUILD_INFO for sample in samples(metrics_text))
 
 
 def parse_guard_states(metrics_text: str) -> list[GuardState]:
-    """Each rank's state from the text of a /metrics, in order. Needs no extra, and never raises."""
+    """Each rank's state from the text of a /metrics, in order. Never raises."""
     states: dict[Key, GuardState] = {}
-    for name, labels, value in _samples(metrics_text):
+    for name, labels, value, *_ in samples(metrics_text):
         if not re.fullmatch(r"[0-9]{1,8}", labels.get("rank", "")):
             continue
         engine_id, rank = labels.get("engine_id", ""), int(labels["rank"])
-        state = states.setdefault(Key(engine_id, rank), GuardState(engine_id, rank, active=False))
+        state = states.setdefault(Key(engine_id, rank), GuardState(engine_id, rank, active=None))
         if name in _SCALARS:
             setattr(state, _SCALARS[name][0], int(value) if name.endswith("_total") else value > 0)
+        elif name in _REASONS:
+            field, label, _ = _REASONS[name]
+            getattr(state, field)[labels.get(label, "")] = labels.get("reason", "")
         elif name == _INFO:
             state.mode, state.gpu_uuid = labels.get("mode") or None, labels.get("gpu_uuid") or None
             state.sites = labels["sites"].split(",") if labels.get("sites") else ()
@@ -62,12 +75,20 @@ def guard_families(states: Sequence[GuardState]) -> Iterator[Metric]:
     yield build
 
     labelled = [(s, {"engine_id": s.engine_id, "rank": str(s.rank)}) for s in states]
-    for name, (field, meaning) in _SCALARS.items():
+    derived = {_GUARDED: ("guarded", "1 if all that should protect the rank does")}
+    for name, (field, meaning) in (derived | _SCALARS).items():
         scalar = family(name, meaning)
         for state, labels in labelled:
             if (value := getattr(state, field)) is not None:
                 scalar.add_sample(name, labels, value)
         yield scalar
+
+    for name, (field, label, meaning) in _REASONS.items():
+        reasons = family(name, meaning)
+        for state, labels in labelled:
+            for key, why in getattr(state, field).items():
+                reasons.add_sample(name, labels | {label: key, "reason": why[:MAX_REASON_CHARS]}, 1)
+        yield reasons
 
     info = family(_INFO, "The rank's mode, its GPU and the sites that it checks")
     violations = family(_VIOLATIONS, "Values found out of range, and repaired")
@@ -86,12 +107,12 @@ def family(name: str, meaning: str) -> Metric:
     return (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, meaning)
 
 
-def _samples(text: str) -> Iterator[tuple[str, dict[str, str], float]]:
-    for name, labels, number in _SAMPLE.findall(text):
-        try:
-            # A label's three escapes are JSON's too.
-            pairs = {k: json.loads(v, strict=False) for k, v in _LABEL.findall(labels)}
-            if math.isfinite(value := float(number)):
-                yield name, pairs, value
-        except ValueError:
-            continue
+def samples(metrics_text: str, prefix: str | tuple[str, ...] = PREFIX) -> Iterator[Sample]:
+    """The finite samples whose names begin so. Line by line, so a broken one hides no other."""
+    from prometheus_client.parser import text_string_to_metric_families
+
+    for line in metrics_text.split("\n"):
+        if line.startswith(prefix):
+            with contextlib.suppress(ValueError, IndexError, OverflowError):
+                for parsed in text_string_to_metric_families(line):
+                    yield from (each for each in parsed.samples if math.isfinite(each.value))

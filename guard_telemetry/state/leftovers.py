@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from guard_telemetry.log import log
-from guard_telemetry.state.guard import has_fresh_violation
+from guard_telemetry.state.guard_publisher import has_fresh_violation
 from guard_telemetry.state.record import decode
 from guard_telemetry.state.store import StoreError, open_store
 

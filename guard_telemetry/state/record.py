@@ -83,6 +83,10 @@ def as_number(value: object) -> float | None:
     return None
 
 
+def as_text(value: object) -> str | None:
+    return value if isinstance(value, str) else None
+
+
 def as_counts(value: object) -> dict[str, float]:
     """The numbers in a field that should hold an object of them."""
     items = value.items() if isinstance(value, dict) else ()

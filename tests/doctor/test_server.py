@@ -51,6 +51,10 @@ def test_a_guarded_server_passes_whatever_this_machine_says(doctor, server):
         ({"active": False, "sites": []}, 1, "problem", "rank 1 is not guarded"),
         ({"active": False, "mode": "off"}, 1, "problem", "rank 1 has the guard turned off"),
         ({"failing": True}, 1, "problem", "the reader of rank 1 fails"),
+        ({"lost": {"ending": "a hook failed"}}, 1, "problem", "has lost ending: a hook failed"),
+        ({"off": {"logits": "skipped"}}, 0, "ok", "rank 1 leaves logits unchecked: skipped"),
+        ({"active": None}, 3, "unknown", "rank 1 is not guarding yet"),
+        ({"healed": 2, "ended": 1}, 0, "warning", "healed 2 requests, and ended 1"),
         ({"violations": {"positions": 4}}, 0, "warning", "bad indices: 4 at positions"),
     ],
 )

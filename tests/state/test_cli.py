@@ -44,9 +44,13 @@ def test_an_empty_fleet_succeeds_and_an_outage_does_not(uri, tmp_path, capsys):
 
 def test_watch_shows_a_new_engine_and_ends_on_ctrl_c(uri):
     command = [sys.executable, "-m", "guard_telemetry", "state", "--uri", uri, "--watch"]
-    with subprocess.Popen(
-        [*command, "--max-age", "60"], stdout=subprocess.PIPE, text=True
-    ) as watch:
+    # A job in the background ignores SIGINT, and so would its child. A handler is not inherited.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        watch = subprocess.Popen([*command, "--max-age", "60"], stdout=subprocess.PIPE, text=True)
+    finally:
+        signal.signal(signal.SIGINT, inherited)
+    with watch:
         try:
             assert any("no live engine" in line for line in watch.stdout)
             StateWriter(uri, "newcomer").publish({})

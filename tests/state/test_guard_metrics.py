@@ -21,6 +21,8 @@ def test_states_come_back_from_the_text_as_they_went_in(engine_id, site, count, 
             engine_id, 2, True, "warn", "GPU-a", ["a", "b"], {site: count}, 5, 6, 7, flag, flag
         ),
         GuardState(engine_id, 10, False, "off"),
+        GuardState(engine_id, 11, None, lost={site: f"a\n{site}"}, off={"a": engine_id}),
+        GuardState(engine_id, 12, True, healed=count, ended=1, drills_healed=2, drills_ended=3),
     ]
     assert parse_guard_states(f"vllm:num_requests_running 1\n{exposed(states)}") == states
 

@@ -17,12 +17,13 @@ groups:
             to the engine's maintainers.
 
       - alert: GuardNotActive
-        # The first series is the daemon's. The other two also come from an engine's own /metrics.
+        # The first series is the daemon's. The others also come from an engine's own /metrics.
         expr: |
           max by (instance, engine_id) (
             guard_telemetry_engine_guarded == bool 0
             or guard_telemetry_guard_active == bool 0
           ) > 0
+          or max by (instance, engine_id) (guard_telemetry_protection_lost) > 0
           or max by (instance, engine_id) (guard_telemetry_reader_failing) > 0
         for: 10m
         labels:
