@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
+IDLE_PSTATE = 8
+
 
 class Gpu(NamedTuple):
     number: int  # NVML's index, as nvidia-smi shows it; CUDA may number the cards differently

@@ -4,6 +4,7 @@ from typing import NamedTuple
 import pytest
 
 from guard_telemetry.cli.powerlog import main
+from guard_telemetry.power.record import suspend
 from tests.power.scripted_nvml import driver  # noqa: F401
 
 
@@ -26,3 +27,13 @@ def powerlog(capsys):
         return Result(status, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def runtime_status(tmp_path, monkeypatch):
+    """The file in which a kernel that may suspend the first GPU says whether it has."""
+    (power := tmp_path / "pci" / "fffe:00:00.0" / "power").mkdir(parents=True)
+    (power / "control").write_text("auto\n")
+    (power / "runtime_status").write_text("active\n")
+    monkeypatch.setattr(suspend, "PCI_DEVICES", tmp_path / "pci")
+    return power / "runtime_status"

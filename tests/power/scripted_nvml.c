@@ -19,7 +19,7 @@ typedef struct {
     char name[96], uuid[96];
 } Gpu;
 
-static struct { int64_t init_error, sessions, count; Gpu gpus[SLOTS]; } *table;
+static struct { int64_t init_error, sessions, open_sessions, count; Gpu gpus[SLOTS]; } *table;
 
 #define CHECK(gpu, value) \
     (gpu)->queries++; \
@@ -42,9 +42,10 @@ int nvmlInitWithFlags(unsigned flags) {
     }
     close(fd);
     table->sessions++;
+    table->open_sessions += !table->init_error;
     return table->init_error;
 }
-int nvmlShutdown(void) { return SUCCESS; }
+int nvmlShutdown(void) { table->open_sessions--; return SUCCESS; }
 const char *nvmlErrorString(int error) { return "scripted error"; }
 int nvmlSystemGetDriverVersion(char *out, unsigned size) {
     snprintf(out, size, "580.65.06");

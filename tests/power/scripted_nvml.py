@@ -22,6 +22,8 @@ import pynvml
 import pytest
 
 NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED, GPU_IS_LOST, UNKNOWN = 3, 4, 9, 15, 999
+RESET_REQUIRED = 16
+LAPTOP = "NVIDIA GeForce RTX 4070 Laptop GPU"
 SLOTS = 16
 NUMBERS = (
     *("queries", "error", "handle", "watch_xids", "power_mw", "instant_mw", "average_mw"),
@@ -82,7 +84,7 @@ class ScriptedGpu(ctypes.Structure):
 
 class ScriptedDriver(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("init_error", "sessions", "count")),
+        *((name, ctypes.c_int64) for name in ("init_error", "sessions", "open_sessions", "count")),
         ("gpus", ScriptedGpu * SLOTS),
     )
 

@@ -41,13 +41,13 @@ def observe(nvml: Nvml, moments_s: Iterable[float]) -> tuple[list[Observation], 
         rounds.append(nvml.sample())
         for device, sample, seen in zip(nvml.devices, rounds[-1], pids, strict=True):
             if sample.compute_processes:
-                seen.update(device.compute_pids() or ())
+                seen.update(device.pids or ())
         watch.look(set().union(*pids, *holders.values()))
     observations = []
     is_host = sees_host_processes()
     for place, device in enumerate(nvml.devices):
         samples = [one_round[place] for one_round in rounds]
-        settings = device.settings() if samples[-1].status == "ok" else Settings()
+        settings = device.settings if samples[-1].status == "ok" else Settings()
         holding = holders.get(f"/dev/nvidia{settings.minor_number}", set())
         users = pids[place].difference(_NO_PROCESS_IDS)
         if pids[place] and holding and not is_host and not users & holding:

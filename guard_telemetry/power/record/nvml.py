@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import pynvml
 
 from guard_telemetry.errors import InputError
+from guard_telemetry.power.record.suspend import Suspension
 from guard_telemetry.power.sample import Gpu, Sample
-
-PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 _FIELD_POWER_INSTANT, _FIELD_POWER_AVERAGE = 186, 185
 _UNKNOWN_PSTATE = 32
 _MOST_EVENTS_PER_SAMPLE = 256  # an Xid storm must not stall the sampling
 # Newer bindings raise an error of another family for some functions that an old driver lacks.
 _QUERY_ERRORS = (pynvml.NVMLError, getattr(pynvml, "NVMLLibraryMismatchError", pynvml.NVMLError))
+# A card that answers nothing for one of these reasons is still there.
+_REFUSALS = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+)
 _REMEDIES = {
     4: "no permission to use the NVIDIA driver; give this user access to /dev/nvidia*",
     9: "the NVIDIA driver is not loaded; load it, and check with nvidia-smi",
@@ -39,15 +43,14 @@ class Settings(NamedTuple):
     display_active: bool | None = None
     application_clock_mhz: int | None = None
     default_application_clock_mhz: int | None = None
-    max_sm_clock_mhz: int | None = None
-    may_suspend: bool = False
+    may_suspend: bool = False  # it is a laptop's, and the kernel may power it off
     minor_number: int | None = None  # the N of /dev/nvidiaN
 
 
 class Nvml:
     """An open NVML session over all GPUs, or over those named by index or UUID.
 
-    Keep one for as long as you sample: with persistence mode off, each new one starts the card up.
+    While it is open, no card can suspend or be reset: to sample for long, use a `GpuWatch`.
     """
 
     def __init__(self, select: Sequence[str] | None = None) -> None:
@@ -83,17 +86,19 @@ class Nvml:
 
     def sample(self) -> list[Sample]:
         """One reading of each GPU, a lost one included. Raises no NVML error."""
-        xids = self._take_xids()
-        return [device.sample(xids.get(device.address, ())) for device in self.devices]
+        xids = self.take_xids()
+        return [device.sample(xids.get(device.gpu, ())) for device in self.devices]
 
-    def _take_xids(self) -> dict[int | None, tuple[int, ...]]:
-        xids: dict[int | None, tuple[int, ...]] = {}
+    def take_xids(self) -> dict[Gpu, tuple[int, ...]]:
+        """The Xids raised since the session began, or since the last call. Queries no card."""
+        # By address: a card that has fallen off the bus no longer tells its index.
+        gpus = {device.address: device.gpu for device in self.devices}
+        xids: dict[Gpu, tuple[int, ...]] = {}
         for _ in range(_MOST_EVENTS_PER_SAMPLE if self._events is not None else 0):
             if (event := _ask(pynvml.nvmlEventSetWait, self._events, 0)) is None:
                 break
-            # By address: a card that has fallen off the bus no longer tells its index.
-            address = _address(event.device)
-            xids[address] = (*xids.get(address, ()), event.eventData)
+            if gpu := gpus.get(_address(event.device)):
+                xids[gpu] = (*xids.get(gpu, ()), event.eventData)
         return xids
 
 
@@ -109,7 +114,9 @@ class Device:
             self._ask(pynvml.nvmlDeviceGetName),
             _watts(self._ask(pynvml.nvmlDeviceGetEnforcedPowerLimit)),
         )
-        self._runtime_status = _runtime_status_file(self._ask(pynvml.nvmlDeviceGetPciInfo))
+        self.suspension = Suspension.of(self._ask(pynvml.nvmlDeviceGetPciInfo), self.gpu.name)
+        self.settings = self._settings()
+        self.pids: list[int] | None = None  # with a CUDA context, at the latest sample
 
     def watch_xids(self, events: Any) -> bool:
         if self._handle is None:
@@ -127,14 +134,20 @@ class Device:
         if handle is None:
             return Sample(self.gpu, status="lost")
         # Any query would wake a suspended laptop GPU.
-        if self._runtime_status and _read_word(self._runtime_status) == "suspended":
+        if self.suspension and self.suspension.is_suspended:
             return Sample(self.gpu, xids=xids, status="asleep")
         try:
-            power_w = _watts(pynvml.nvmlDeviceGetPowerUsage(handle))
+            return self._read(_watts(pynvml.nvmlDeviceGetPowerUsage(handle)), xids)
         except pynvml.NVMLError as error:
-            if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
-                return Sample(self.gpu, xids=xids, status="lost")
-            power_w = None
+            code = error.value
+        if code != pynvml.NVML_ERROR_GPU_IS_LOST:
+            sample = self._read(None, xids)
+            if code in _REFUSALS or sample != Sample(self.gpu, xids=xids):
+                return sample
+        return Sample(self.gpu, xids=xids, status="lost")
+
+    def _read(self, power_w: float | None, xids: tuple[int, ...]) -> Sample:
+        handle = self._handle
         instant_w, average_w = self._power_fields_w()
         pstate = _ask(pynvml.nvmlDeviceGetPerformanceState, handle)
         energy_mj = _ask(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)
@@ -143,7 +156,10 @@ class Device:
         memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2) or _ask(
             pynvml.nvmlDeviceGetMemoryInfo, handle
         )
-        pids = self.compute_pids()
+        processes = self._ask_newest(
+            "nvmlDeviceGetComputeRunningProcesses", "nvmlDeviceGetComputeRunningProcesses_v2"
+        )
+        self.pids = None if processes is None else [process.pid for process in processes]
         return Sample(
             self.gpu,
             pstate=None if pstate == _UNKNOWN_PSTATE else pstate,
@@ -163,18 +179,11 @@ class Device:
                 "nvmlDeviceGetCurrentClocksEventReasons",
                 "nvmlDeviceGetCurrentClocksThrottleReasons",
             ),
-            compute_processes=None if pids is None else len(pids),
+            compute_processes=None if processes is None else len(processes),
             xids=xids,
         )
 
-    def compute_pids(self) -> list[int] | None:
-        """The processes that hold a CUDA context. In a container these may be the host's pids."""
-        processes = self._ask_newest(
-            "nvmlDeviceGetComputeRunningProcesses", "nvmlDeviceGetComputeRunningProcesses_v2"
-        )
-        return None if processes is None else [process.pid for process in processes]
-
-    def settings(self) -> Settings:
+    def _settings(self) -> Settings:
         persistent = self._ask(pynvml.nvmlDeviceGetPersistenceMode)
         display = self._ask(pynvml.nvmlDeviceGetDisplayActive)
         graphics = pynvml.NVML_CLOCK_GRAPHICS
@@ -185,8 +194,7 @@ class Device:
             default_application_clock_mhz=self._ask(
                 pynvml.nvmlDeviceGetDefaultApplicationsClock, graphics
             ),
-            max_sm_clock_mhz=self._ask(pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_SM),
-            may_suspend=self._runtime_status is not None,
+            may_suspend=self.suspension is not None,
             minor_number=self._ask(pynvml.nvmlDeviceGetMinorNumber),
         )
 
@@ -213,6 +221,8 @@ def _ask(query: Callable[..., Any], *args: object) -> Any:
         return query(*args)
     except _QUERY_ERRORS:
         return None
+    except UnicodeDecodeError as error:  # the binding takes a name to be UTF-8
+        return error.object.decode(errors="replace")
 
 
 def _find_devices() -> list[Device]:
@@ -247,18 +257,3 @@ def _watts(milliwatts: int | None) -> float | None:
 
 def _address(handle: Any) -> int | None:
     return None if handle is None else ctypes.cast(handle, ctypes.c_void_p).value
-
-
-def _runtime_status_file(pci: Any) -> Path | None:
-    """Where the kernel says that the card is suspended, if it may suspend the card at all."""
-    if pci is None:
-        return None
-    power = PCI_DEVICES / f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" / "power"
-    return power / "runtime_status" if _read_word(power / "control") == "auto" else None
-
-
-def _read_word(path: Path) -> str | None:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return None

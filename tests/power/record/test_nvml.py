@@ -1,10 +1,9 @@
 import pytest
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.record import nvml as boundary
 from guard_telemetry.power.record.nvml import NoGpuError, Nvml
 from guard_telemetry.power.sample import Gpu, Sample
-from tests.power.scripted_nvml import GPU_IS_LOST, NOT_SUPPORTED, STUCK
+from tests.power.scripted_nvml import GPU_IS_LOST, LAPTOP, NOT_SUPPORTED, STUCK
 
 
 def test_a_sample_holds_every_reading_in_its_unit(driver):
@@ -15,7 +14,7 @@ def test_a_sample_holds_every_reading_in_its_unit(driver):
         assert nvml.sample() == [
             Sample(gpu, 2, 112.5, 130.25, 111.0, 1000.0, 1695, 9501, 0, 20_000, 40, 4, 1, 2)
         ]
-        assert nvml.devices[0].compute_pids() == [7, 8]
+        assert nvml.devices[0].pids == [7, 8]
 
 
 @pytest.mark.parametrize("error", [3, 4, 6, 9, 12, 13, 15, 16, 18, 999])
@@ -58,18 +57,14 @@ def test_an_old_driver_is_asked_by_the_older_names(driver):
     assert (sample.power_w, sample.power_instant_w) == (21.5, None)
 
 
-def test_a_suspended_laptop_gpu_is_not_queried(driver, tmp_path, monkeypatch):
-    gpu = driver.add()
-    power = tmp_path / "fffe:00:00.0" / "power"
-    power.mkdir(parents=True)
-    (power / "control").write_text("auto\n")
-    (power / "runtime_status").write_text("suspended\n")
-    monkeypatch.setattr(boundary, "PCI_DEVICES", tmp_path)
+def test_a_suspended_laptop_gpu_is_not_queried(driver, runtime_status):
+    gpu = driver.add(name=LAPTOP)
+    runtime_status.write_text("suspended\n")
     with Nvml() as nvml:
         queries = gpu.queries
         assert nvml.sample()[0].status == "asleep"
         assert gpu.queries == queries
-        (power / "runtime_status").write_text("active\n")
+        runtime_status.write_text("active\n")
         assert nvml.sample()[0].power_w == 21.5
 
 
@@ -90,3 +85,48 @@ def test_a_driver_that_cannot_be_used_is_named_with_a_remedy(driver, error, word
     driver.init_error = error
     with pytest.raises(NoGpuError, match=words):
         Nvml()
+
+
+@pytest.mark.parametrize(
+    ("error", "status"), [(999, "lost"), (16, "lost"), (9, "lost"), (3, "ok"), (4, "ok")]
+)
+def test_a_card_that_fails_every_query_is_lost_unless_it_only_refuses(driver, error, status):
+    gpu = driver.add()
+    with Nvml() as nvml:
+        gpu.set(error=error)
+        assert nvml.sample()[0].status == status
+        gpu.set(error=0, power_mw=-error)
+        assert nvml.sample()[0].status == "ok"
+
+
+def test_a_name_that_is_not_utf_8_is_read(driver):
+    driver.add(name=b"NVIDIA \xf8\x95 RTX", uuid=b"GPU-\xff")
+    with Nvml() as nvml:
+        assert nvml.gpus[0][1:3] == ("GPU-\ufffd", "NVIDIA \ufffd\ufffd RTX")
+
+
+def test_xids_can_be_taken_without_a_query(driver):
+    gpu = driver.add()
+    with Nvml() as nvml:
+        queries = gpu.queries
+        gpu.send_xid(31)
+        assert (nvml.take_xids(), nvml.take_xids()) == ({nvml.gpus[0]: (31,)}, {})
+        assert gpu.queries == queries
+
+
+@pytest.mark.parametrize(
+    ("name", "suspended_ms", "may_suspend"),
+    [
+        (LAPTOP, 0, True),
+        ("NVIDIA GeForce RTX 2070 with Max-Q Design", 0, True),
+        ("NVIDIA GeForce GTX 1650", 5000, True),
+        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", 0, False),
+    ],
+)
+def test_a_laptop_gpu_is_told_from_a_desktop_card(
+    driver, runtime_status, name, suspended_ms, may_suspend
+):
+    driver.add(name=name)
+    runtime_status.with_name("runtime_suspended_time").write_text(f"{suspended_ms}\n")
+    with Nvml() as nvml:
+        assert nvml.devices[0].settings.may_suspend is may_suspend

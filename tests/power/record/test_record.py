@@ -15,7 +15,7 @@ from guard_telemetry.power.record.sampler import ticks
 from tests.power.made_up import P8, record
 from tests.power.scripted_nvml import BUSY, DRIVER_NOT_LOADED, GPU_IS_LOST, NOT_SUPPORTED
 
-TOOL = Path(__file__).parents[2] / "tools" / "powerlog.py"
+TOOL = Path(__file__).parents[3] / "tools" / "powerlog.py"
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import sys
 import pytest
 
 from guard_telemetry.power.diagnose import processes
-from guard_telemetry.power.record import nvml
 from tests.power.made_up import H100, LOAD, NO_PROCESS, P2, P8, record
 from tests.power.scripted_nvml import BUSY, IDLE, STUCK, state
 
@@ -81,14 +80,12 @@ def test_a_process_that_spins_beside_an_idle_gpu_is_named(driver, powerlog):
     assert [process["pid"] for process in finding["processes"]] == [spinner.pid]
 
 
-def test_whoever_keeps_a_laptop_gpu_from_suspending_is_named(driver, proc, powerlog, monkeypatch):
-    (power := proc / "fffe:00:00.0" / "power").mkdir(parents=True)
-    (power / "control").write_text("auto")
-    (power / "runtime_status").write_text("active")
-    monkeypatch.setattr(nvml, "PCI_DEVICES", proc)
+def test_whoever_keeps_a_laptop_gpu_from_suspending_is_named(
+    driver, proc, powerlog, runtime_status
+):
     driver.add(name="NVIDIA GeForce RTX 4070 Laptop GPU")
     assert "(pid 4242)" in powerlog("diagnose", "--duration", 0.1).out
-    (power / "runtime_status").write_text("suspended")
+    runtime_status.write_text("suspended")
     assert powerlog("diagnose", "--duration", 0.1).status == 0
 
 
