@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/ready
 
-.PHONY: demo test engines test-integration test-gpu lint bench bench-engine soak pins
+.PHONY: demo test engines test-integration test-emulated test-gpu lint bench bench-engine soak pins
 
 demo: $(READY)
 	$(BIN)/guard-telemetry demo
@@ -19,6 +19,10 @@ engines:
 test-integration: $(READY) engines
 	tests/integration/envs/services.sh
 	$(BIN)/pytest tests/integration --durations=10
+
+test-emulated:
+	tests/emulated/run -m pytest tests/gpu
+	tests/emulated/run -m pytest tests/emulated
 
 test-gpu: $(READY)
 	$(BIN)/pytest tests/gpu

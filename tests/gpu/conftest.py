@@ -8,11 +8,12 @@ import guard_telemetry as gt
 from guard_telemetry.device.cuda import new_counters
 from guard_telemetry.runtime import guard
 from guard_telemetry.sites import Sites
+from tests.gpu.support import IS_EMULATED
 
 
 @pytest.fixture(autouse=True)
 def device(monkeypatch):
-    if not torch.cuda.is_available():
+    if not IS_EMULATED and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU, and a build of torch with CUDA")
     assert importlib.util.find_spec("triton"), "install triton"
     assert os.environ.get("TRITON_INTERPRET") != "1", "run tests/gpu alone, with no interpreter"

@@ -1,4 +1,5 @@
 import functools
+import os
 import time
 
 import torch
@@ -6,6 +7,12 @@ import torch
 from guard_telemetry.device.batch import BatchChecker
 from guard_telemetry.device.batch_twin import BatchTwin
 from tests.device.batch_cases import MAX_ROWS, MAX_TOKENS
+
+IS_EMULATED = "EMULATED_KERNELS" in os.environ
+
+
+def sized(on_a_card, emulated):
+    return emulated if IS_EMULATED else on_a_card
 
 
 def new_checker(counters, max_rows=MAX_ROWS, max_tokens=MAX_TOKENS):
@@ -41,6 +48,12 @@ def wait_until(condition, timeout_s=10):
 def cuda_activity(action):
     """The names of all CUDA calls, kernels and copies of this process, on any thread."""
     torch.cuda.synchronize()
+    if IS_EMULATED:  # the profiler needs CUPTI, and the emulated driver keeps a log of its own
+        from tests.emulated.device import take_calls
+
+        take_calls()
+        action()
+        return list(take_calls().elements())
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
         action()
     return [event.name for event in trace.events()]

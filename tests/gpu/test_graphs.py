@@ -3,12 +3,12 @@ import torch
 
 import guard_telemetry as gt
 from guard_telemetry.config import Settings
+from guard_telemetry.demo import model
 from guard_telemetry.demo.engine import Engine
-from guard_telemetry.demo.model import build_decoder
 from guard_telemetry.device.batch import KvGroup, Launch, Rows
 from guard_telemetry.runtime import guard
 from guard_telemetry.violations import NO_STEP
-from tests.gpu.support import new_checker, wait_until
+from tests.gpu.support import new_checker, sized, wait_until
 
 
 def test_a_captured_check_repairs_and_is_reported_at_each_replay(device):
@@ -43,9 +43,12 @@ def test_a_group_first_seen_in_a_capture_works_before_and_after_the_replay(
     assert [report.count for report in counters.read_now()] == [3]
 
 
-def test_the_built_in_model_decodes_the_same_when_guarded_and_survives_a_bad_id(device):
+def test_the_built_in_model_decodes_the_same_when_guarded_and_survives_a_bad_id(
+    device, monkeypatch
+):
+    monkeypatch.setattr(model, "GPU_SHAPE", sized(model.GPU_SHAPE, model.CPU_SHAPE))
     gt.start_reader()
-    decoder, tokens = build_decoder(device), []
+    decoder, tokens = model.build_decoder(device), []
     for guarded in (False, True):
         with gt.suspended():
             engine = Engine(decoder, guarded)

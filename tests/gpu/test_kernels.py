@@ -9,13 +9,13 @@ from guard_telemetry.device.batch import Ids, KvGroup, Launch, Rows
 from guard_telemetry.violations import COUNT, INDEX, ROW, SERIAL, VALUE, checksum
 from tests.device.batch_oracle import assert_batch_matches_oracle
 from tests.device.check_oracle import assert_check_matches_oracle, witness_of
-from tests.gpu.support import keep_busy, new_checker, wait_until
+from tests.gpu.support import keep_busy, new_checker, sized, wait_until
 
 
 @pytest.mark.parametrize("kernel", [True, False], ids=["kernel", "twin"])
 def test_check_does_what_the_oracle_says(counters, kernel):
     launch = counters._launch if kernel else functools.partial(twin.check, counters)
-    for seed in range(500):
+    for seed in range(sized(500, 60)):
         print(f"seed {seed}")
         counters.buffer.zero_()
         assert_check_matches_oracle(seed, counters, launch)
@@ -25,7 +25,7 @@ def test_check_does_what_the_oracle_says(counters, kernel):
 def test_a_batch_is_checked_as_the_oracle_says(counters, kernel):
     counters.uses_kernel = kernel
     checker = new_checker(counters)
-    for seed in range(500):
+    for seed in range(sized(500, 60)):
         print(f"seed {seed}")
         counters.buffer.zero_()
         assert_batch_matches_oracle(seed, checker, step=seed + 1)
@@ -37,7 +37,7 @@ def offenders(size, device):
 
 
 def test_racing_programs_and_streams_lose_no_count_and_leave_a_whole_witness(counters, device):
-    size, rounds, streams = 2**21, 25, [torch.cuda.Stream() for _ in range(4)]
+    size, rounds, streams = sized(2**21, 2**13), 25, [torch.cuda.Stream() for _ in range(4)]
     torch.cuda.synchronize()
     for done in range(1, rounds + 1):
         for stream in streams:
@@ -50,9 +50,9 @@ def test_racing_programs_and_streams_lose_no_count_and_leave_a_whole_witness(cou
 
 def test_a_copy_during_the_race_holds_a_real_offender_or_fails_its_checksum(counters, device):
     torch.cuda.synchronize()
-    whole = 0
-    for _ in range(300):
-        counters.check(0, offenders(2**23, device), 0, 9, 0, 1)
+    whole, size, rounds = 0, sized(2**23, 2**14), sized(300, 20)
+    for _ in range(rounds):
+        counters.check(0, offenders(size, device), 0, 9, 0, 1)
         poll = counters.begin_copy()
         while (snapshot := poll()) is None:
             pass
@@ -60,12 +60,12 @@ def test_a_copy_during_the_race_holds_a_real_offender_or_fails_its_checksum(coun
             whole += 1
             assert snapshot[0][VALUE] == -1 - snapshot[0][INDEX]
     torch.cuda.synchronize()
-    assert counters.slots[0, COUNT] == 300 * 2**23
+    assert counters.slots[0, COUNT] == rounds * size
     assert whole
 
 
 def test_racing_requests_are_all_counted_flagged_and_voided(counters, device):
-    count, width = 1024, 700
+    count, width = sized(1024, 8), 700
     checker, tokens = new_checker(counters, count, count * width), count * width
     for step in range(1, 21):
         ids, slots = offenders(tokens, device), torch.full((tokens,), 5, device=device)
@@ -94,7 +94,7 @@ def test_flags_are_in_pinned_memory_once_the_steps_own_event_has_passed(counters
 
 def test_an_index_past_int32_is_reported_exactly(counters, device):
     if torch.cuda.mem_get_info()[0] < 3 * 2**30:
-        pytest.skip("needs 3 GiB of free GPU memory")
+        pytest.skip("needs a card with 3 GiB of free memory")
     tensor = torch.zeros(2**31 + 9, dtype=torch.int8, device=device)
     tensor[-2] = -1
     counters.check(0, tensor, 0, 9, 4, 1)

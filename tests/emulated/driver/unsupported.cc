@@ -1,0 +1,17 @@
+// Libraries that link to these must load. No test needs them to work.
+constexpr int NOT_SUPPORTED = 801;
+
+#define UNSUPPORTED(name) \
+  extern "C" int name() { return NOT_SUPPORTED; }
+
+UNSUPPORTED(cuGetProcAddress_v2)
+UNSUPPORTED(cuMemAddressFree)
+UNSUPPORTED(cuMemAddressReserve)
+UNSUPPORTED(cuMemCreate)
+UNSUPPORTED(cuMemGetAllocationGranularity)
+UNSUPPORTED(cuMemMap)
+UNSUPPORTED(cuMemRelease)
+UNSUPPORTED(cuMemSetAccess)
+UNSUPPORTED(cuMemUnmap)
+UNSUPPORTED(cuTensorMapEncodeIm2col)
+UNSUPPORTED(cuTensorMapEncodeTiled)

@@ -1,0 +1,1 @@
+"""Translates the PTX that Triton emits into C for the host. An unknown instruction is an error."""
