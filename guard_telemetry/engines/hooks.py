@@ -62,7 +62,8 @@ class Hooks:
         def from_class(*args: Any, **kwargs: Any) -> Any:
             return getattr(type(target), name)(target, *args, **kwargs)
 
-        wrapper = functools.partial(hook, from_class if previous is _ABSENT else previous)
+        original = from_class if previous is _ABSENT else getattr(target, name)
+        wrapper = functools.partial(hook, original)
         setattr(target, name, functools.update_wrapper(wrapper, getattr(target, name)))
         self._wrapped.append((target, name, previous, wrapper))
 

@@ -3,6 +3,10 @@
 import json
 import random
 import re
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 
 from guard_telemetry.state import StateReader
 from tests.integration.end_to_end import BAD
@@ -64,3 +68,40 @@ def assert_a_repair_stays_out_of_the_cache(server, status, tokens, suffix=""):
     assert cached_tokens(server, prompt) == tokens - 1, "the cache must work for a clean request"
     assert "will flush" not in server.log[since:]
     server.wait_for_log("violation site=positions", since=since)
+
+
+def assert_table_hits_spoil_no_other_answer(server, hit_status, suffix="", requests=96):
+    """Ten clients keep the queue full, and turn the pool over several times.
+
+    Every eighth request has a bad table entry, in its prefill or in a decode step.
+    """
+
+    def ask(number, rid=None):
+        status, answer = generate(
+            server,
+            new_prompt(f"busy {number % 3}", 16),
+            rid=rid,
+            extra_key=secrets.token_hex(),  # so that it shares no KV
+            return_logprob=True,
+        )
+        if status != 200:
+            return status, None
+        return status, [logprob for logprob, *_ in answer["meta_info"]["output_token_logprobs"]]
+
+    def ask_or_hit(number):
+        fault = f"{number}-fault-block_table-{BAD}{suffix}{'-decode' * (number % 16 == 0)}"
+        return ask(number, None if number % 8 else fault)
+
+    clean, since = [ask(number)[1] for number in range(3)], len(server.log)
+    with ThreadPoolExecutor(10) as clients:
+        answers = list(clients.map(ask_or_hit, range(requests)))
+    wrong = [
+        number
+        for number, answer in enumerate(answers)
+        if number % 8 and answer != (200, pytest.approx(clean[number % 3], abs=1e-3))
+    ]
+    assert wrong == [], f"{len(wrong)} of {requests * 7 // 8} healthy requests"
+    assert {status for status, _ in answers[::8]} == {hit_status}
+    assert "flush" not in server.log[since:]
+    settled_record(server)  # SGLang counts its pool when idle, and stops if a slot is missing
+    assert ask(0) == (200, pytest.approx(clean[0], abs=1e-3))

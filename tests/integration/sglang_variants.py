@@ -1,4 +1,6 @@
-"""Real SGLang in other configurations. Each needs a server, so they run only when named:
+"""Real SGLang in other configurations. CI does not run these: each class needs a server of its own.
+
+Run them by hand after a change to the SGLang plugin:
 
 pytest tests/integration/sglang_variants.py
 """
@@ -15,12 +17,12 @@ import pytest
 
 from guard_telemetry.state.guard_metrics import parse_guard_states
 from tests.integration.end_to_end import BAD, command, wait_until_parked
-from tests.integration.servers import MODEL, wait_until
+from tests.integration.servers import MODEL
 from tests.integration.sglang_cases import (
     LONG,
-    OUT_OF_VOCABULARY,
     assert_a_repair_stays_out_of_the_cache,
     assert_no_hook_failed,
+    assert_table_hits_spoil_no_other_answer,
     generate,
     new_prompt,
     records,
@@ -29,6 +31,7 @@ from tests.integration.sglang_cases import (
 from tests.integration.sglang_server import SGLANG
 
 TWO_RANKS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1", "VLLM_E2_GUARD_STATS": "1"}
+DRILLS = {"VLLM_E2_GUARD_DRILL": "1"}
 TINY_QWEN = {
     "architectures": ["Qwen3ForCausalLM"],
     "model_type": "qwen3",
@@ -60,19 +63,39 @@ def own_metric(server, name, label=""):
     return sum(float(value) for labels, value in lines if label in labels)
 
 
-def test_warn_mode_with_no_overlap_and_with_sglangs_own_metrics(launch):
-    with launch(
-        SGLANG, {"VLLM_E2_GUARD_DRILL": "1"}, ("--disable-overlap-schedule", "--enable-metrics")
-    ) as server:
-        assert generate(server, [1, OUT_OF_VOCABULARY, 2])[0] == 200
-        for tokens in (12, LONG):
-            assert_a_repair_stays_out_of_the_cache(server, 200, tokens)
-        for suffix, length in (("", 1), ("-decode", 2)):
-            _, answer = generate(server, [1, 2], 8, rid=f"fault-sampled_ids-{BAD}{suffix}")
-            assert answer["meta_info"]["finish_reason"]["matched"] == "NaN happened"
-            assert answer["meta_info"]["completion_tokens"] == length
-        assert command("drill", "--url", server.url).returncode == 0
+def assert_sglang_stops_a_bad_sample(server, suffix="", tokens=1):
+    _, answer = generate(server, [1, 2], 8, rid=f"fault-sampled_ids-{BAD}{suffix}")
+    assert answer["meta_info"]["finish_reason"]["matched"] == "NaN happened"
+    assert answer["meta_info"]["completion_tokens"] == tokens
 
+
+class Variant:
+    """Its tests share a server and run in order, so one that ends the server comes last."""
+
+    @pytest.fixture(scope="class")
+    def server(self, launch, tiny_model):
+        args = ("--load-format", "dummy", *self.args)
+        with launch(SGLANG, self.env, args, model=tiny_model) as server:
+            yield server
+            assert_no_hook_failed(server)
+
+
+class TestWarnWithNoOverlap(Variant):
+    env = DRILLS
+    args = ("--disable-overlap-schedule", "--enable-metrics")
+
+    @pytest.mark.parametrize("tokens", [12, LONG], ids=["one chunk", "three chunks"])
+    def test_a_repaired_request_finishes_and_leaves_nothing_in_the_cache(self, server, tokens):
+        assert_a_repair_stays_out_of_the_cache(server, 200, tokens)
+
+    def test_a_bad_sample_gets_sglangs_own_stop_and_is_counted_beside_its_metrics(self, server):
+        assert_sglang_stops_a_bad_sample(server)
+        assert_sglang_stops_a_bad_sample(server, "-decode", tokens=2)
+        assert command("drill", "--url", server.url).returncode == 0
+        (rank,) = parse_guard_states(server.get("/metrics")[1])
+        assert rank.violations["sampled_ids"] == 2
+
+    def test_the_records_totals_equal_sglangs_own_metrics(self, server):
         time.sleep(1)
         record = settled_record(server)
         for field, mode in (("computed", "prefill_compute"), ("cached", "prefill_cache")):
@@ -83,35 +106,36 @@ def test_warn_mode_with_no_overlap_and_with_sglangs_own_metrics(launch):
         assert record["forward_passes_total"]["decode"] == own_metric(
             server, "cuda_graph_passes_total", "decode"
         )
-        (rank,) = parse_guard_states(server.get("/metrics")[1])
-        assert rank.violations["sampled_ids"] == 2
-        assert_no_hook_failed(server)
 
 
-def test_tensor_parallel_ranks_agree_on_a_hit_that_only_one_saw(launch, tiny_model):
+class TestTensorParallelWithPages(Variant):
     env = TWO_RANKS | {"VLLM_E2_GUARD_MODE": "abort", "VLLM_E2_GUARD_FATAL_SITES": "slot_mapping"}
-    args = ("--load-format", "dummy", "--tp-size", "2")
-    with launch(SGLANG, env, args, model=tiny_model) as server:
-        for tokens in (12, LONG):
-            assert_a_repair_stays_out_of_the_cache(server, 500, tokens, suffix="-rank1")
-        server.wait_for_log(r"violation site=positions .* rank=1")
-        assert not re.search(r"violation .* rank=0", server.log)
-        assert generate(server, [1, 2], rid=f"fault-block_table-{BAD}-rank1")[0] == 500
-        wait_until(lambda: server.log.count("flushed the prefix") == 2, 30, "both ranks' flush")
-        assert generate(server, [1, 2])[0] == 200
+    args = ("--tp-size", "2", "--page-size", "16")
+
+    def test_both_ranks_are_in_the_record_and_the_metrics(self, server):
         assert [record["num_ranks"] for record in records(server).values()] == [2]
         assert [rank.active for rank in parse_guard_states(server.get("/metrics")[1])] == [True] * 2
-        assert_no_hook_failed(server)
 
+    @pytest.mark.parametrize("tokens", [17, LONG - 3], ids=["one chunk", "three chunks"])
+    def test_a_hit_that_one_rank_saw_ends_the_request_on_both(self, server, tokens):
+        assert_a_repair_stays_out_of_the_cache(server, 500, tokens, suffix="-rank1")
+        server.wait_for_log(r"violation site=positions .* rank=1")
+        assert not re.search(r"violation .* rank=0", server.log)
+
+    def test_table_hits_on_one_rank_cost_no_healthy_request_its_answer(self, server):
+        assert_table_hits_spoil_no_other_answer(server, 500, suffix="-rank1")
+
+    def test_a_fatal_site_on_one_rank_stops_the_server(self, server):
         generate(server, [1, 2], max_tokens=1, rid=f"fault-slot_mapping-{BAD}-rank1")
         server.wait_for_exit(30)
         assert "stopping the server: bounds-guard violation site=slot_mapping" in server.log
 
 
-def test_data_parallel_attention_with_pages_and_retraction(launch, tiny_model):
+class TestDataParallelAttentionWithRetraction(Variant):
     env = TWO_RANKS | {"SGLANG_TEST_RETRACT": "1"}
-    args = ("--load-format", "dummy", "--tp-size", "2", "--attn-dp-size", "2", "--page-size", "16")
-    with launch(SGLANG, env, args, model=tiny_model) as server:
+    args = ("--tp-size", "2", "--attn-dp-size", "2", "--page-size", "16")
+
+    def test_empty_steps_and_retractions_are_counted_and_raise_no_alarm(self, server):
         with ThreadPoolExecutor() as pool:
             prompts = [new_prompt(n, 20 + 15 * n) for n in range(5)]
             answers = list(pool.map(lambda prompt: generate(server, prompt, 12), prompts))
@@ -119,33 +143,36 @@ def test_data_parallel_attention_with_pages_and_retraction(launch, tiny_model):
         assert generate(server, [1, 2])[0] == 200, "the other rank runs empty steps beside it"
         wait_until_parked(server)
         assert "bounds-guard violation" not in server.log
-
-        assert generate(server, [1, -1, OUT_OF_VOCABULARY])[0] == 200
-        # In mode warn, with overlap, where stock SGLang would die on the next step.
-        _, answer = generate(server, [1, 2], 8, rid=f"fault-sampled_ids-{BAD}")
-        assert answer["meta_info"]["finish_reason"]["matched"] == "NaN happened"
         fleet = records(server).values()
         assert sorted(record["dp_rank"] for record in fleet) == [0, 1]
         assert any(record["forward_passes_total"].get("idle") for record in fleet)
         retractions = sum(answer["meta_info"]["num_retractions"] for _, answer in answers)
         assert sum(record["preemptions_total"] for record in fleet) == retractions > 0
 
+    def test_a_bad_sample_gets_sglangs_own_stop_where_overlap_would_kill_it(self, server):
+        assert_sglang_stops_a_bad_sample(server)
+
+    def test_a_clean_exit_leaves_no_record(self, server):
         server.process.terminate()
         server.wait_for_exit(60)
-        assert not list((server.folder / "state").glob("*.json")), "a clean exit leaves no record"
-        assert_no_hook_failed(server)
+        assert not list((server.folder / "state").glob("*.json"))
 
 
-def test_pipeline_stages_repair_and_say_what_they_leave_uncovered(launch, tiny_model):
-    args = ("--load-format", "dummy", "--pp-size", "2")
-    with launch(SGLANG, TWO_RANKS, args, model=tiny_model) as server:
+class TestPipelineParallel(Variant):
+    env, args = TWO_RANKS, ("--pp-size", "2")
+
+    def test_the_start_log_says_that_requests_are_not_ended(self, server):
         assert "will NOT end a repaired request" in server.log
+
+    def test_a_chunked_prompt_raises_no_alarm(self, server):
         assert generate(server, new_prompt("stages", LONG))[0] == 200
-        assert "bounds-guard violation" not in server.log
-        assert generate(server, [1, OUT_OF_VOCABULARY])[0] == 200
-        server.wait_for_log("violation site=token_ids .* rank=0")
-        _, answer = generate(server, [1, 2], 8, rid=f"fault-sampled_ids-{BAD}")
-        assert answer["meta_info"]["finish_reason"]["matched"] == "NaN happened"
         wait_until_parked(server)
+        assert "bounds-guard violation" not in server.log
         assert settled_record(server)["num_ranks"] == 2
-        assert_no_hook_failed(server)
+
+    def test_the_first_stage_repairs_a_token_id(self, server):
+        assert generate(server, [1, 2], rid=f"fault-token_ids-{BAD}")[0] == 200
+        server.wait_for_log("violation site=token_ids .* rank=0")
+
+    def test_a_bad_sample_gets_sglangs_own_stop(self, server):
+        assert_sglang_stops_a_bad_sample(server)

@@ -6,6 +6,7 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import openai
 import pytest
 
 from guard_telemetry.inputs.client import Client
@@ -17,7 +18,7 @@ from tests.integration.sglang_cases import (
     administer,
     assert_a_repair_stays_out_of_the_cache,
     assert_no_hook_failed,
-    cached_tokens,
+    assert_table_hits_spoil_no_other_answer,
     generate,
     new_prompt,
     record_where,
@@ -39,23 +40,24 @@ def own_load(server):
     return json.loads(server.get("/v1/loads")[1])["loads"][0]
 
 
-def test_an_id_past_the_vocabulary_is_refused_and_named_each_time(server):
-    for attempt in ("first", "again"):
-        since = len(server.log)
-        status, answer = generate(server, [1, OUT_OF_VOCABULARY, 2], rid=attempt)
-        assert status == 500
-        assert "bounds-guard repaired" in str(answer)
-        server.wait_for_log(
-            rf"site=token_ids count=1 index=\d value={OUT_OF_VOCABULARY} .* request={attempt}",
-            since=since,
-        )
-    assert generate(server, [1, 2, 3])[0] == 200
-
-
-@pytest.mark.parametrize("bad", [-1, 5_000_000, 2**63 - 1])
-def test_no_id_kills_the_server_not_even_one_that_looks_like_an_images_pad(server, bad):
-    assert generate(server, [1, bad, 2], return_logprob=True)[0] == 500
+@pytest.mark.parametrize("bad", [OUT_OF_VOCABULARY, -1, 2**63 - 1])
+def test_a_clients_own_bad_id_gets_a_400_that_names_it_and_is_no_violation(server, bad):
+    (before,) = parse_guard_states(server.get("/metrics")[1])
+    since = len(server.log)
+    status, answer = generate(server, [1, bad, 2], return_logprob=True)
+    assert (status, f"token id {bad} at index 1" in str(answer)) == (400, True)
+    assert generate(server, [[1, 2], [1, bad]])[0] == 400
     assert generate(server, [1, 2])[0] == 200
+    wait_until_parked(server)
+    assert "bounds-guard violation" not in server.log[since:]
+    assert parse_guard_states(server.get("/metrics")[1])[0].violations == before.violations
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # only completions take token ids
+def test_the_openai_client_raises_its_bad_request_error_for_a_bad_id(server):
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+    with pytest.raises(openai.BadRequestError, match=f"token id {OUT_OF_VOCABULARY} at index 1"):
+        client.completions.create(model=server.model, prompt=[1, OUT_OF_VOCABULARY, 2])
 
 
 @pytest.mark.parametrize("tokens", [12, LONG], ids=["one chunk", "three chunks"])
@@ -63,23 +65,17 @@ def test_a_repaired_request_leaves_nothing_in_the_prefix_cache(server, tokens):
     assert_a_repair_stays_out_of_the_cache(server, 500, tokens)
 
 
-def test_a_repaired_table_entry_flushes_the_pool_once_the_engine_is_idle(server):
-    prompt = new_prompt("before the flush")
-    clean = generate(server, prompt)[1]["output_ids"]
-    since = len(server.log)
-    assert generate(server, new_prompt("table"), rid=f"fault-block_table-{BAD}")[0] == 500
-    server.wait_for_log("bounds-guard flushed the prefix cache", since=since)
-    assert cached_tokens(server, prompt) == 0
-    assert generate(server, prompt)[1]["output_ids"] == clean
+def test_table_hits_cost_no_healthy_request_its_answer_on_a_server_that_is_never_idle(server):
+    assert_table_hits_spoil_no_other_answer(server, 500)
 
 
-def test_a_stream_ends_with_the_error(server):
+def test_a_stream_that_is_hit_in_decode_ends_with_an_error_event(server):
     body = {"model": server.model, "prompt": "Stream", "max_tokens": 8, "stream": True}
     _, events = server.post("/v1/completions", body | {"rid": f"fault-positions-{BAD}-decode"})
     assert "bounds-guard repaired" in events.split("data: ")[-2]
 
 
-def test_only_the_health_probe_wakes_the_reader(server):
+def test_of_the_read_only_routes_only_health_wakes_the_reader(server):
     wait_until_parked(server)
     steps = next_stats(server, 1)[0][3]
     for path in ("/ready", "/model_info", "/v1/models", "/v1/loads", "/metrics"):
@@ -89,7 +85,7 @@ def test_only_the_health_probe_wakes_the_reader(server):
     assert next_stats(server, 2)[1][3] > steps
 
 
-def test_doctor_finds_the_guard_and_points_out_the_probe(server):
+def test_metrics_show_the_guard_and_doctor_points_out_the_health_probe(server):
     (rank,) = parse_guard_states(server.get("/metrics")[1])
     assert (rank.active, rank.mode, rank.engine_id) == (True, "abort", *records(server))
     assert "/health runs a forward pass" in " ".join(
@@ -191,7 +187,7 @@ def test_released_memory_suspends_the_reader_and_reads_as_sleep(server):
         administer(server, "resume_memory_occupation", tags=["kv_cache"])
     record_where(server, lambda r: r["status"] == "ready", "the wake-up")
     since = len(server.log)
-    assert generate(server, [OUT_OF_VOCABULARY])[0] == 500
+    assert generate(server, [1], rid=f"fault-token_ids-{BAD}")[0] == 500
     server.wait_for_log("violation site=token_ids", since=since)
 
 

@@ -29,6 +29,8 @@ def register() -> None:
             _hook_launch(engine)
         if scheduler := _load_if_used(seams.SCHEDULER):
             _hook_scheduler(scheduler)
+        if manager := _load_if_used(seams.TOKENIZER_MANAGER):
+            _hook_tokenizer_manager(manager)
     except (ImportError, AttributeError) as error:
         _unsupported(error)
     server.add_metrics()  # in a further HTTP worker, which launches nothing
@@ -83,3 +85,20 @@ def _hook_scheduler(scheduler: Any) -> None:
 
     setattr(__init__, _HOOKED, True)
     scheduler.__init__ = __init__
+
+
+def _hook_tokenizer_manager(manager: Any) -> None:
+    original = manager.__init__
+    if hasattr(original, _HOOKED):
+        return
+
+    @functools.wraps(original)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        from guard_telemetry.engines.sglang.prompts import PromptGuard
+
+        original(self, *args, **kwargs)
+        if Settings.from_env().mode is not Mode.OFF:
+            PromptGuard(self)
+
+    setattr(__init__, _HOOKED, True)
+    manager.__init__ = __init__

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,16 +10,16 @@ from guard_telemetry import sites
 from guard_telemetry.device.batch import Ids, KvGroup, Launch, Rows
 from guard_telemetry.engines.hooks import Hooks
 from guard_telemetry.engines.rank import Batch, Rank
-from guard_telemetry.engines.sglang import model
+from guard_telemetry.engines.sglang import drafts, model, seams
+from guard_telemetry.engines.sglang.table import PAD_ROW, PAD_SLOT
 from guard_telemetry.log import log
 
-PAD_ROW = PAD_SLOT = 0  # where SGLang sends the rows that fill up a captured graph
-TOKENS_PER_PROGRAM = 512
 MAX_DRAFT_TOKENS = 64
 BEAM = "(beam)"  # rows that follow the requests' own
 KV_SITES = ("slot_mapping", "block_table")
 SITES_BY_HOOK = {
     "forward": ("token_ids", "positions", *KV_SITES),
+    "init_new": ("token_ids", "positions", *KV_SITES),
     "sample": ("sampled_ids",),
     "forward_batch_generation": ("sampled_ids",),
 }
@@ -34,7 +33,10 @@ class RunnerGuard:
         self._id_high = model.input_id_high(self._runner)
         self._batches: list[Batch] | None = None  # of the step in progress
         self._decoding = 0
+        self._staged: Any = None  # the verify batch that is checked already
         self.forwards = 0
+        # The device has passed it once the inputs of every launched step are checked.
+        self.inputs_checked = torch.get_device_module(rank.device).Event()
         # False where the request cannot be stopped for us: SGLang then has to see the id itself.
         self.repairs_sampled = True
 
@@ -44,14 +46,8 @@ class RunnerGuard:
         # A prompt past the budget is admitted alone, and decoding requests may be mixed in.
         prefill = model.setting_group("schedule").max_prefill_tokens + self._config.context_len
         self._rank.prepare(rows, prefill + rows * MAX_DRAFT_TOKENS)
-        for runner in self.draft_runners():
-            vocab_size = max(model.input_id_high(runner), self._id_high)
-            check = partial(self._check_unowned, vocab_size, model.draft_position_high(runner))
-            hooks.before(runner, "forward", check)
-
-    def draft_runners(self) -> list[Any]:
-        worker = self._scheduler.draft_worker
-        return list(getattr(worker, "_draft_model_runners", tuple)())
+        for runner in drafts.draft_runners(self._scheduler):
+            drafts.DraftGuard(runner, self._rank, self._id_high, hooks)
 
     def hook_steps(self, hooks: Hooks) -> None:
         scheduler, rank, parallel = self._scheduler, self._rank, model.setting_group("parallel")
@@ -65,20 +61,20 @@ class RunnerGuard:
             rank.deactivate(["positions", *KV_SITES], "this model keeps a KV window of its own")
         if reason := model.why_kv_is_unknown(scheduler):
             rank.deactivate(KV_SITES, reason)
-        if scheduler.draft_worker and not hasattr(scheduler.draft_worker, "_draft_model_runners"):
-            reason = "this drafter does not list its model runners"
+        if reason := drafts.why_drafts_are_unchecked(scheduler):
             log.warning(
                 "bounds-guard site not active", rank=rank.index, site="draft", reason=reason
             )
 
         self._off = frozenset(rank.inactive_sites)
         self._position_high = self._config.context_len
-        hooks.before(self._runner, "forward", self._check_inputs)
+        hooks.before(self._runner, "forward", self._before_forward)
         if "sampled_ids" not in self._off:
             hooks.after(self._runner, "sample", self._check_sampled)
         if not scheduler.spec_algorithm.is_none():
             # Drafts are verified past the end of the context, and the table has room for them.
             self._position_high = scheduler.req_to_token_pool.req_to_token.shape[1]
+            hooks.after(seams.FORWARD_BATCH.load(), "init_new", self._before_staging)
             if "sampled_ids" not in self._off:
                 hooks.after(
                     scheduler.model_worker, "forward_batch_generation", self._check_accepted
@@ -90,16 +86,25 @@ class RunnerGuard:
         return self._batches
 
     def end_step(self) -> None:
-        self._batches = None
+        self._batches = self._staged = None
 
-    def _check_inputs(self, forward_batch: Any, *_: Any, **__: Any) -> None:
-        batch = forward_batch
+    def _before_forward(self, forward_batch: Any, *_: Any, **__: Any) -> None:
         self.forwards += 1
+        if forward_batch is not self._staged:
+            self._check_inputs(forward_batch)
+
+    def _before_staging(self, batch: Any, _: Any, model_runner: Any, **__: Any) -> None:
+        """A verify batch is copied into its graph's buffers before `forward`, so check it now."""
+        if model_runner is self._runner and batch.forward_mode.is_target_verify():
+            self._check_inputs(batch)
+            self._staged = batch
+
+    def _check_inputs(self, batch: Any) -> None:
         if self._batches is None or batch.input_ids is None or not len(batch.input_ids):
             return  # not a step, or that of a data-parallel rank with no request
         rows = _rows_of(batch)
         if rows is None:
-            self._check_unowned(self._id_high, self._position_high, batch)
+            drafts.check_unowned(self._rank, batch, self._id_high, self._position_high)
             return
         names = batch.rids + [BEAM] * (rows.count - len(batch.rids))
         is_extend = batch.forward_mode.is_extend_without_speculative()
@@ -111,7 +116,7 @@ class RunnerGuard:
 
         launch = Launch(rows, pad_row=PAD_ROW, pad_slot=PAD_SLOT)
         if "token_ids" not in self._off:
-            launch.ids = _ids_of(batch, self._id_high)
+            launch.ids = drafts.ids_of(batch, self._id_high)
         if "positions" not in self._off:
             launch.positions, launch.position_high = batch.positions, self._position_high
         if "block_table" not in self._off:
@@ -119,21 +124,9 @@ class RunnerGuard:
             high = allocator.size_full + allocator.page_size
             table = self._scheduler.req_to_token_pool.req_to_token
             launch.groups = [KvGroup(table, high, 1, batch.out_cache_loc, high)]
-            launch.seq_lens, launch.table_rows = batch.seq_lens, batch.req_pool_indices
+            launch.seq_lens, launch.table_rows = _lengths_read(batch, rows), batch.req_pool_indices
         self._rank.check(launch)
-
-    def _check_unowned(
-        self, vocab_size: int, position_high: int, forward_batch: Any, *_: Any, **__: Any
-    ) -> None:
-        """Draft tokens, in a layout that does not say whose they are."""
-        ids, positions = forward_batch.input_ids, forward_batch.positions
-        if ids is None or not (tokens := len(ids)) or not ids.is_contiguous():
-            return
-        if positions is not None and (positions.shape != ids.shape or positions.stride() != (1,)):
-            positions = None
-        rows = Rows(-(-tokens // TOKENS_PER_PROGRAM), tokens, width=TOKENS_PER_PROGRAM)
-        checked = _ids_of(forward_batch, vocab_size)
-        self._rank.check(Launch(rows, checked, positions, position_high, draft=True))
+        self.inputs_checked.record()
 
     def _check_sampled(self, sampled: torch.Tensor, *_: Any, **__: Any) -> None:
         if self._batches:
@@ -154,14 +147,18 @@ class RunnerGuard:
 
 def _rows_of(batch: Any) -> Rows | None:
     count, tokens = batch.batch_size, len(batch.input_ids)
-    if not batch.rids or batch.ragged_verify_layout is not None:
+    if not batch.rids:
         return None
+    if (ragged := batch.ragged_verify_layout) is not None:
+        return Rows(count, tokens, ragged.extend_start_loc)  # the last row takes the padding, all 0
     if batch.forward_mode.is_extend_without_speculative():
         return Rows(count, tokens, batch.extend_start_loc)
     return None if tokens % count else Rows(count, tokens, width=tokens // count)
 
 
-def _ids_of(batch: Any, vocab_size: int) -> Ids:
-    """A model finds an image's place by ids past the vocabulary, and then clamps all of them."""
-    has_pads = batch.forward_mode.is_extend_without_speculative() and batch.contains_mm_inputs()
-    return Ids(batch.input_ids, vocab_size, exempt_from=vocab_size if has_pads else None)
+def _lengths_read(batch: Any, rows: Rows) -> Any:
+    """A verify step's lengths leave out its drafts, whose entries of the table it reads too."""
+    if not batch.forward_mode.is_target_verify():
+        return batch.seq_lens
+    ragged = batch.ragged_verify_layout
+    return batch.seq_lens + (rows.width if ragged is None else ragged.verify_lens)

@@ -11,7 +11,7 @@ import torch
 from guard_telemetry.config import Mode, Settings
 from guard_telemetry.engines.hooks import Hooks
 from guard_telemetry.engines.rank import Rank, refuse_or_warn
-from guard_telemetry.engines.sglang import model, seams
+from guard_telemetry.engines.sglang import drafts, model, seams
 from guard_telemetry.engines.sglang.peers import Peers
 from guard_telemetry.engines.sglang.quarantine import Quarantine
 from guard_telemetry.engines.sglang.runner import SITES_BY_HOOK, RunnerGuard
@@ -110,19 +110,21 @@ class GuardedScheduler:
         scheduler, hooks = self._scheduler, self._hooks
         rank.features = model.features(scheduler)
         self._peers = Peers(scheduler)
-        self._quarantine = quarantine = Quarantine(scheduler, rank, self._peers, hooks)
         runner.hook_steps(hooks)
+        quarantine = Quarantine(scheduler, rank, self._peers, runner.inputs_checked, hooks)
+        self._quarantine = quarantine
         hooks.around(scheduler, "run_batch", self._run_batch)
         hooks.before(scheduler, "process_batch_result", quarantine.before_result)
-        for name in ("stash_chunked_request", "checkpoint_disagg_prefill"):
-            if hasattr(scheduler, name):
-                hooks.before(scheduler, name, quarantine.before_caching_chunk)
+        hooks.before(scheduler.tree_cache, "claim_kv_row", quarantine.before_kv_leaves)
+        hooks.around(scheduler.tree_cache, "checkpoint", quarantine.keep_unless_spoiled)
+        if offload := scheduler.decode_offload_manager:
+            hooks.around(offload, "offload_kv_cache", quarantine.keep_unless_spoiled)
         hooks.before(scheduler, "on_idle", quarantine.on_idle)
         hooks.before(scheduler, "release_host_resources", self._shut_down)
         memory = scheduler.weight_updater.memory_saver_adapter
         hooks.before(memory, "pause", lambda tag: self._set_released(self._released | {tag}))
         hooks.after(memory, "resume", lambda _, tag: self._set_released(self._released - {tag}))
-        for each in (scheduler.tp_worker.model_runner, *runner.draft_runners()):
+        for each in (scheduler.tp_worker.model_runner, *drafts.draft_runners(scheduler)):
             for name in seams.RUNNER_CAPTURES:
                 if hasattr(each, name):
                     hooks.around(each, name, _off_device)

@@ -10,6 +10,11 @@ REMEDY = "Run 'guard-telemetry doctor', and use a release from docs/support.md."
 _PARTS = "sglang.srt.managers.scheduler_components"
 
 ENGINE = Seam("sglang.srt.entrypoints.engine:Engine", {"_launch_subprocesses": ("server_args",)})
+TOKENIZER_MANAGER = Seam(
+    "sglang.srt.managers.tokenizer_manager:TokenizerManager",
+    {"_validate_one_request": ("obj", "input_ids")},
+    ("model_config", "tokenizer"),
+)
 SCHEDULER = Seam(
     "sglang.srt.managers.scheduler:Scheduler",
     {
@@ -17,7 +22,7 @@ SCHEDULER = Seam(
         "init_all_cuda_graphs": (),
         "run_batch": ("batch",),
         "process_batch_result": ("batch", "result"),
-        "stash_chunked_request": ("req",),
+        "request_lists": (),
         "on_idle": (),
         "is_fully_idle": (),
         "flush_cache": ("empty_cache",),
@@ -26,7 +31,8 @@ SCHEDULER = Seam(
     (
         *("attn_cp_group", "attn_tp_group", "draft_worker", "forward_ct", "is_generation"),
         *("model_worker", "req_to_token_pool", "spec_algorithm", "token_to_kv_pool_allocator"),
-        *("tp_group", "tp_worker", "weight_updater"),
+        *("decode_offload_manager", "running_batch", "tp_group", "tp_worker", "tree_cache"),
+        "weight_updater",
     ),
 )
 RUNNER = Seam(
@@ -34,12 +40,8 @@ RUNNER = Seam(
     {"forward": ("forward_batch",), "sample": ("logits_output", "forward_batch")},
     ("device", "gpu_id", "model", "model_config", "req_to_token_pool"),
 )
-# Hooked where a release has them.
-RUNNER_CAPTURES = (
-    "recapture_decode_cuda_graph",
-    "ensure_decode_cuda_graphs",
-    "_recapture_elastic_cuda_graphs",
-)
+# Not `recapture_decode_cuda_graph`, which the weight updater has taken before any hook is on.
+RUNNER_CAPTURES = ("init_decode_cuda_graph", "_recapture_elastic_cuda_graphs")
 MODEL_CONFIG = Seam(
     "sglang.srt.configs.model_config:ModelConfig",
     fields=("context_len", "is_multimodal", "token_id_vocab_size", "vocab_size"),

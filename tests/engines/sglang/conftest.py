@@ -2,8 +2,10 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from guard_telemetry.config import Mode, Settings
+from guard_telemetry.device.batch import BatchChecker
 from guard_telemetry.engines.hooks import Seam
 from guard_telemetry.engines.sglang import model, seams
 from guard_telemetry.engines.sglang.scheduler import GuardedScheduler
@@ -21,6 +23,7 @@ def parallel(monkeypatch):
         chunked_prefill_size=None,
         disable_overlap_schedule=False,
         speculative_algorithm=None,
+        kernel=SimpleNamespace(enable_nvidia_megakernel=False),
         served_model_name="tiny",
     )
     monkeypatch.setattr(model, "setting_group", lambda _: settings)
@@ -33,6 +36,7 @@ def guarded(start, parallel, monkeypatch):
     monkeypatch.setattr(seams, "missing_from_class", lambda seam: [])
     monkeypatch.setitem(sys.modules, "aborts", SimpleNamespace(Abort=lambda *words: words))
     monkeypatch.setattr(seams, "ABORT", Seam("aborts:Abort"))
+    monkeypatch.setattr(seams, "FORWARD_BATCH", Seam(f"{Scheduler.__module__}:ForwardBatch"))
     started = []
 
     def guard(scheduler=None, mode=Mode.ABORT, **settings):
@@ -45,3 +49,17 @@ def guarded(start, parallel, monkeypatch):
     yield guard
     for scheduler in started:
         scheduler.release_host_resources()
+
+
+@pytest.fixture
+def late_device(monkeypatch):
+    """A device that runs the guard's launches only once the host waits for it."""
+    queued, check = [], BatchChecker.check
+
+    def catch_up(*_):
+        while queued:
+            check(*queued.pop(0))
+
+    monkeypatch.setattr(BatchChecker, "check", lambda *launch: queued.append(launch))
+    monkeypatch.setattr(torch.cpu.Event, "synchronize", catch_up)
+    return queued

@@ -10,42 +10,49 @@ from guard_telemetry.engines.sglang import peers
 from tests.engines.sglang.stand_in import Scheduler, batch_of
 
 
-def test_a_step_in_flight_bars_the_request_that_the_step_before_it_ends(guarded):
-    scheduler, clean = guarded(), batch_of({"a": [1]}, "DECODE")
-    (request,) = clean.reqs
-    bad = batch_of({"a": [-1]}, "DECODE", reqs=[request])
+def test_the_token_of_a_repaired_prefill_never_reaches_the_client(guarded):
+    hit, clean = guarded().step(batch_of({"hit": [-1], "clean": [1]})).reqs
+    assert (hit.output_ids, clean.output_ids) == ([], [1])
+    assert hit.to_finish and not clean.to_finish
+
+
+def test_repairs_are_read_only_once_the_steps_output_is_there(guarded, late_device):
+    batch = batch_of({"a": [-1]}, copy_done=torch.cpu.Event())
+    assert guarded().step(batch).reqs[0].to_finish
+
+
+def test_a_clean_step_adds_no_wait_of_its_own(guarded, late_device):
+    guarded().step(batch_of({"a": [1]}))
+    assert late_device
+
+
+def test_a_request_that_ends_under_a_repaired_step_is_not_cached(guarded, late_device):
+    scheduler, clean = guarded(), batch_of({"a": [1], "b": [1]}, "DECODE")
+    bad = batch_of({"a": [-1], "b": [1]}, "DECODE", reqs=clean.reqs)
     scheduler.run_batch(clean), scheduler.run_batch(bad)
     scheduler.process_batch_result(clean, clean)
-    assert request.skip_radix_cache_insert and not request.to_finish
-    request.is_finished = True
+    for request in clean.reqs:
+        scheduler.release(request)
     scheduler.process_batch_result(bad, bad)
     scheduler.on_idle()
-    assert not request.to_finish and scheduler.flushes == 0
+    assert (scheduler.tree_cache.kept, scheduler.flushes) == (["b"], 0)
+    assert not any(request.to_finish for request in clean.reqs), "their answers were whole"
 
 
-def test_a_chunk_is_barred_before_sglang_caches_it(guarded):
-    scheduler, chunk = guarded(), batch_of({"a": [1, -1]})
+@pytest.mark.parametrize(("ids", "kept"), [([1, -1], []), ([1, 2], ["a"])])
+def test_a_running_chunk_is_cached_only_if_its_check_passes(guarded, late_device, ids, kept):
+    scheduler, chunk = guarded(), batch_of({"a": ids})
     scheduler.run_batch(chunk)
-    scheduler.stash_chunked_request(chunk.reqs[0])
-    assert chunk.reqs[0].skip_radix_cache_insert
+    scheduler.tree_cache.checkpoint(chunk.reqs[0], up_to=2)
+    assert scheduler.tree_cache.kept == kept
 
 
-def test_a_repair_that_was_cached_before_it_was_known_flushes_the_cache_once(guarded, caplog):
-    scheduler, chunk = guarded(), batch_of({"a": [1, -1]})
-    chunk.chunked_req = chunk.reqs[0]
-    scheduler.run_batch(chunk)
-    chunk.chunked_req.kv.cache_protected_len = 2
-    scheduler.process_batch_result(chunk, chunk)
-    assert "cached before its check had run" in caplog.text
-    scheduler.on_idle(), scheduler.on_idle()
-    assert scheduler.flushes == 1
-
-
-def test_a_lost_table_row_flushes_the_pool(guarded):
-    scheduler = guarded()
-    scheduler.step(batch_of({"a": [1]}, req_pool_indices=torch.tensor([99])))
-    scheduler.on_idle()
-    assert scheduler.flushes == 1
+def test_repaired_kv_is_not_offloaded(guarded):
+    scheduler, offloaded = Scheduler(), []
+    scheduler.decode_offload_manager = manager = SimpleNamespace(offload_kv_cache=offloaded.append)
+    hit, clean = guarded(scheduler, Mode.WARN).step(batch_of({"hit": [-1], "clean": [1]})).reqs
+    manager.offload_kv_cache(hit), manager.offload_kv_cache(clean)
+    assert offloaded == [clean]
 
 
 @pytest.mark.parametrize("mode", [Mode.WARN, Mode.ABORT])

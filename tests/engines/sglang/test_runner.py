@@ -1,7 +1,10 @@
+from types import SimpleNamespace
+
 import torch
 
 import guard_telemetry as gt
 from guard_telemetry.config import Mode
+from guard_telemetry.device.counters import Counters
 from tests.engines.sglang.stand_in import CONTEXT, SLOTS, Request, Scheduler, batch_of
 
 IMAGE_PAD = 1_000_000 + 2**61
@@ -58,7 +61,66 @@ def test_a_verify_step_may_pass_the_context_and_leave_garbage_after_what_it_acce
     assert ended(batch) == ["b"]
 
 
-def test_a_draft_past_its_own_position_table_is_repaired_and_ends_no_request(guarded):
+def test_a_verify_batch_is_repaired_before_it_is_staged_and_counted_once(guarded):
+    slots = torch.tensor([1, 1, 1, SLOTS + 1])
+    batch = batch_of({"a": [1, -5], "b": [1, 2]}, "TARGET_VERIFY", out_cache_loc=slots)
+    assert guarded(Scheduler(speculative=True)).step(batch).staged == [[1, 0, 1, 2], [1, 1, 1, 0]]
+    assert gt.stats().violations == {"token_ids": 1, "slot_mapping": 1}
+    assert ended(batch) == ["a", "b"]
+
+
+def test_the_table_is_checked_under_a_verify_steps_drafts_too(guarded):
+    scheduler = guarded(Scheduler(speculative=True))
+    scheduler.req_to_token_pool.req_to_token[1, 4:6] = -3
+    scheduler.step(batch_of({"a": [1, 2, 3]}, "TARGET_VERIFY", seq_lens=torch.tensor([2])))
+    assert scheduler.req_to_token_pool.req_to_token[1, 4:6].tolist() == [0, -3]
+
+
+def test_a_ragged_verify_step_is_checked_row_by_row(guarded):
+    batch = batch_of({"a": [1, 2, 3], "b": [1, 0, 0, 0]}, "TARGET_VERIFY")
+    batch.ragged_verify_layout = SimpleNamespace(
+        extend_start_loc=torch.tensor([0, 3], dtype=torch.int32),
+        verify_lens=torch.tensor([3, 1], dtype=torch.int32),
+    )
+    batch.out_cache_loc[3] = -2
+    guarded(Scheduler(speculative=True)).step(batch)
+    assert reports() == [("slot_mapping", -2, "b", "decode")]
+    assert ended(batch) == ["b"]
+
+
+def test_the_draft_extend_graph_captures_a_check(guarded, monkeypatch):
+    drafter = guarded(Scheduler(speculative=True)).drafter
+    batch = batch_of({"a": [1, -1]}, "DRAFT_EXTEND_V2")
+    monkeypatch.setattr(Counters, "is_capturing", lambda _: True)
+    drafter.model.forward(batch.input_ids, batch.positions, batch)
+    assert batch.input_ids.tolist() == [1, 0]
+
+
+def test_a_drafter_with_no_kv_of_its_own_is_checked(guarded):
+    scheduler, draft = Scheduler(speculative=True), batch_of({"a": [-1]}, "DECODE")
+    scheduler.spec_algorithm.is_frozen_kv_mtp = lambda: True
+    scheduler.draft_worker._draft_model_runners = tuple
+    scheduler.draft_worker.draft_worker = SimpleNamespace(draft_runners=[scheduler.drafter])
+    guarded(scheduler).drafter.forward(draft)
+    assert draft.input_ids.tolist() == [0]
+
+
+def test_drafts_in_a_megakernel_are_said_to_be_unchecked(guarded, parallel, caplog):
+    parallel.kernel.enable_nvidia_megakernel = True
+    guarded(Scheduler(speculative=True))
+    assert 'site=draft reason="a megakernel' in caplog.text
+
+
+def test_an_images_pad_is_legal_in_a_drafts_prefill_and_a_hit_in_its_decode(guarded):
+    """SGLang's drafters have crashed on both, but healthy ones are given the first as well."""
+    drafter = guarded(Scheduler(speculative=True)).drafter
+    for mode, left in (("EXTEND", IMAGE_PAD), ("DECODE", 0)):
+        batch = batch_of({"a": [IMAGE_PAD]}, mode, contains_mm_inputs=lambda: True)
+        drafter.forward(batch)
+        assert batch.input_ids.tolist() == [left]
+
+
+def test_sglang_10787_a_draft_past_its_own_position_table_is_repaired_and_ends_no_request(guarded):
     scheduler = guarded(Scheduler(speculative=True))
     draft = batch_of({"a": [1], "b": [1]}, "DECODE", positions=torch.tensor([7, 8]))
     scheduler.drafter.forward(draft)

@@ -58,7 +58,7 @@ def test_a_batch_that_arrives_computed_is_no_step(guarded):
 
 def test_the_reader_is_suspended_for_a_recapture_and_until_all_memory_is_back(guarded):
     scheduler = guarded()
-    assert scheduler.runner.recapture_decode_cuda_graph()
+    assert scheduler.runner.weight_updater.recapture(), "it holds a method from before any hook"
     memory = scheduler.weight_updater.memory_saver_adapter
     memory.pause("weights"), memory.pause("kv_cache"), memory.resume("weights")
     assert wait_for_state("suspended") and not gt.drain()

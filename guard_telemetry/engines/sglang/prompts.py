@@ -1,0 +1,49 @@
+"""Refuses a prompt with an id that the model does not have: that fault is the client's own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from guard_telemetry.engines.hooks import Hooks
+
+
+class PromptGuard:
+    """In SGLang's tokenizer manager, which answers a `ValueError` with status 400."""
+
+    def __init__(self, manager: Any) -> None:
+        config = manager.model_config
+        self._id_high: int = config.vocab_size
+        if config.is_multimodal and manager.tokenizer is not None:
+            # Some embed more ids than they sample, and only the scheduler has the model.
+            self._id_high = max(self._id_high, len(manager.tokenizer))
+        hooks = Hooks()
+        self._find_fault = hooks.contained("a prompt's ids", self._fault_of)
+        hooks.around(manager, "_validate_one_request", self._validate)
+
+    def _validate(
+        self, validate: Callable[..., None], /, obj: Any, input_ids: Any, **options: Any
+    ) -> None:
+        validate(obj, input_ids, **options)
+        if fault := self._find_fault(obj, input_ids):
+            raise ValueError(fault)
+
+    def _fault_of(self, request: Any, input_ids: Sequence[Any] | None) -> str | None:
+        if request.contains_mm_input():
+            # The processor's pads lie past the vocabulary, and the model clamps every such id.
+            return self._first_fault(request.input_ids, lambda id_: id_ >= 0)
+        return self._first_fault(input_ids, lambda id_: 0 <= id_ < self._id_high)
+
+    def _first_fault(
+        self, ids: Sequence[Any] | None, is_legal: Callable[[Any], bool]
+    ) -> str | None:
+        try:
+            if not ids or (is_legal(min(ids)) and is_legal(max(ids))):
+                return None
+        except TypeError:
+            return None  # SGLang refuses what is no number itself, and this check must stay on
+        index, value = next(pair for pair in enumerate(ids) if not is_legal(pair[1]))
+        return (
+            f"The prompt has token id {value} at index {index}, but this model's ids are in "
+            f"[0, {self._id_high}). Tokenize the prompt with this model's tokenizer."
+        )

@@ -1,0 +1,111 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from guard_telemetry.config import Mode
+from guard_telemetry.engines.sglang.table import Table
+from tests.engines.sglang.stand_in import CONTEXT, Scheduler, decode_of
+
+
+@given(
+    st.sampled_from([1, 4]), st.lists(st.integers(1, CONTEXT), min_size=1, max_size=3), st.data()
+)
+def test_the_damaged_get_back_their_pages_and_nobody_elses(page_size, lengths, data):
+    scheduler = Scheduler(page_size=page_size)
+    requests = [scheduler.admit(str(n), tokens) for n, tokens in enumerate(lengths)]
+    before = {request: scheduler.slots_of(request).clone() for request in requests}
+    damaged = data.draw(st.lists(st.sampled_from(requests), min_size=1, unique=True))
+    for request in damaged:
+        holes = st.lists(st.integers(0, request.kv.kv_allocated_len - 1), min_size=1)
+        scheduler.slots_of(request)[data.draw(holes)] = 0
+
+    def pages(slots_of):
+        return sorted(s // page_size for r in damaged for s in slots_of(r)[::page_size].tolist())
+
+    assert Table(scheduler).mend(damaged, ())
+    assert pages(scheduler.slots_of) == pages(before.get)
+    for request in requests:
+        slots = scheduler.slots_of(request)
+        assert slots.min() >= page_size and (request in damaged or slots.equal(before[request]))
+
+
+@pytest.mark.parametrize("page_size", [1, 4])
+@pytest.mark.parametrize("holder", ["cache", "session", "beam", "pending free"])
+def test_a_page_that_is_held_outside_the_request_lists_is_not_taken(holder, page_size):
+    scheduler = Scheduler(page_size=page_size)
+    hit, leader, other = (scheduler.admit(name, 8) for name in ("hit", "leader", "other"))
+    scheduler.running_batch.reqs.remove(other)
+    theirs, true_slots = scheduler.slots_of(other), scheduler.slots_of(hit).tolist()
+    pool = scheduler.token_to_kv_pool_allocator
+    if holder == "cache":
+        scheduler.tree_cache.slots = theirs.tolist()
+    elif holder == "session":
+        scheduler.tree_cache.sessions = {"chat": other.kv}
+    elif holder == "beam":
+        leader.beam_group = SimpleNamespace(member_rows=torch.tensor([other.kv.req_pool_idx]))
+    elif page_size == 1:
+        pool.free_group = [theirs]
+    else:
+        pool.free_page_ids_group = [theirs[::page_size] // page_size]
+    scheduler.slots_of(hit)[4] = 0
+    assert Table(scheduler).mend([hit], ())
+    assert scheduler.slots_of(hit).tolist() == true_slots
+
+
+@pytest.mark.parametrize("mode", [Mode.WARN, Mode.ABORT])
+def test_a_repaired_entry_frees_its_true_slot_and_needs_no_flush(guarded, mode):
+    scheduler = guarded(mode=mode)
+    _, hit = scheduler.admit("clean", 5), scheduler.admit("hit", 5)
+    true_slots = scheduler.slots_of(hit).tolist()
+    scheduler.slots_of(hit)[2] = 10**6
+    scheduler.step(decode_of(scheduler))
+    scheduler.on_idle()
+    assert (scheduler.release(hit), scheduler.flushes) == (true_slots, 0)
+
+
+def test_a_request_that_is_freed_under_its_repaired_step_frees_its_true_slot(guarded, late_device):
+    scheduler = guarded()
+    hit = scheduler.admit("hit", 5)
+    true_slots = scheduler.slots_of(hit).tolist()
+    scheduler.slots_of(hit)[2] = -1
+    scheduler.run_batch(decode_of(scheduler))
+    scheduler.running_batch.reqs.clear()
+    assert scheduler.release(hit) == true_slots
+
+
+def test_a_lost_row_is_found_again_with_the_slot_that_went_to_the_padding_row(guarded):
+    scheduler = guarded()
+    clean, hit = scheduler.admit("clean", 5), scheduler.admit("hit", 5)
+    true_slots, batch = scheduler.slots_of(hit).tolist(), decode_of(scheduler)
+    batch.req_pool_indices[1] = 99
+    scheduler.run_batch(batch)
+    scheduler.slots_of(hit)[4] = scheduler.slots_of(clean)[0]  # left by the row's last owner
+    scheduler.process_batch_result(batch, batch)
+    assert scheduler.running_batch.req_pool_indices.tolist() == [1, 2]
+    assert scheduler.release(hit) == true_slots
+
+
+def test_a_pipeline_stage_mends_its_table_too(guarded, parallel):
+    parallel.pp_size = 2
+    scheduler = guarded()
+    hit = scheduler.admit("hit", 5)
+    true_slots = scheduler.slots_of(hit).tolist()
+    scheduler.slots_of(hit)[0] = -1
+    scheduler.step(decode_of(scheduler))
+    assert scheduler.release(hit) == true_slots
+
+
+def test_no_slot_is_guessed_where_the_pool_does_not_add_up(guarded, caplog):
+    scheduler = guarded()
+    hit = scheduler.admit("hit", 5)
+    scheduler.token_to_kv_pool_allocator.free_pages.pop()
+    scheduler.slots_of(hit)[2] = -1
+    scheduler.step(decode_of(scheduler))
+    assert scheduler.slots_of(hit)[2] == 0
+    assert "will flush the prefix cache once the engine is idle" in caplog.text
+    scheduler.on_idle(), scheduler.on_idle()
+    assert scheduler.flushes == 1
+    assert "bounds-guard flushed the prefix cache" in caplog.text
