@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from guard_telemetry.daemon.engines import Engine
 from guard_telemetry.daemon.hot_idle import HotIdle
+from guard_telemetry.power.energy import step_energy_j
 from guard_telemetry.power.sample import Sample
 
 TOKEN_WINDOW_S = 60.0
@@ -60,7 +61,7 @@ class EnergyLedger:
         idle_s = min((engine.number("idle_s") or 0.0 for engine in tenants), default=None)
         gpu.sample, gpu.sampled_s = sample, now_s
         gpu.engine_ids = [engine.engine_id for engine in tenants]
-        gpu.hot_idle.observe(now_s, sample, idle_s, len(tenants))
+        gpu.hot_idle.observe(now_s, sample, idle_s, [_life(engine) for engine in tenants])
         if used_j is None:
             return
         idle_j = used_j * min(1.0, idle_s / span_s) if idle_s and idle_s > 0 and span_s else 0.0
@@ -89,6 +90,12 @@ class EnergyLedger:
             )
 
 
+def _life(engine: Engine) -> object:
+    """Changes when the engine is restarted, put to sleep or woken."""
+    record = engine.record or {}
+    return engine.engine_id, *(record.get(name) for name in ("launch_id", "pid", "status"))
+
+
 def _energy_j(before: Sample, after: Sample, span_s: float) -> float | None:
     """By the card's counter, which misses no burst; by its power where that stalls or restarts."""
     if before.energy_j is not None and (after.energy_j or 0.0) > before.energy_j:
@@ -97,4 +104,4 @@ def _energy_j(before: Sample, after: Sample, span_s: float) -> float | None:
         return None
     if before.energy_j is not None and after.energy_j == before.energy_j and span_s < 0.5:
         return 0.0  # the counter moves in steps, and will catch up
-    return (before.power_w + after.power_w) / 2 * span_s
+    return step_energy_j(before.power_w, after.power_w, span_s)

@@ -1,55 +1,75 @@
-"""Decides, from one live reading after another, whether an idle engine's GPU has recovered."""
+"""Applies the idle rule to one live reading after another: has an idle engine's GPU recovered?"""
 
 from __future__ import annotations
 
-from guard_telemetry.power.judge.idle_state import IDLE_PSTATE, IDLE_SM_CLOCK_MHZ
-from guard_telemetry.power.sample import Sample
+import functools
+from collections import deque
+from collections.abc import Sequence
 
-LASTING_S = 3.0  # cards blip up and down, so a change counts once it has held this long
-_WORKING_PSTATE = 2  # only cards that step down with a model loaded have it
-_BUSY_PCT = 50
-_ABOVE_BEST_IDLE = 1.5
+from guard_telemetry.power.judge.idle_state import classify
+from guard_telemetry.power.judge.recovery import LASTING_S
+from guard_telemetry.power.sample import Sample
+from guard_telemetry.power.series import Series
 
 
 class HotIdle:
-    """`is_hot` is True only on evidence, and None where the readings allow no verdict."""
+    """`is_hot` is True only on evidence, and None where the readings allow no verdict.
+
+    The baseline is the lowest level that the card has held under these very engines, long idle.
+    What it drew before their models were loaded is no level that it could return to.
+    """
 
     def __init__(self, within_s: float) -> None:
         self.is_hot: bool | None = None
         self._within_s = within_s
-        self._best_idle_w: float | None = None
-        self._steps_down = False
-        self._latest: bool | None = None
-        self._latest_since_s = 0.0
+        self._engines: Sequence[object] = ()
+        self._baseline: Sample | None = None
+        # Cards blip up and down, so a level or a verdict counts once it has lasted.
+        self._recent: deque[tuple[float, Sample, bool | None]] = deque()
 
-    def observe(self, now_s: float, sample: Sample, idle_s: float | None, engines: int) -> None:
-        """`idle_s` is how long all the GPU's engines have been idle; None if it has no engine."""
-        if idle_s is None:
-            self.is_hot = self._latest = None
-            return
-        looks_hot = self._looks_hot(sample, engines) if idle_s > 0 else False
-        if looks_hot is not self._latest:
-            self._latest, self._latest_since_s = looks_hot, now_s
-        if idle_s < self._within_s:
+    def observe(
+        self, now_s: float, sample: Sample, idle_s: float | None, engines: Sequence[object]
+    ) -> None:
+        """`idle_s` is how long all the GPU's `engines` have been idle; None if it has none."""
+        if engines and engines != self._engines:
+            self._engines, self._baseline, self.is_hot = engines, None, None
+            self._recent.clear()
+        if idle_s is None or sample.status == "lost":
+            self.is_hot = None
+        elif idle_s < self._within_s:
             self.is_hot = False
-        elif now_s - self._latest_since_s >= LASTING_S:
-            self.is_hot = looks_hot
+        if idle_s is None or idle_s <= max(0.0, self._within_s - LASTING_S):
+            self._recent.clear()
+            return
+        sample, recent = _essentials(sample), self._recent
+        recent.append((now_s, sample, _looks_hot(sample, self._baseline, len(engines))))
+        while len(recent) > 2 and recent[1][0] <= now_s - LASTING_S:
+            recent.popleft()
+        if recent[0][0] > now_s - LASTING_S or idle_s < self._within_s:
+            return
+        _, samples, verdicts = zip(*recent, strict=True)
+        if len(set(verdicts)) == 1:
+            self.is_hot = verdicts[0]
+        if all(s.power_w and not s.utilization_pct and s.compute_processes != 0 for s in samples):
+            held = max(samples, key=_power_w)
+            self._baseline = min(self._baseline or held, held, key=_power_w)
 
-    def _looks_hot(self, sample: Sample, engines: int) -> bool | None:
-        # Levels are learnt only with an engine loaded: what a bare CUDA context costs is no fault.
-        if sample.power_w is not None:
-            self._best_idle_w = min(sample.power_w, self._best_idle_w or sample.power_w)
-        if sample.status == "asleep" or (sample.pstate or 0) >= IDLE_PSTATE:
-            self._steps_down = True
-            return False
-        if (sample.utilization_pct or 0) >= _BUSY_PCT:
-            # A spinning collective, unless some other program is at work there.
-            return None if (sample.compute_processes or 0) > engines else True
-        self._steps_down |= sample.pstate == _WORKING_PSTATE or "GeForce" in (sample.gpu.name or "")
-        if self._steps_down and sample.pstate is not None:
-            return sample.pstate <= _WORKING_PSTATE
-        if sample.sm_clock_mhz is not None and sample.sm_clock_mhz <= IDLE_SM_CLOCK_MHZ:
-            return False
-        if sample.power_w and sample.power_w > _ABOVE_BEST_IDLE * (self._best_idle_w or 0.0):
-            return True
-        return None
+
+@functools.lru_cache(maxsize=1024)
+def _looks_hot(sample: Sample, baseline: Sample | None, engines: int) -> bool | None:
+    states = classify(Series.of([0], [sample]), Series.of([0], [baseline]) if baseline else None)
+    if states.busy[0]:  # a spinning collective, unless some other program is at work there
+        return None if (sample.compute_processes or 0) > engines else True
+    if states.idle[0]:
+        return None if states.boosted[0] else False
+    return True if states.judged[0] and not states.context_unknown else None
+
+
+def _essentials(sample: Sample) -> Sample:
+    """Without what changes all the time, an idle card's samples repeat and are judged once."""
+    unused = dict.fromkeys(("power_instant_w", "power_average_w", "energy_j", "temperature_c"))
+    return sample._replace(power_w=sample.power_w and round(sample.power_w), xids=(), **unused)
+
+
+def _power_w(sample: Sample) -> float:
+    return sample.power_w or 0.0

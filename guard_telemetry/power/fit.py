@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.judge.idle_state import classify, find_load
-from guard_telemetry.power.judge.recovery import LASTING_S, IdleRuns, Loads
+from guard_telemetry.power.judge.idle_state import classify
+from guard_telemetry.power.judge.load import find_load
+from guard_telemetry.power.judge.recovery import LASTING_S, Loads
 from guard_telemetry.power.model import Level, Profile
 from guard_telemetry.power.series import Log, Mask, Series, Values, known, median
 
@@ -71,12 +72,10 @@ def _cards(log: Log, gpu: int | None) -> list[Series]:
 
 def _phases(gpu: Series) -> _Phases:
     states = classify(gpu)
-    loads = Loads.of(gpu, states.busy)
-    ends = np.append(loads.firsts[1:], len(gpu))[: len(loads.lasts)]
-    backs = IdleRuns(gpu, states.idle, states.judged).recoveries(loads.lasts, ends)
+    loads = Loads(gpu, states)
     awake, idle, step_downs_s = np.zeros(len(gpu), bool), np.zeros(len(gpu), bool), []
     processes = gpu["compute_processes"]
-    for last, back, end in zip(loads.lasts, backs, ends, strict=True):
+    for last, back, end in zip(loads.lasts, loads.backs, loads.nexts, strict=True):
         # A card whose process has left, or that was not watched, shows nothing of a live server.
         if back < 0 or processes[back] < processes[last]:
             continue

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,11 +10,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from guard_telemetry.power import energy
+from guard_telemetry.power.sample import Sample
+
 Values = NDArray[np.floating[Any]]
 Mask = NDArray[np.bool_]
 Indices = NDArray[np.intp]
 
-_GAP_INTERVALS, _GAP_LEAST_S = 5, 2.0
+_SAMPLED = (
+    *("power_w", "energy_j", "pstate", "sm_clock_mhz", "mem_clock_mhz", "utilization_pct"),
+    *("memory_used_mib", "temperature_c", "pcie_gen", "compute_processes"),
+)
 _GAP_WITH_FEW_SAMPLES_S = 60.0  # where there are too few steps to tell the usual one
 
 
@@ -27,6 +34,22 @@ class Series:
     name: str | None = None
     power_limit_w: float | None = None
     xids: list[int] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, times_s: Sequence[float], samples: Sequence[Sample]) -> Series:
+        readings = {name: np.array([getattr(s, name) for s in samples], float) for name in _SAMPLED}
+        for status in ("asleep", "lost"):
+            readings[status] = np.array([s.status == status for s in samples], float)
+        gpu = samples[0].gpu
+        return cls(
+            gpu.number,
+            np.array(times_s, float),
+            {name: values for name, values in readings.items() if not np.isnan(values).all()},
+            uuid=gpu.uuid,
+            name=gpu.name,
+            power_limit_w=gpu.power_limit_w,
+            xids=[xid for sample in samples for xid in sample.xids],
+        )
 
     def __len__(self) -> int:
         return len(self.time_s)
@@ -53,7 +76,7 @@ class Series:
         """A longer step is a gap: nothing is known of what the card did in it."""
         if len(self) < 5:
             return _GAP_WITH_FEW_SAMPLES_S
-        return max(_GAP_INTERVALS * self.interval_s, _GAP_LEAST_S)
+        return energy.longest_step_s(self.interval_s)
 
     def steps_s(self, rows: Mask | slice = slice(None)) -> Values:
         """The time from each of these rows to the next of them, and 0 across a gap."""
@@ -75,6 +98,10 @@ class Log:
     @property
     def has_times(self) -> bool:
         return self.gpus[0].has_times
+
+    @property
+    def xids(self) -> list[int]:
+        return sorted({xid for gpu in self.gpus for xid in gpu.xids})
 
 
 def runs(mask: Mask) -> tuple[Indices, Indices]:

@@ -28,13 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="H",
         help="hours a day with no load, for the yearly figures (default: %(default)g)",
     )
-    parser.add_argument(
-        "--price",
-        type=options.between(0, 1e6),
-        default=0.15,
-        metavar="P",
-        help="the price of a kWh, in any currency (default: %(default)g)",
-    )
+    options.add_price(parser, default=0.15)
     options.add_within(parser)
     options.add_reading(parser)
     options.add_json(parser)

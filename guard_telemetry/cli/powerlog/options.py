@@ -84,5 +84,15 @@ def add_within(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_price(parser: argparse.ArgumentParser, default: float | None = None) -> None:
+    parser.add_argument(
+        "--price",
+        type=between(0, 1e6),
+        default=default,
+        metavar="P",
+        help="the price of a kWh, in any currency" + (" (default: %(default)g)" if default else ""),
+    )
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON document")

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rich.text import Text
 
 from guard_telemetry.cli.common import Exit
 from guard_telemetry.cli.display import console, number, printable, table
+from guard_telemetry.power.energy import J_PER_KWH
 
 if TYPE_CHECKING:
     from guard_telemetry.power.judge.comparison import Serving
+    from guard_telemetry.power.judge.cost import IdleCost
     from guard_telemetry.power.judge.verdict import Judgement
     from guard_telemetry.power.series import Log
 
@@ -52,11 +54,43 @@ def coloured(verdict: str) -> Text:
 
 
 def energy(energy_j: float | None) -> str:
-    if energy_j is not None and energy_j >= 3.6e6:
-        return f"{energy_j / 3.6e6:.2f} kWh"
+    if energy_j is not None and energy_j >= J_PER_KWH:
+        return f"{energy_j / J_PER_KWH:.2f} kWh"
     if energy_j is not None and energy_j >= 1e4:
         return f"{energy_j / 1e3:.1f} kJ"
     return number(energy_j, ".0f", " J")
+
+
+def xid_notes(xids: Sequence[int]) -> list[str]:
+    return [f"Xid {', '.join(map(str, sorted(set(xids))))} was raised"] if xids else []
+
+
+def say_costs(costs: Sequence[tuple[object, IdleCost]], total: IdleCost) -> None:
+    """Each GPU's number with its cost."""
+    rows = [
+        (
+            title,
+            number(cost.idle_floor_w, unit=" W"),
+            number(cost.above_floor_w, unit=" W"),
+            cost.wakeups,
+            number(cost.awake_s, unit=" s"),
+            _yearly(cost.floor_kwh_per_year, cost.floor_cost_per_year),
+            _yearly(cost.above_floor_kwh_per_year, cost.above_floor_cost_per_year),
+            _yearly(cost.kwh_per_year, cost.cost_per_year),
+        )
+        for title, cost in [*costs, *[("total", total)] * (len(costs) > 1)]
+    ]
+    headers = ("GPU", "Floor", "Above", "Woke", "Awake", "Floor/year", "Above/year", "All/year")
+    console().print(table(headers, rows))
+    watch = "this log" if total.watched_s is None else f"a watch of {total.watched_s:,.1f} s"
+    say(f"A year is extrapolated from {watch}. The watts above the idle floor include any load.")
+    if any(cost.idle_floor_w is None and cost.kwh_per_year for _, cost in costs):
+        say("A card that was never seen idle has no known floor.")
+    say()
+
+
+def _yearly(kwh: float | None, money: float | None) -> str:
+    return number(kwh, ",.0f", " kWh") + ("" if money is None else f", costs {money:,.2f}")
 
 
 def say_judgement(judgement: Judgement) -> None:

@@ -1,9 +1,9 @@
-"""Show a log's watts, energy, time in each P-state, and load and idle phases.
+"""Show a log's watts, energy, time in each P-state, load and idle phases, and what idling costs.
 
 FILE is a recording, or a log from nvidia-smi --query-gpu or nvidia-smi dmon; - is standard input.
 
 examples:
-  powerlog report run.csv
+  powerlog report run.csv --price 0.32
   powerlog report dmon.log.gz --interval 1 --json
 """
 
@@ -14,8 +14,8 @@ from dataclasses import asdict
 
 from guard_telemetry.cli.common import Exit, print_json
 from guard_telemetry.cli.display import console, number, table
-from guard_telemetry.cli.powerlog import options
-from guard_telemetry.cli.powerlog.output import about, energy, say, say_heading, say_notes
+from guard_telemetry.cli.powerlog import options, output
+from guard_telemetry.cli.powerlog.output import energy, say, say_notes
 from guard_telemetry.power.judge.summary import DEFAULT_MOST_PHASES, GpuSummary, Summary, summarize
 from guard_telemetry.power.logs.reader import read_log
 
@@ -30,22 +30,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help=f"list them all, not each GPU's last {_PHASES_SHOWN} ({DEFAULT_MOST_PHASES} in JSON)",
     )
+    options.add_price(parser)
     options.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     log = read_log(args.file, args.columns, args.interval)
     most_phases = DEFAULT_MOST_PHASES if args.json else _PHASES_SHOWN
-    summary = summarize(log, None if args.all_phases else most_phases)
+    summary = summarize(log, None if args.all_phases else most_phases, args.price)
     if args.json:
-        print_json(about(log) | asdict(summary))
+        print_json(output.about(log) | {"price_per_kwh": args.price} | asdict(summary))
         return Exit.OK
-    say_heading(log)
+    output.say_heading(log)
     _say_totals(summary)
-    _say_shares(summary.gpus)
+    _say_shares(summary)
+    output.say_costs([(gpu.gpu, gpu) for gpu in summary.gpus], summary.total)
     _say_phases(summary.gpus)
     for gpu, series in zip(summary.gpus, log.gpus, strict=True):
-        say_notes(_remarks(gpu), f"{series.title}: ")
+        counter = [f"the card's own energy counter gives {energy(gpu.counter_energy_j)}"]
+        notes = [*gpu.remarks, *counter * gpu.counter_disagrees, *output.xid_notes(gpu.xids)]
+        say_notes(notes, f"{series.title}: ")
     say_notes(log.notes)
     return Exit.OK
 
@@ -71,17 +75,16 @@ def _say_totals(summary: Summary) -> None:
     say()
 
 
-def _say_shares(gpus: list[GpuSummary]) -> None:
+def _say_shares(summary: Summary) -> None:
     rows: list[tuple[object, ...]] = []
-    for gpu in gpus:
+    for gpu in summary.gpus:
         times = [f"{state} {time_s:.1f} s" for state, time_s in (gpu.pstate_s or {}).items()]
         counts = [f"{state} x{count}" for state, count in (gpu.pstate_samples or {}).items()]
         shares = [_share(s.duration_s, s.mean_power_w, s.energy_j) for s in (gpu.load, gpu.idle)]
         rows.append((gpu.gpu, *shares, ", ".join(times or counts) or None))
-    if len(gpus) > 1:
-        sums = [[gpu.load.energy_j for gpu in gpus], [gpu.idle.energy_j for gpu in gpus]]
-        cells = [energy(sum(filter(None, js))) if any(js) else None for js in sums]
-        rows.append(("total", *cells, ""))
+    if len(rows) > 1:
+        total = summary.total
+        rows.append(("total", energy(total.load_energy_j), energy(total.idle_energy_j), ""))
     console().print(table(("GPU", "Load", "Idle", "P-states"), rows))
     say()
 
@@ -111,17 +114,3 @@ def _say_phases(gpus: list[GpuSummary]) -> None:
         say()
     if omitted := sum(gpu.phases_omitted for gpu in gpus):
         say_notes([f"{omitted} earlier phases are not listed; --all-phases lists them"])
-
-
-def _remarks(gpu: GpuSummary) -> list[str]:
-    remarks = []
-    if gpu.frozen_sensor:
-        remarks.append("the power sensor is frozen, so its watts and energy mean nothing")
-    if 0 < gpu.power_samples < gpu.samples:
-        remarks.append(f"{gpu.samples - gpu.power_samples} sample(s) have no power reading")
-    counted_j, summed_j = gpu.counter_energy_j, gpu.energy_j
-    if counted_j is not None and summed_j and abs(counted_j - summed_j) > 0.1 * summed_j:
-        remarks.append(f"the card's own energy counter gives {energy(counted_j)}")
-    if gpu.xids:
-        remarks.append(f"Xid {', '.join(map(str, sorted(set(gpu.xids))))} was raised")
-    return remarks

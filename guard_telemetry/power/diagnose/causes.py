@@ -1,13 +1,42 @@
 """Why GPUs stay hot, and what to do about it. The keys are part of `diagnose --json`."""
 
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from guard_telemetry.power.diagnose.processes import Process
+
+
+@dataclass
+class Finding:
+    signature: str
+    evidence: str
+    cause: str
+    remedy: str
+    processes: list[Process]
+    period_s: float | None = None  # of a cause that comes like clockwork
+
+    @classmethod
+    def of(
+        cls,
+        signature: str,
+        evidence: str,
+        processes: Iterable[Process] = (),
+        period_s: float | None = None,
+    ) -> Finding:
+        return cls(signature, evidence, *CAUSES[signature], list(processes), period_s)
+
+
 CAUSES = {
     "periodic_device_work": (
         "small periodic device work, such as a polling reader, keeps the card awake",
-        "set a finite VLLM_E2_GUARD_IDLE_TAIL, or upgrade a fork whose reader has no idle tail",
+        "set VLLM_E2_GUARD_SAVE=on and no infinite VLLM_E2_GUARD_IDLE_TAIL, or upgrade a fork "
+        "whose reader has no idle tail",
     ),
     "health_probe": (
-        "a health probe that generates a token wakes the card before it can step down",
-        "probe less often than every 20 s, or at an endpoint that does not generate",
+        "a health probe that generates a token wakes the card each time",
+        "probe a route that runs no model: /v1/models, or /health with VLLM_E2_GUARD_SAVE=on",
     ),
     "high_idle_power": (
         "the card or its driver draws this much in its idle state; the engine does not hold it",
@@ -17,9 +46,18 @@ CAUSES = {
         "a collective or kernel spins on the GPU while there is no work",
         "if no request is running, look for a rank that waits in a collective; upgrade the engine",
     ),
+    "stuck_utilization": (
+        "the driver shows the card as busy, though no process is on it",
+        "reset the card with nvidia-smi --gpu-reset, or reboot; there is no rank to look for",
+    ),
+    "gpu_lost": (
+        "the card is lost: it has fallen off the bus, or needs a reset",
+        "look for an Xid in the kernel log, then reset the card or reboot",
+    ),
     "context_boost": (
         "the driver raises the clocks for as long as a CUDA context exists",
-        "start the server with CUDA_DISABLE_PERF_BOOST=1, which needs a recent driver",
+        "start the program with CUDA_DISABLE_PERF_BOOST=1, or a guarded server with "
+        "VLLM_E2_GUARD_SAVE=max; it needs driver 580.105.08 or newer, and slows a first request",
     ),
     "held_by_memory": (
         "the driver holds this kind of card in a high P-state while memory is allocated",
@@ -27,7 +65,8 @@ CAUSES = {
     ),
     "cpu_spin": (
         "the engine's loop spins on a CPU core while the GPU has no work",
-        "start SGLang with --sleep-on-idle, or an older vLLM with VLLM_SLEEP_WHEN_IDLE=1",
+        "start SGLang with VLLM_E2_GUARD_SAVE=on or --sleep-on-idle, or an older vLLM with "
+        "VLLM_SLEEP_WHEN_IDLE=1",
     ),
     "monitor_wakeups": (
         "with persistence mode off, each query by a monitor starts the card up",

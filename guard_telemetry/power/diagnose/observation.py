@@ -2,88 +2,107 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import time
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
+from guard_telemetry.errors import InputError
 from guard_telemetry.power.diagnose.processes import (
     CpuWatch,
     Process,
     device_holders,
     sees_host_processes,
 )
-from guard_telemetry.power.logs.columns import READINGS
-from guard_telemetry.power.record.nvml import Nvml, Settings
-from guard_telemetry.power.sample import Sample
-from guard_telemetry.power.series import Series
+from guard_telemetry.power.judge.idle_state import classify
+from guard_telemetry.power.judge.wakeups import burst_starts_s, fixed_period
+from guard_telemetry.power.record.nvml import Settings
+from guard_telemetry.power.record.sampler import Progress, ticks
+from guard_telemetry.power.record.watch import GpuWatch
+from guard_telemetry.power.sample import Gpu, Sample
+from guard_telemetry.power.series import Log, Series
 
+INTERVAL_S = 0.1
+USUAL_WATCH_S = 30.0
+LONG_WATCH_S = 100.0  # three of Docker's health checks, which come every 30 s by default
 _APPLICATION_CLOCKS_REASON = 0x2
 _NO_PROCESS_IDS = (0,)  # what a driver gives for a process outside our pid namespace
+_IN_A_CONTAINER = (
+    "this is a container that cannot see the host's processes: a process may be missing, "
+    "and a pid from NVML may be the host's; run on the host or with --pid=host to be sure"
+)
 
 
 @dataclass
 class Observation:
     series: Series
+    began_unix_s: float | None = None  # of the series' time 0; not known for a log
     settings: Settings = field(default_factory=Settings)
     processes: list[Process] = field(default_factory=list)  # with a CUDA context
     holders: list[Process] = field(default_factory=list)  # with the device file open
     clocks_are_set: bool = False
 
 
-def observe(nvml: Nvml, moments_s: Iterable[float]) -> tuple[list[Observation], list[str]]:
-    """Sample at each of these moments. Also gives notes on what could not be seen."""
-    watch, holders = CpuWatch(), device_holders()
-    pids: list[set[int]] = [set() for _ in nvml.devices]
-    times_s, rounds = [], []
-    for moment_s in moments_s:
-        times_s.append(moment_s)
-        rounds.append(nvml.sample())
-        for device, sample, seen in zip(nvml.devices, rounds[-1], pids, strict=True):
-            if sample.compute_processes:
-                seen.update(device.pids or ())
-        watch.look(set().union(*pids, *holders.values()))
-    observations = []
-    is_host = sees_host_processes()
-    for place, device in enumerate(nvml.devices):
-        samples = [one_round[place] for one_round in rounds]
-        settings = device.settings if samples[-1].status == "ok" else Settings()
-        holding = holders.get(f"/dev/nvidia{settings.minor_number}", set())
-        users = pids[place].difference(_NO_PROCESS_IDS)
-        if pids[place] and holding and not is_host and not users & holding:
+def observe_log(log: Log) -> list[Observation]:
+    if not log.has_times:
+        raise InputError(f"{log.source} has no times; pass --interval S")
+    return [Observation(gpu) for gpu in log.gpus]
+
+
+def observe(
+    select: Sequence[str] | None, interval_s: float, duration_s: float | None, progress: Progress
+) -> tuple[list[Observation], list[str]]:
+    """Also gives notes on what could not be seen.
+
+    With no duration given, the watch goes on for longer if bursts came that show no period yet.
+    """
+    with GpuWatch(select, interval_s) as gpus:
+        watch = _Watch(gpus, interval_s, progress)
+        watch.run("watching", duration_s or USUAL_WATCH_S)
+        if duration_s is None and any(_has_loose_bursts(o.series) for o in watch.observations()):
+            watch.run("watching on", LONG_WATCH_S - USUAL_WATCH_S)
+    return watch.observations(), [] if sees_host_processes() else [_IN_A_CONTAINER]
+
+
+class _Watch:
+    def __init__(self, gpus: GpuWatch, interval_s: float, progress: Progress) -> None:
+        self._gpus, self._interval_s, self._progress = gpus, interval_s, progress
+        self._cpus, self._holders = CpuWatch(), device_holders()
+        self._pids: dict[Gpu, set[int]] = defaultdict(set)
+        self._times_s: dict[Gpu, list[float]] = defaultdict(list)
+        self._samples: dict[Gpu, list[Sample]] = defaultdict(list)
+        self._began_unix_s, self._began_s = time.time(), time.monotonic()
+
+    def run(self, step: str, length_s: float) -> None:
+        for done_s in ticks(self._interval_s, length_s):
+            time_s, samples = time.monotonic() - self._began_s, self._gpus.sample()
+            for sample in samples:
+                self._times_s[sample.gpu].append(time_s)
+                self._samples[sample.gpu].append(sample)
+            for gpu, device in self._gpus.devices.items():
+                self._pids[gpu].update(device.pids or ())
+            self._cpus.look(set().union(*self._pids.values(), *self._holders.values()))
+            self._progress(step, min(done_s, length_s), length_s, samples)
+
+    def observations(self) -> list[Observation]:
+        return [self._observation(gpu, samples) for gpu, samples in self._samples.items()]
+
+    def _observation(self, gpu: Gpu, samples: list[Sample]) -> Observation:
+        settings = device.settings if (device := self._gpus.devices.get(gpu)) else Settings()
+        holding = self._holders.get(f"/dev/nvidia{settings.minor_number}", set())
+        users = self._pids[gpu].difference(_NO_PROCESS_IDS)
+        if self._pids[gpu] and holding and not users & holding and not sees_host_processes():
             users = holding  # NVML gave the host's pids; these are the same processes' pids here
-        reasons = samples[-1].clock_reasons or 0
-        observations.append(
-            Observation(
-                _series(times_s, samples),
-                settings,
-                [watch.process(pid) for pid in sorted(users)],
-                [watch.process(pid) for pid in sorted(holding)],
-                bool(reasons & _APPLICATION_CLOCKS_REASON),
-            )
+        return Observation(
+            Series.of(self._times_s[gpu], samples),
+            self._began_unix_s,
+            settings,
+            [self._cpus.process(pid) for pid in sorted(users)],
+            [self._cpus.process(pid) for pid in sorted(holding)],
+            bool((samples[-1].clock_reasons or 0) & _APPLICATION_CLOCKS_REASON),
         )
-    notes = []
-    if not is_host:
-        notes.append(
-            "this is a container that cannot see the host's processes: a process may be missing, "
-            "and a pid from NVML may be the host's; run on the host or with --pid=host to be sure"
-        )
-    return observations, notes
 
 
-def _series(times_s: list[float], samples: list[Sample]) -> Series:
-    readings = {
-        name: np.array([getattr(sample, name) for sample in samples], float)
-        for name in READINGS.keys() & set(Sample._fields)
-    }
-    readings["asleep"] = np.array([sample.status == "asleep" for sample in samples], float)
-    gpu = samples[0].gpu
-    return Series(
-        gpu.number,
-        np.array(times_s),
-        {name: values for name, values in readings.items() if not np.isnan(values).all()},
-        uuid=gpu.uuid,
-        name=gpu.name,
-        power_limit_w=gpu.power_limit_w,
-        xids=[xid for sample in samples for xid in sample.xids],
-    )
+def _has_loose_bursts(gpu: Series) -> bool:
+    starts_s = burst_starts_s(gpu, classify(gpu))
+    return bool(starts_s.size) and not fixed_period(starts_s, 0, gpu.time_s[-1], gpu.interval_s)

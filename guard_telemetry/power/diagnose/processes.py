@@ -1,4 +1,4 @@
-"""What /proc tells of the processes on a GPU: their names, their CPU use, and who holds it open."""
+"""The processes on a GPU: their names, their CPU use, and who holds it open."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-PROC = Path("/proc")
+import psutil
+
+PROC = Path("/proc")  # for what psutil does not give: namespaces, and open devices
 _SPINNING_PCT = 85
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel gives the first namespace this number
 
@@ -25,27 +27,39 @@ class Process:
         return f"{self.name} (pid {self.pid})" if self.name else f"pid {self.pid}"
 
 
+class _Look(NamedTuple):
+    at_s: float
+    name: str
+    cpu_s: float
+
+
 class CpuWatch:
     """Measures each process's CPU use between its first and its latest `look`."""
 
     def __init__(self) -> None:
-        self._looks: dict[int, list[_Stat]] = {}
+        self._first: dict[int, _Look] = {}
+        self._last: dict[int, _Look] = {}
+        self._slept: set[int] = set()
 
     def look(self, pids: set[int]) -> None:
         for pid in pids:
-            if stat := _stat(pid):
-                self._looks.setdefault(pid, []).append(stat)
+            with contextlib.suppress(psutil.Error), (process := psutil.Process(pid)).oneshot():
+                cpu = process.cpu_times()
+                self._last[pid] = _Look(time.monotonic(), process.name(), cpu.user + cpu.system)
+                self._first.setdefault(pid, self._last[pid])
+                if process.status() != psutil.STATUS_RUNNING:
+                    self._slept.add(pid)
 
     def process(self, pid: int) -> Process:
         """Only the name is shown: a command line may hold an API key."""
-        if not (looks := self._looks.get(pid)):
+        if pid not in self._first:
             return Process(pid)
-        first, last = looks[0], looks[-1]
+        first, last = self._first[pid], self._last[pid]
         if last.at_s - first.at_s < 0.5:
             return Process(pid, last.name)
         cpu_pct = round(100 * (last.cpu_s - first.cpu_s) / (last.at_s - first.at_s), 1)
         # On a crowded machine a spinning loop gets less than a core, but it still never sleeps.
-        never_sleeps = cpu_pct > 0 and all(look.is_running for look in looks)
+        never_sleeps = cpu_pct > 0 and pid not in self._slept
         return Process(pid, last.name, cpu_pct, cpu_pct >= _SPINNING_PCT or never_sleeps)
 
 
@@ -59,28 +73,10 @@ def sees_host_processes() -> bool:
 def device_holders() -> dict[str, set[int]]:
     """For each /dev/nvidia* file, the other processes that we can see holding it open."""
     holders: dict[str, set[int]] = {}
-    for folder in PROC.glob("[0-9]*"):
+    for pid in set(psutil.pids()) - {os.getpid()}:
         with contextlib.suppress(OSError):  # it has ended, or is another user's
-            for link in (folder / "fd").iterdir() if int(folder.name) != os.getpid() else ():
+            for link in (PROC / str(pid) / "fd").iterdir():
                 with contextlib.suppress(OSError):
                     if (target := os.readlink(link)).startswith("/dev/nvidia"):
-                        holders.setdefault(target, set()).add(int(folder.name))
+                        holders.setdefault(target, set()).add(pid)
     return holders
-
-
-class _Stat(NamedTuple):
-    at_s: float
-    name: str
-    is_running: bool
-    cpu_s: float
-
-
-def _stat(pid: int) -> _Stat | None:
-    try:
-        text = (PROC / str(pid) / "stat").read_text(errors="replace")
-    except OSError:
-        return None
-    name, _, rest = text.partition("(")[2].rpartition(")")
-    state, *counts = rest.split()
-    cpu_s = (int(counts[10]) + int(counts[11])) / os.sysconf("SC_CLK_TCK")
-    return _Stat(time.monotonic(), name, state == "R", cpu_s)

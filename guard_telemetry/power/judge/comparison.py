@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from guard_telemetry.power.judge.idle_state import find_load
-from guard_telemetry.power.judge.summary import Meter, summarize
+from guard_telemetry.power.energy import kwh_per_year
+from guard_telemetry.power.judge.load import find_load
+from guard_telemetry.power.judge.meter import Meter
+from guard_telemetry.power.judge.summary import summarize
 from guard_telemetry.power.judge.verdict import Verdict, judge
 from guard_telemetry.power.logs.columns import PHASE_LOAD
 from guard_telemetry.power.series import Log
-
-DAYS_PER_YEAR = 365
 
 
 @dataclass
@@ -66,7 +66,7 @@ def describe(log: Log, within_s: float) -> Run:
         mean_power_w=total.mean_power_w,
         energy_j=total.energy_j,
         idle_power_w=None if None in levels_w else round(sum(filter(None, levels_w)), 2),
-        xids=sorted({xid for gpu in log.gpus for xid in gpu.xids}),
+        xids=log.xids,
         serving=serving_of(log),
         notes=list(log.notes),
     )
@@ -86,7 +86,7 @@ def add_savings(runs: list[Run], idle_hours_per_day: float, price_per_kwh: float
             run.notes.append("a saving needs idle power, so both runs must end with no load")
         else:
             run.idle_saved_w = round(first.idle_power_w - run.idle_power_w, 2)
-            saved_kwh = run.idle_saved_w * idle_hours_per_day * DAYS_PER_YEAR / 1000
+            saved_kwh = kwh_per_year(run.idle_saved_w, idle_hours_per_day)
             run.saved_kwh_per_year = round(saved_kwh, 1)
             run.saved_cost_per_year = round(saved_kwh * price_per_kwh, 2)
             if "inconclusive" in (first.verdict, run.verdict):

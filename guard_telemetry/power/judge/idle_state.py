@@ -1,25 +1,83 @@
-"""Decides, sample by sample, whether a card is under load and whether it is in its idle state.
+"""The one rule that says "idle", for `verify`, `diagnose`, `report` and the daemon.
 
-No one column tells: the best evidence that the log has is used, and named.
+No one reading tells: an H100 idles in P0, and an A100 may not even lower its clock. `RULES` lists
+the kinds of evidence, the best first, and the first row that applies to a card sets its bar.
 """
 
 from __future__ import annotations
 
-import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from guard_telemetry.power.logs.columns import PHASE_LOAD
-from guard_telemetry.power.series import Mask, Series, Values, is_flat, known, median
+from guard_telemetry.power.judge.card import DISPLAY_PSTATE, Card, is_workstation
+from guard_telemetry.power.judge.load import allowance_w, find_load, find_spin
+from guard_telemetry.power.sample import IDLE_PSTATE
+from guard_telemetry.power.series import Mask, Series, Values
 
-BUSY_PCT = 5
-IDLE_PSTATE, DISPLAY_PSTATE = 8, 5  # a card that drives several displays may rest in P5
 IDLE_SM_CLOCK_MHZ = 600  # cards idle at 135 to 544 MHz
 IDLE_MEM_CLOCK_MHZ = 810  # GDDR steps down to this or lower; HBM never moves, and starts at 877
-FULL_GDDR_CLOCK_MHZ = 5000  # no HBM runs this fast
-CONTEXT_MIB = 200  # less than any CUDA context takes
-_GEFORCE = re.compile(r"geforce|titan|gtx|rtx ?\d0[5-9]0", re.IGNORECASE)
+USUAL_IDLE_W = 30.0  # most cards in P8 draw less, and hardly any that is awake
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`limit` gives the bar's value, or `None` where the row does not apply to the card."""
+
+    reading: str
+    limit: Callable[[Card], float | None]
+    description: str
+    is_proof: bool = True  # if not, a CUDA context alone may be why a card misses the bar
+
+
+def _p8(card: Card) -> float | None:
+    return IDLE_PSTATE if card.is_geforce or card.seen("pstate").max() >= IDLE_PSTATE else None
+
+
+def _lowest_mem_clock(card: Card) -> float | None:
+    lowest, highest = card.seen("mem_clock_mhz").min(), card.seen("mem_clock_mhz").max()
+    steps_down = card.is_geforce or lowest <= 405 or lowest <= min(IDLE_MEM_CLOCK_MHZ, highest / 2)
+    return min(lowest, IDLE_MEM_CLOCK_MHZ) if steps_down else None
+
+
+def _low_sm_clock(card: Card) -> float | None:
+    steps_down = card.is_geforce or card.seen("sm_clock_mhz").min() <= IDLE_SM_CLOCK_MHZ
+    return IDLE_SM_CLOCK_MHZ if steps_down else None
+
+
+def _lowest_pcie_gen(card: Card) -> float | None:
+    lowest, highest = card.seen("pcie_gen").min(), card.seen("pcie_gen").max()
+    return lowest if lowest < min(3, highest) else None
+
+
+def _own_level(card: Card) -> float | None:
+    return None if card.reference is None else allowance_w(card.reference.power_w)
+
+
+def _usual_idle_level(card: Card) -> float | None:
+    level_w = float(np.percentile(card.seen("power_w"), 10))
+    return allowance_w(level_w) if level_w <= USUAL_IDLE_W else None
+
+
+_LOW_SM_CLOCK = "an SM clock of {limit:.0f} MHz or less"
+RULES = (
+    Rule("power_w", lambda card: card.max_idle_w, "{limit:g} W or less"),
+    # A state that this card is known to step down to.
+    Rule("pstate", lambda card: DISPLAY_PSTATE if card.rests_in_p5 else None, "P5, as at rest"),
+    Rule("pstate", _p8, "P8"),
+    Rule("mem_clock_mhz", _lowest_mem_clock, "a memory clock of {limit:.0f} MHz"),
+    Rule("sm_clock_mhz", _low_sm_clock, _LOW_SM_CLOCK),
+    Rule("pcie_gen", _lowest_pcie_gen, "PCIe generation {limit:.0f}"),
+    # Its own power, in the baseline or before the load.
+    Rule("power_w", _own_level, "{limit:.0f} W or less ({own.power_w:.0f} W {own.origin})"),
+    # What other cards do.
+    Rule("sm_clock_mhz", lambda _: IDLE_SM_CLOCK_MHZ, _LOW_SM_CLOCK, is_proof=False),
+    Rule("pstate", lambda c: IDLE_PSTATE if is_workstation(c.gpu) else None, "P8", is_proof=False),
+    Rule(
+        "power_w", _usual_idle_level, "a usual idle level ({limit:.0f} W or less)", is_proof=False
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +87,7 @@ class Bar:
     reading: str
     limit: float
     description: str
+    is_proof: bool = True
 
     def is_met(self, values: Values) -> Mask:
         return values >= self.limit if self.reading == "pstate" else values <= self.limit
@@ -38,190 +97,83 @@ class Bar:
 class States:
     busy: Mask
     idle: Mask
+    boosted: Mask  # idle by its own level, which is itself raised, as by a CUDA context
     judged: Mask  # the samples that are busy, or have the reading that the bar needs
     bar: Bar | None
     spinning_from: int | None  # where a last stretch of full utilization at low, flat power begins
     reference_w: float | None  # the card's own level, before the load or in the baseline
     context_cost_w: float | None
-    context_unknown: bool  # the bar comes from a card with no process, which now has one
+    context_unknown: bool  # a CUDA context alone may be why it misses the bar
     frozen_sensor: bool
 
 
 def classify(
     gpu: Series, baseline: Series | None = None, max_idle_w: float | None = None
 ) -> States:
-    frozen = _is_frozen(gpu)
     busy = find_load(gpu)
     if max_idle_w is not None:
         busy &= ~(np.isnan(gpu["utilization_pct"]) & (gpu["power_w"] <= max_idle_w))
-    if (spinning_from := _spinning_from(gpu, busy)) is not None:
-        busy[spinning_from:] = False
-    before = np.arange(len(gpu)) < (np.argmax(busy) if busy.any() else len(gpu))
-    held = _holds_context(gpu)
-    bare_w, context_w = _level_w(gpu, before & ~held), _level_w(gpu, before & held)
-    if not busy.any():
-        # With no load to compare with, only a card that nothing holds is known to be at rest.
-        is_free = gpu.has("compute_processes") or gpu.has("memory_used_mib")
-        is_free = is_free and is_flat(gpu["power_w"][~held], 0.15)
-        bare_w = bare_w if is_free and not np.any(gpu["memory_used_mib"][~held] > 1000) else None
-        context_w = context_w if bare_w is not None else None
-
-    cost_w = None
-    reference_w, origin = (
-        context_w or bare_w,
-        "before the load" if busy.any() else "with no process",
-    )
-    bar = _state_bar(gpu, before, baseline)
-    must_step_down = is_geforce(gpu) or (bar is not None and bar.limit == DISPLAY_PSTATE)
-    if baseline is not None and (rest := _resting(baseline)).any():
-        reference_w, origin = median(baseline["power_w"][rest]), "in the baseline"
-        if bar and not must_step_down and _mostly_misses(bar, baseline, rest):
-            bar = None
-    elif bare_w and context_w and context_w > _allowance_w(bare_w) and not must_step_down:
-        # An unnamed card whose power more than doubles may well be a GeForce that is kept awake.
-        if gpu.name or context_w <= 2 * bare_w:
-            cost_w, origin = context_w - bare_w, "with a bare CUDA context"
-            if bar and not np.any(bar.is_met(gpu[bar.reading]) & held & ~before):
-                bar = None
-        else:
-            reference_w = bare_w
-    if max_idle_w is not None:
-        bar = Bar("power_w", max_idle_w, f"{max_idle_w:g} W or less")
-    elif bar is None and reference_w is not None:
-        limit_w = _allowance_w(reference_w)
-        bar = Bar("power_w", limit_w, f"{limit_w:.0f} W or less ({reference_w:.0f} W {origin})")
-    if bar is not None and (not gpu.has(bar.reading) or (frozen and bar.reading == "power_w")):
-        bar = None
-
-    asleep = gpu["asleep"] == 1
-    if bar is None and asleep.any():
-        bar = Bar("pstate", IDLE_PSTATE, "suspended")
-    values = gpu[bar.reading if bar else "nothing"]
-    idle = ((bar.is_met(values) if bar else asleep) | asleep) & ~busy
-    if spinning_from is not None:
-        idle[spinning_from:] = False
-    context_unknown = (
-        bar is not None
-        and bar.reading in ("power_w", "sm_clock_mhz")
-        and not (must_step_down or baseline or max_idle_w or context_w)
-        and bool(held[~before].any() and not np.any(idle & held))
-    )
-    judged = busy | asleep | ~np.isnan(values)
+    spinning_from = find_spin(gpu, busy)
+    spinning = np.arange(len(gpu)) >= (len(gpu) if spinning_from is None else spinning_from)
+    busy &= ~spinning
+    card, asleep = Card(gpu, busy, baseline, max_idle_w), gpu["asleep"] == 1
+    bar = _find_bar(card) or (Bar("pstate", IDLE_PSTATE, "suspended") if asleep.any() else None)
+    idle, judged = asleep.copy(), busy | asleep | spinning
+    if bar is not None:
+        idle |= bar.is_met(gpu[bar.reading])
+        judged |= ~np.isnan(gpu[bar.reading])
+    idle &= ~busy & ~spinning
     return States(
-        busy, idle, judged, bar, spinning_from, reference_w, cost_w, context_unknown, frozen
+        busy=busy,
+        idle=idle,
+        boosted=idle & _is_raised(card) & (bar is not None and bar.reading == "power_w"),
+        judged=judged,
+        bar=bar,
+        spinning_from=spinning_from,
+        reference_w=card.reference.power_w if card.reference else None,
+        context_cost_w=card.reference.context_cost_w if card.reference else None,
+        context_unknown=bar is not None and _may_be_the_context(card, bar, idle),
+        frozen_sensor=card.has_frozen_sensor,
     )
 
 
-def find_load(gpu: Series) -> Mask:
-    utilization = gpu["utilization_pct"]
-    # At idle clocks, drawing a desktop is enough to show some utilization.
-    busy = (utilization >= BUSY_PCT) & ~(gpu["pstate"] >= IDLE_PSTATE)
-    if gpu.has("power_w") and (is_blind := np.isnan(utilization)).any():
-        low_w, high_w = np.nanmin(gpu["power_w"]), np.nanmax(gpu["power_w"])
-        if high_w > max(1.8 * low_w, low_w + 30):
-            busy |= is_blind & (gpu["power_w"] > (low_w + high_w) / 2)
-    requested = gpu["phase"] == PHASE_LOAD
-    if np.any(requested & (busy | (utilization > 0))):
-        # `cycle` knows when its requests ended: a few bursts after that are what keeps a card up.
-        later = gpu.time_s > gpu.time_s[requested][-1] + 2
-        if later.any() and busy[later].mean() < 0.3:
-            busy &= ~later
-        busy |= requested
-    return busy
-
-
-def is_geforce(gpu: Series) -> bool:
-    """Whether the card is known to step down with a model loaded. Data-centre cards have no P2."""
-    if gpu.name and _GEFORCE.search(gpu.name):
-        return True
-    return bool(np.any(gpu["pstate"] == 2)) or (
-        not gpu.name and bool(np.any(gpu["mem_clock_mhz"] >= FULL_GDDR_CLOCK_MHZ))
-    )
-
-
-def _state_bar(gpu: Series, before: Mask, baseline: Series | None) -> Bar | None:
-    """The first of P-state, memory clock, SM clock and PCIe generation that this card lowers."""
-
-    def seen(reading: str) -> Values:
-        sources = [gpu] if baseline is None else [gpu, baseline]
-        return known(np.concatenate([series[reading] for series in sources]))
-
-    geforce = is_geforce(gpu)
-    if gpu.has("pstate"):
-        deepest = seen("pstate").max()
-        rests_in_p5 = before.any() and not before.all() and median(gpu["pstate"][before]) == 5
-        if deepest < IDLE_PSTATE and rests_in_p5:
-            return Bar("pstate", DISPLAY_PSTATE, "P5, as before the load")
-        if deepest >= IDLE_PSTATE or geforce:
-            return Bar("pstate", IDLE_PSTATE, "P8")
-    if gpu.has("mem_clock_mhz"):
-        lowest, highest = seen("mem_clock_mhz").min(), seen("mem_clock_mhz").max()
-        if geforce or lowest <= 405 or lowest <= min(IDLE_MEM_CLOCK_MHZ, highest / 2):
-            limit = min(lowest, IDLE_MEM_CLOCK_MHZ)
-            return Bar("mem_clock_mhz", limit, f"a memory clock of {limit:.0f} MHz")
-    if gpu.has("sm_clock_mhz") and (geforce or seen("sm_clock_mhz").min() <= IDLE_SM_CLOCK_MHZ):
-        description = f"an SM clock of {IDLE_SM_CLOCK_MHZ} MHz or less"
-        return Bar("sm_clock_mhz", IDLE_SM_CLOCK_MHZ, description)
-    if gpu.has("pcie_gen") and (lowest := seen("pcie_gen").min()) < min(3, seen("pcie_gen").max()):
-        return Bar("pcie_gen", lowest, f"PCIe generation {lowest:.0f}")
+def _find_bar(card: Card) -> Bar | None:
+    rules = RULES if card.max_idle_w is None else RULES[:1]
+    for rule in rules:
+        is_frozen = rule.reading == "power_w" and card.has_frozen_sensor
+        if card.gpu.has(rule.reading) and not is_frozen and (limit := rule.limit(card)) is not None:
+            description = rule.description.format(limit=limit, own=card.reference)
+            bar = Bar(rule.reading, limit, description, rule.is_proof)
+            if bar.reading == "power_w" or not bar.is_proof or _is_within_reach(card, bar):
+                return bar
     return None
 
 
-def _allowance_w(level_w: float) -> float:
-    """A card that is still warm from its load leaks more than it did before."""
-    return 1.2 * level_w + 3
+def _is_within_reach(card: Card, bar: Bar) -> bool:
+    """A state is not asked of a card that the baseline, or a bare CUDA context, keeps out of it."""
+    if card.must_step_down:
+        return True
+    if (at_rest := card.in_baseline(bar.reading)).size:
+        return bool(bar.is_met(at_rest).mean() >= 0.5)
+    if card.reference and card.reference.context_cost_w:
+        return bool(np.any(bar.is_met(card.gpu[bar.reading]) & card.held & ~card.before))
+    return True
 
 
-def _level_w(gpu: Series, rows: Mask) -> float | None:
-    time_s = gpu.time_s[rows]
-    if len(time_s) < 2 or time_s[-1] - time_s[0] < 1:
-        return None
-    return median(gpu["power_w"][rows])
+def _is_raised(card: Card) -> Mask:
+    gpu, own = card.gpu, card.reference
+    if gpu.has("sm_clock_mhz"):
+        return gpu["sm_clock_mhz"] > IDLE_SM_CLOCK_MHZ
+    if own and own.context_cost_w:
+        return gpu["power_w"] > allowance_w(own.power_w - own.context_cost_w)
+    return (gpu["pstate"] == 0) & is_workstation(gpu)
 
 
-def _holds_context(gpu: Series) -> Mask:
-    if np.any(gpu["compute_processes"] > 0) or not gpu.has("memory_used_mib"):
-        return gpu["compute_processes"] > 0
-    memory_mib = gpu["memory_used_mib"]
-    free_mib = np.nanmin(memory_mib)
-    return memory_mib > (free_mib if free_mib < 1000 else 0) + CONTEXT_MIB
-
-
-def _resting(gpu: Series) -> Mask:
-    """A baseline's samples at rest: the later half of those after its load, or else before it."""
-    busy, rows = np.flatnonzero(find_load(gpu)), np.arange(len(gpu))
-    if not busy.size:
-        return rows >= len(gpu) // 2
-    after = rows > (busy[-1] + len(gpu)) // 2
-    resting: Mask = after if after.sum() >= 3 else rows < busy[0]
-    return resting
-
-
-def _mostly_misses(bar: Bar, gpu: Series, rows: Mask) -> bool:
-    values = known(gpu[bar.reading][rows])
-    return bool(values.size and bar.is_met(values).mean() < 0.5)
-
-
-def _is_frozen(gpu: Series) -> bool:
-    def spread(reading: str) -> float:
-        return float(np.ptp(known(gpu[reading]))) if gpu.has(reading) else 0.0
-
-    is_constant = gpu.has("power_w") and len(gpu) >= 10 and spread("power_w") == 0
-    return is_constant and (spread("temperature_c") >= 5 or spread("utilization_pct") >= 50)
-
-
-def _spinning_from(gpu: Series, busy: Mask) -> int | None:
-    """A kernel that waits shows 100% like a load, at well under the power of the load before."""
-    if not (gpu["utilization_pct"][-1] >= 95 and gpu.has("power_w")):
-        return None
-    power_w = gpu["power_w"]
-    level_w = median(power_w[-5:]) or 0.0
-    is_other = (gpu["utilization_pct"] < 95) | (np.abs(power_w - level_w) > max(3, 0.1 * level_w))
-    is_other |= gpu["phase"] == PHASE_LOAD
-    first = int(np.flatnonzero(is_other)[-1]) + 1 if is_other.any() else 0
-    load_w = known(power_w[:first][busy[:first]])
-    follows_load = bool(load_w.size and np.percentile(load_w, 90) > 1.8 * level_w)
-    follows_load = follows_load or bool(np.any(gpu["phase"] == PHASE_LOAD))
-    is_low = gpu.power_limit_w is None or level_w < 0.5 * gpu.power_limit_w
-    is_long = first < len(gpu) and gpu.time_s[-1] - gpu.time_s[first] >= 10
-    return first if follows_load and is_low and is_long and is_flat(power_w[first:], 0.05) else None
+def _may_be_the_context(card: Card, bar: Bar, idle: Mask) -> bool:
+    """Also where the bar comes from a card with no process, which has had one since."""
+    if not bar.is_proof:
+        return True
+    if card.must_step_down or card.max_idle_w or card.was_seen_at_rest_with_context:
+        return False
+    is_new = card.held[~card.before].any() and not np.any(idle & card.held)
+    return bool(is_new) and bar.reading in ("power_w", "sm_clock_mhz")

@@ -2,31 +2,34 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from guard_telemetry.power.judge.idle_state import States
+from guard_telemetry.power.judge.load import LONGEST_BLIP_S
 from guard_telemetry.power.series import Indices, Mask, Series, Values, runs
 
 LASTING_S = 3.0
-LONGEST_BLIP_S = 2.0
 _EPSILON_S = 1e-6
 
 
-@dataclass(frozen=True)
 class Loads:
     """Each load's first and last busy sample. Pauses too short to idle in are part of the load."""
 
-    firsts: Indices
-    lasts: Indices
+    def __init__(self, gpu: Series, states: States) -> None:
+        firsts, lasts = runs(states.busy)
+        if firsts.size:
+            is_break = gpu.time_s[firsts[1:] - 1] - gpu.time_s[lasts[:-1]] >= LASTING_S
+            firsts, lasts = firsts[np.append(True, is_break)], lasts[np.append(is_break, True)]
+        self.firsts, self.lasts = firsts, lasts
+        self.nexts = np.append(firsts[1:], len(gpu))[: len(lasts)]  # where the pause after it ends
+        self._stretches = IdleRuns(gpu, states.idle, states.judged)
+        self.backs = self._stretches.recoveries(lasts, self.nexts)
 
-    @classmethod
-    def of(cls, gpu: Series, busy: Mask) -> Loads:
-        firsts, lasts = runs(busy)
-        if not firsts.size:
-            return cls(firsts, lasts)
-        is_break = gpu.time_s[firsts[1:] - 1] - gpu.time_s[lasts[:-1]] >= LASTING_S
-        return cls(firsts[np.append(True, is_break)], lasts[np.append(is_break, True)])
+    def late_count(self, within_s: float) -> int:
+        """After how many loads, the last one aside, the card was seen awake for longer."""
+        untils = np.where(self.backs < 0, self.nexts, self.backs) - 1
+        rows = np.searchsorted(self._stretches.rows, [self.lasts[:-1], untils[:-1]])
+        return int(np.sum(np.diff(self._stretches.seen_s[rows], axis=0) > within_s))
 
 
 class IdleRuns:
@@ -46,7 +49,7 @@ class IdleRuns:
         self._excursion_lasts = self.rows[lasts[is_long]]
         self._is_long = is_long
 
-    def overdue_s(self, within_s: float) -> float | None:
+    def overdue_s(self, within_s: float, after_load: bool) -> float | None:
         """How long the card was seen awake, if that is evidence that it missed the deadline."""
         if not self._awake_to_s.size:
             return None
@@ -54,9 +57,9 @@ class IdleRuns:
         idled_s = self.seen_s[np.searchsorted(self.rows, self.lasting[:1])]
         ends_s = np.minimum(to_s + self._sample_s, self.seen_s[-1])
         is_first_wait = to_s < (idled_s[0] if idled_s.size else np.inf)
-        is_late = (ends_s > within_s + _EPSILON_S) & (
-            is_first_wait | (self._is_long & (from_s <= within_s))
-        )
+        # With no load to count from, a wake-up is timed from its own start.
+        is_relapse = self._is_long & (from_s <= within_s) & after_load
+        is_late = (ends_s > within_s + _EPSILON_S) & (is_first_wait | is_relapse)
         if is_late.any():
             return float(ends_s[is_late][-1])
         awake_s = ends_s - from_s

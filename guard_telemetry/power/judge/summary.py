@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
+from guard_telemetry.power.judge.card import find_loss
+from guard_telemetry.power.judge.cost import IdleCost, idle_cost, total_cost
 from guard_telemetry.power.judge.idle_state import States, classify
-from guard_telemetry.power.judge.recovery import IdleRuns, Loads
+from guard_telemetry.power.judge.meter import Meter
+from guard_telemetry.power.judge.recovery import Loads
 from guard_telemetry.power.series import Indices, Log, Mask, Series, Values, known
 
 DEFAULT_MOST_PHASES = 200
@@ -34,7 +38,7 @@ class Share:
 
 
 @dataclass
-class GpuSummary:
+class GpuSummary(IdleCost):
     gpu: int | None
     name: str | None
     uuid: str | None
@@ -56,10 +60,25 @@ class GpuSummary:
     phases_omitted: int
     xids: list[int]
     frozen_sensor: bool
+    lost: bool
+
+    @property
+    def remarks(self) -> Iterator[str]:
+        if self.lost:
+            yield "the card is lost: it stopped answering before the log ends"
+        if self.frozen_sensor:
+            yield "the power sensor is frozen, so its watts and energy mean nothing"
+        if 0 < self.power_samples < self.samples:
+            yield f"{self.samples - self.power_samples} sample(s) have no power reading"
+
+    @property
+    def counter_disagrees(self) -> bool:
+        counted_j, summed_j = self.counter_energy_j, self.energy_j
+        return bool(counted_j is not None and summed_j and abs(counted_j / summed_j - 1) > 0.1)
 
 
 @dataclass
-class Total:
+class Total(IdleCost):
     duration_s: float | None
     mean_power_w: float | None
     energy_j: float | None
@@ -73,9 +92,11 @@ class Summary:
     total: Total
 
 
-def summarize(log: Log, most_phases: int | None = DEFAULT_MOST_PHASES) -> Summary:
+def summarize(
+    log: Log, most_phases: int | None = DEFAULT_MOST_PHASES, price_per_kwh: float | None = None
+) -> Summary:
     """Each GPU lists its latest `most_phases` phases; every other figure covers the whole log."""
-    gpus = [_summarize(gpu, most_phases) for gpu in log.gpus]
+    gpus = [_summarize(gpu, log, most_phases, price_per_kwh) for gpu in log.gpus]
     end_s = max(gpu.time_s[-1] for gpu in log.gpus)
     total = Total(
         duration_s=_figure(end_s) if log.has_times else None,
@@ -83,25 +104,14 @@ def summarize(log: Log, most_phases: int | None = DEFAULT_MOST_PHASES) -> Summar
         energy_j=_sum([gpu.energy_j for gpu in gpus]),
         load_energy_j=_sum([gpu.load.energy_j for gpu in gpus]),
         idle_energy_j=_sum([gpu.idle.energy_j for gpu in gpus]),
+        **vars(total_cost(gpus)),
     )
     return Summary(gpus, total)
 
 
-class Meter:
-    """Energy and measured time up to each sample: trapezoids, none of which spans a gap."""
-
-    def __init__(self, gpu: Series) -> None:
-        has_power = ~np.isnan(gpu["power_w"])
-        power_w, steps_s = gpu["power_w"][has_power].astype(float), gpu.steps_s(has_power)
-        self.energy_j, self.measured_s = np.zeros(len(gpu)), np.zeros(len(gpu))
-        ends = np.flatnonzero(has_power)[1:]
-        self.energy_j[ends] = (power_w[1:] + power_w[:-1]) / 2 * steps_s
-        self.measured_s[ends] = steps_s
-        np.cumsum(self.energy_j, out=self.energy_j)
-        np.cumsum(self.measured_s, out=self.measured_s)
-
-
-def _summarize(gpu: Series, most_phases: int | None) -> GpuSummary:
+def _summarize(
+    gpu: Series, log: Log, most_phases: int | None, price_per_kwh: float | None
+) -> GpuSummary:
     states, meter = classify(gpu), Meter(gpu)
     power_w = known(gpu["power_w"])
     edges, is_load, recoveries_s = _phase_edges(gpu, states)
@@ -157,14 +167,15 @@ def _summarize(gpu: Series, most_phases: int | None) -> GpuSummary:
         phases_omitted=listed.start,
         xids=gpu.xids,
         frozen_sensor=states.frozen_sensor,
+        lost=find_loss(gpu, log.gpus) is not None,
+        **vars(idle_cost(gpu, states, price_per_kwh)),
     )
 
 
 def _phase_edges(gpu: Series, states: States) -> tuple[Indices, Mask, Values]:
     """The samples at which phases meet, which phases are loads, and each load's recovery time."""
-    loads = Loads.of(gpu, states.busy)
-    nexts = np.append(loads.firsts[1:], len(gpu))[: len(loads.lasts)]
-    back = IdleRuns(gpu, states.idle, states.judged).recoveries(loads.lasts, nexts)
+    loads = Loads(gpu, states)
+    back = loads.backs
     # A load began at some time after the sample before it, and owns that step.
     starts = np.maximum(loads.firsts - 1, 0)
     edges = np.concatenate([[0], np.column_stack([starts, loads.lasts]).ravel(), [len(gpu) - 1]])

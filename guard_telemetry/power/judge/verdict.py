@@ -8,7 +8,9 @@ from typing import Literal
 import numpy as np
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.judge.idle_state import CONTEXT_MIB, IDLE_SM_CLOCK_MHZ, States, classify
+from guard_telemetry.power.judge.card import describe_level, find_loss
+from guard_telemetry.power.judge.idle_state import States, classify
+from guard_telemetry.power.judge.load import CONTEXT_MIB
 from guard_telemetry.power.judge.recovery import LASTING_S, IdleRuns, Loads
 from guard_telemetry.power.logs.columns import PHASE_FAILED, PHASE_LOAD
 from guard_telemetry.power.series import Indices, Log, Series, is_flat, median
@@ -27,6 +29,7 @@ class GpuVerdict:
     idle_power_w: float | None = None  # what it settled at with no load, stuck or not
     idle_state: str | None = None  # the bar that it had to meet
     load_end_s: float | None = None
+    awake_s: float | None = None  # out of its idle state since then, or in a log with no load
     context_cost_w: float | None = None
     xids: list[int] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -49,7 +52,7 @@ def judge(
     gpus, saw_load = [], False
     for gpu in log.gpus:
         states = classify(gpu, _counterpart(gpu, baseline) if baseline else None, max_idle_w)
-        gpus.append(_Case(gpu, states, within_s).decide())
+        gpus.append(_Case(gpu, states, within_s).decide(find_loss(gpu, log.gpus)))
         saw_load |= bool(states.busy.any())
     phases = log.gpus[0]["phase"]
     for result in gpus:
@@ -84,16 +87,20 @@ class _Case:
         self._had_load = bool(states.busy.any())
         self._start = int(np.flatnonzero(states.busy)[-1]) if self._had_load else 0
         self._end = self._process_exit()
+        self._back = len(gpu) - 1  # where its lasting idle state begins, once that is found
         self._result = GpuVerdict(gpu.number, xids=gpu.xids)
 
-    def decide(self) -> GpuVerdict:
+    def decide(self, loss: str | None) -> GpuVerdict:
         gpu, states, result = self._gpu, self._states, self._result
         result.idle_state = states.bar.description if states.bar else None
         result.context_cost_w = _rounded(states.context_cost_w)
         if self._had_load and gpu.has_times:
             result.load_end_s = round(float(gpu.time_s[self._start]), 3)
         self._settle_at((self._start + self._end + 1) // 2)
-        result.verdict, result.reason = self._obstacle() or self._weigh()
+        if loss:
+            result.reason = f"{loss}; look for an Xid in the kernel log"
+        else:
+            result.verdict, result.reason = self._obstacle() or self._weigh()
         self._add_notes()
         return result
 
@@ -116,7 +123,7 @@ class _Case:
                 "pass --baseline FILE or --max-idle-w W"
             )
         elif gpu.time_s[-1] - gpu.time_s[states.judged][-1] > gpu.longest_step_s:
-            reason = "the card stopped answering; look for an Xid in the kernel log"
+            reason = f"the card stopped giving its {states.bar.reading}; record it again"
         else:
             return None
         return "inconclusive", reason
@@ -133,20 +140,27 @@ class _Case:
         rows = np.zeros(len(gpu), bool)
         rows[self._start : self._end] = states.judged[self._start : self._end]
         stretches = IdleRuns(gpu, states.idle, rows)
+        result.awake_s = round(
+            float(gpu.steps_s()[(rows & ~states.idle & ~states.busy)[:-1]].sum()), 3
+        )
         after = self._start if self._had_load else -1
         (back,) = stretches.recoveries(np.array([after]), np.array([self._end]))
         since = "after the load" if self._had_load else "with no load"
         if not self._had_load and rows.any() and states.idle[rows].all():
             return "recovered", f"no load, and at {result.idle_state} throughout"
+        overdue_s = stretches.overdue_s(self._within_s, self._had_load)
         if back >= 0:
-            took_s = round(float(gpu.time_s[back] - gpu.time_s[self._start]), 3)
+            self._back, took_s = back, round(float(gpu.time_s[back] - gpu.time_s[self._start]), 3)
             result.recovery_s = took_s if self._had_load else None
-            if took_s <= self._within_s:
+            if self._had_load and took_s <= self._within_s:
                 self._settle_at((back + self._end) // 2)
-                when = "after the load" if self._had_load else "into a log with no load"
-                return "recovered", f"idle {took_s:.1f} s {when}, at {result.idle_state}"
-        if (awake_s := stretches.overdue_s(self._within_s)) is not None:
-            return self._stuck(awake_s, since)
+                return "recovered", f"idle {took_s:.1f} s {since}, at {result.idle_state}"
+            if not self._had_load and overdue_s is None:
+                self._settle_at((back + self._end) // 2)
+                awake = f"no load; awake for {result.awake_s:.1f} s"
+                return "recovered", f"{awake}, and then at {result.idle_state}"
+        if overdue_s is not None:
+            return self._stuck(overdue_s, since)
         if stretches.lasting.size and (back < 0 or stretches.lasting[0] < back):
             return "inconclusive", "it idled, then woke again with no load; run powerlog diagnose"
         result.recovery_s = None
@@ -203,19 +217,7 @@ class _Case:
     def _level(self, rows: Indices | None = None) -> str:
         if rows is None:
             rows = np.arange((self._start + self._end) // 2, self._end)
-        formats = {"pstate": "P{:.0f}", "sm_clock_mhz": "{:.0f} MHz", "power_w": "{:.0f} W"}
-        levels = {reading: median(self._gpu[reading][rows]) for reading in formats}
-        shown = [formats[name].format(level) for name, level in levels.items() if level is not None]
-        return ", ".join(shown) or "a raised level"
-
-    def _earlier_failures(self) -> int:
-        gpu, states = self._gpu, self._states
-        loads = Loads.of(gpu, states.busy)
-        ends, nexts = loads.lasts[:-1], loads.firsts[1:]
-        stretches = IdleRuns(gpu, states.idle, states.judged)
-        back = stretches.recoveries(ends, nexts)
-        rows = np.searchsorted(stretches.rows, [ends, np.where(back < 0, nexts, back) - 1])
-        return int(np.sum(np.diff(stretches.seen_s[rows], axis=0) > self._within_s))
+        return describe_level(self._gpu, rows) or "a raised level"
 
     def _add_notes(self) -> None:
         gpu, states, result = self._gpu, self._states, self._result
@@ -225,7 +227,11 @@ class _Case:
             result.notes.append("the power sensor is frozen")
         if gpu.xids:
             result.notes.append(f"Xid {', '.join(map(str, sorted(set(gpu.xids))))} was raised")
-        if gpu.has_times and states.bar and (count := self._earlier_failures()):
+        if (
+            gpu.has_times
+            and states.bar
+            and (count := Loads(gpu, states).late_count(self._within_s))
+        ):
             result.notes.append(
                 f"after {count} earlier load(s) it did not idle within {self._within_s:g} s"
             )
@@ -237,13 +243,14 @@ class _Case:
                 "that is the card or its driver, not the engine"
             )
         clock_mhz = median(gpu["sm_clock_mhz"][(self._start + self._end) // 2 : self._end]) or 0
-        if clock_mhz > IDLE_SM_CLOCK_MHZ and states.bar and states.bar.reading == "power_w":
+        if clock_mhz and states.boosted[self._end - 1]:
             result.notes.append(
                 f"it passes on watts alone, at {clock_mhz:.0f} MHz; powerlog diagnose says what "
                 "may hold the clock up"
             )
         memory_mib = gpu["memory_used_mib"]
-        was_freed = memory_mib[-1] + CONTEXT_MIB < memory_mib[self._start] / 2
+        idled = min(np.searchsorted(gpu.time_s, gpu.time_s[self._back] + LASTING_S), len(gpu) - 1)
+        was_freed = memory_mib[idled] + CONTEXT_MIB < memory_mib[self._start] / 2
         if self._had_load and was_freed and not gpu.has("compute_processes"):
             result.notes.append(
                 "its memory was freed: if the process exited, this says nothing of a running server"

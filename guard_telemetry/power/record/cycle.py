@@ -13,13 +13,11 @@ from dataclasses import dataclass
 from guard_telemetry.errors import InputError
 from guard_telemetry.inputs.client import Client, Completion, ServerError
 from guard_telemetry.power.record.recording import RecordingWriter
-from guard_telemetry.power.record.sampler import Recorder, steady_s, ticks
+from guard_telemetry.power.record.sampler import Progress, Recorder, steady_s, ticks
 from guard_telemetry.power.sample import Sample
 
 _PROGRESS_S = 0.25
 _ALIVE_CHECK_S = 5.0
-
-Progress = Callable[[str, float, float, list[Sample]], None]  # step, done, length, latest samples
 
 
 @dataclass(frozen=True)

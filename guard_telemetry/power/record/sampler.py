@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from guard_telemetry.power.record.recording import RecordingWriter
 from guard_telemetry.power.sample import Sample
 
+Progress = Callable[[str, float, float, list[Sample]], None]  # step, done, length, latest samples
+
 
 def ticks(
     interval_s: float,

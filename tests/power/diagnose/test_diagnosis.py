@@ -1,26 +1,27 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
-from guard_telemetry.power.diagnose import processes
-from tests.power.made_up import H100, LOAD, NO_PROCESS, P2, P8, record
+from guard_telemetry.daemon.hot_idle import HotIdle
+from guard_telemetry.power.diagnose import observation
+from guard_telemetry.power.sample import Gpu, Sample
+from tests.power.made_up import (
+    H100,
+    H100_BOOSTED,
+    H100_IDLE,
+    LOAD,
+    NO_PROCESS,
+    P2,
+    P8,
+    level,
+    record,
+)
 from tests.power.scripted_nvml import BUSY, IDLE, STUCK, state
 
-SERVER = {"pids": [4242]}
+SERVER = {"pids": [9_000_000]}
 BOOSTED = state(122, 0, 1980, 2619, 0, 5) | {"name": H100, "limit_mw": 700_000}
-
-
-@pytest.fixture
-def proc(tmp_path, monkeypatch):
-    """A /proc of the host, where pid 4242 holds the first GPU open."""
-    for folder in ("self/ns", "4242/fd"):
-        (tmp_path / folder).mkdir(parents=True)
-    (tmp_path / "self/ns/pid").symlink_to("pid:[4026531836]")
-    (tmp_path / "4242/fd/9").symlink_to("/dev/nvidia0")
-    (tmp_path / "4242/stat").write_text("4242 (VLLM::(Worker)) S" + " 0" * 20)
-    monkeypatch.setattr(processes, "PROC", tmp_path)
-    return tmp_path
 
 
 def signatures(result):
@@ -43,6 +44,9 @@ def signatures(result):
         (STUCK | SERVER | {"clock_reasons": 2}, ["fixed_clocks"], 1),
         (BOOSTED | {"application_clock_mhz": 1980, "default_clock_mhz": 1500}, ["fixed_clocks"], 1),
         (STUCK | {"display_active": 1}, ["display"], 1),
+        (STUCK | SERVER | {"memory_used_mib": 700}, ["context_boost"], 1),
+        (state(98, 0, 2520, 9001, 0, 4) | SERVER | {"name": "NVIDIA L40S"}, ["context_boost"], 1),
+        (BOOSTED | {"utilization_pct": 100, "memory_used_mib": 1}, ["stuck_utilization"], 1),
     ],
 )
 def test_each_signature_is_told_from_the_others(driver, proc, powerlog, card, expected, status):
@@ -52,20 +56,23 @@ def test_each_signature_is_told_from_the_others(driver, proc, powerlog, card, ex
     assert result.json["notes"] == []
 
 
-def test_the_cause_the_process_and_the_remedy_are_named(driver, proc, powerlog):
-    driver.add(**STUCK | SERVER)
+def test_the_cause_the_process_and_the_remedy_are_named(driver, holder, powerlog):
+    driver.add(**STUCK, pids=[pid := holder()])
     out = powerlog("diagnose", "--duration", 0.1).out
-    for words in ("polling reader", "VLLM::(Worker) (pid 4242)", "VLLM_E2_GUARD_IDLE_TAIL"):
+    for words in ("polling reader", f"VLLM::(Worker) (pid {pid})", "GUARD_IDLE_TAIL", "GUARD_SAVE"):
         assert words in out
 
 
-def test_a_container_says_what_it_cannot_see_and_finds_its_own_process(driver, proc, powerlog):
+def test_a_container_says_what_it_cannot_see_and_finds_its_own_process(
+    driver, proc, holder, powerlog
+):
+    pid = holder()
     (proc / "self/ns/pid").unlink()
     (proc / "self/ns/pid").symlink_to("pid:[4026532999]")
     driver.add(**STUCK, pids=[900_001])
     document = powerlog("diagnose", "--duration", 0.1, "--json").json
     assert "cannot see the host's processes" in document["notes"][0]
-    assert [process["pid"] for process in document["gpus"][0]["processes"]] == [4242]
+    assert [process["pid"] for process in document["gpus"][0]["processes"]] == [pid]
 
 
 def test_a_process_that_spins_beside_an_idle_gpu_is_named(driver, powerlog):
@@ -81,10 +88,10 @@ def test_a_process_that_spins_beside_an_idle_gpu_is_named(driver, powerlog):
 
 
 def test_whoever_keeps_a_laptop_gpu_from_suspending_is_named(
-    driver, proc, powerlog, runtime_status
+    driver, holder, powerlog, runtime_status
 ):
     driver.add(name="NVIDIA GeForce RTX 4070 Laptop GPU")
-    assert "(pid 4242)" in powerlog("diagnose", "--duration", 0.1).out
+    assert f"(pid {holder()})" in powerlog("diagnose", "--duration", 0.1).out
     runtime_status.write_text("suspended")
     assert powerlog("diagnose", "--duration", 0.1).status == 0
 
@@ -104,3 +111,133 @@ def test_whoever_keeps_a_laptop_gpu_from_suspending_is_named(
 def test_a_pattern_in_time_is_told_from_a_normal_step_down(powerlog, tmp_path, stretches, expected):
     path = record(tmp_path / "log", *stretches)
     assert signatures(powerlog("diagnose", path, "--json")) == expected
+
+
+def test_a_video_player_is_not_taken_for_a_polling_reader(driver, holder, powerlog):
+    driver.add(**STUCK, pids=[holder("mpv")])
+    result = powerlog("diagnose", "--duration", 0.1, "--json")
+    assert signatures(result) == ["context_boost"]
+    assert "CUDA_DISABLE_PERF_BOOST" in result.out
+
+
+def test_a_desktop_card_named_max_q_is_not_asked_to_suspend(
+    driver, holder, powerlog, runtime_status
+):
+    driver.add(name="NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", pids=[holder()])
+    assert powerlog("diagnose", "--duration", 0.1).status == 0
+
+
+@pytest.mark.parametrize(("others_w", "expected"), [(14, ["fixed_clocks"]), (24, [])])
+def test_a_card_is_compared_with_its_equals(driver, proc, powerlog, others_w, expected):
+    for watts in (29, others_w, others_w):
+        driver.add(**state(watts, 8, 210, 405, 0, 1))
+    driver.add(**state(5, 8, 210, 405, 0, 1), name="NVIDIA GeForce GT 1030")
+    result = powerlog("diagnose", "--duration", 0.1, "--json")
+    assert signatures(result) == expected
+    assert not any(gpu["findings"] for gpu in result.json["gpus"][1:])
+
+
+def test_a_lost_card_is_named_as_lost(driver, proc, powerlog):
+    driver.add(error=999), driver.add()
+    result = powerlog("diagnose", "--duration", 0.1, "--json")
+    assert [gpu["state"] for gpu in result.json["gpus"]] == ["lost", "idle"]
+    assert (signatures(result), result.status) == (["gpu_lost"], 1)
+
+
+def woken(*gaps_s, burst=LOAD):
+    """A burst every so many seconds, each of which leaves the card awake for 10 s."""
+    return [(5, P8), *(s for gap_s in gaps_s for s in ((1, burst), (10, P2), (gap_s - 11, P8)))]
+
+
+@pytest.mark.parametrize(
+    ("stretches", "step_s", "period_s"),
+    [
+        (woken(30, 30, 25), 1, 30),
+        (woken(30, 30, 25), 0.1, 30),
+        (woken(30, 30, 12), 1, 30),
+        (woken(*[15] * 5), 1, 15),
+        (woken(*[300] * 3), 1, 300),
+        (woken(*[60] * 4, burst=P2), 1, 60),
+        (woken(60, 60, 23, 37, 60, 60), 1, 60),
+        ([(50, LOAD), (200, P8), *woken(*[30] * 6)], 1, 30),
+        (woken(30, 47, 19, 95, 33, 61), 1, None),
+        (woken(30, 25), 1, None),
+        (woken(30, 30, 30, 200), 1, None),
+        (woken(90, 17, 44, 30, 30, 25), 1, None),
+        ([(25, P8), (30, LOAD)] * 4 + [(20, P8)], 1, None),
+    ],
+)
+def test_a_probe_is_named_at_any_period_and_irregular_requests_are_not(
+    powerlog, tmp_path, stretches, step_s, period_s
+):
+    result = powerlog("diagnose", record(tmp_path / "log", *stretches, step_s=step_s), "--json")
+    (gpu,) = result.json["gpus"]
+    found = [(finding["signature"], finding["period_s"]) for finding in gpu["findings"]]
+    assert found == ([("health_probe", period_s)] if period_s else [])
+    assert (gpu["state"], result.status) == (("awake", 1) if period_s else ("idle", 0))
+
+
+@pytest.mark.parametrize(("probe_s", "watched_s"), [(None, 30), (30, 100), (5, 30)])
+def test_a_watch_goes_on_until_dockers_probe_can_show(
+    driver, proc, powerlog, monkeypatch, probe_s, watched_s
+):
+    gpu, clock = driver.add(**SERVER), SimpleNamespace(now_s=0.0, time=lambda: 0.0)
+    clock.monotonic = lambda: clock.now_s
+
+    def ticks(interval_s, length_s):
+        for done_s in range(int(length_s)):
+            clock.now_s += 1
+            gpu.set(**BUSY if probe_s and clock.now_s % probe_s == 3 else IDLE)
+            yield done_s
+
+    monkeypatch.setattr(observation, "time", clock)
+    monkeypatch.setattr(observation, "ticks", ticks)
+    (found,) = powerlog("diagnose", "--json").json["gpus"]
+    assert found["watched_s"] == watched_s - 1
+    assert [finding["period_s"] for finding in found["findings"]] == [probe_s] * bool(probe_s)
+
+
+def test_a_spin_needs_no_power_limit_where_no_memory_is_in_use(powerlog, tmp_path):
+    spin = level(None, 108, 2900, 14001, 100, memory_used_mib=0) | NO_PROCESS
+    path = record(tmp_path / "log", (40, spin), name=None)
+    assert signatures(powerlog("diagnose", path, "--json")) == ["stuck_utilization"]
+    assert powerlog("verify", path).status == 1
+    path = record(tmp_path / "log", (40, spin | {"memory_used_mib": 9000}), name=None)
+    assert powerlog("diagnose", path, "--json").json["gpus"][0]["state"] == "busy"
+
+
+@pytest.mark.parametrize(
+    ("name", "first_mib", "expected"),
+    [("Tesla P40", 400, "context_boost"), ("Tesla P40", 9000, "held_by_memory")],
+)
+def test_a_bare_context_is_told_from_a_loaded_model(powerlog, tmp_path, name, first_mib, expected):
+    free = level(8, 10, 544, 405, memory_used_mib=0) | NO_PROCESS
+    up = level(0, 50, 1303, 3615)
+    stretches = (30, up | {"memory_used_mib": first_mib}), (30, up | {"memory_used_mib": 9000})
+    result = powerlog(
+        "diagnose", record(tmp_path / "a", (9, free), *stretches, name=name), "--json"
+    )
+    assert (signatures(result), result.json["gpus"][0]["context_cost_w"]) == ([expected], 40)
+
+
+def test_a_geforce_in_p0_with_no_sign_of_an_engine_may_be_a_desktop(powerlog, tmp_path):
+    desktop = level(0, 48, 2500, 10501, memory_used_mib=1900) | {"compute_processes": None}
+    path = record(tmp_path / "log", (60, desktop))
+    assert signatures(powerlog("diagnose", path, "--json"))[0] == "display"
+
+
+@pytest.mark.parametrize(
+    ("card", "name"), [(P2, "GeForce"), (H100_BOOSTED, H100), (H100_IDLE, H100)]
+)
+def test_diagnose_verify_and_the_daemon_agree_about_one_card(powerlog, tmp_path, card, name):
+    path = record(tmp_path / "log", (60, card), name=name)
+    daemon = HotIdle(within_s=30)
+    for now_s in range(60):
+        daemon.observe(now_s, Sample(Gpu(0, name=name), **card), now_s, ["engine"])
+    (diagnosed,) = powerlog("diagnose", path, "--json").json["gpus"]
+    said = diagnosed["state"], powerlog("verify", path, "--json").json["verdict"], daemon.is_hot
+    assert said in {
+        ("idle", "recovered", False),
+        ("awake", "stuck", True),
+        ("awake", "inconclusive", None),  # a CUDA context alone may hold it there
+    }

@@ -169,6 +169,38 @@ def test_in_a_cycle_bursts_after_the_load_are_what_keeps_the_card_stuck(verdict)
     assert verdict((5, P8), (10, LOAD | {"phase": "load"}), *probes).verdict == "stuck"
 
 
+@pytest.mark.parametrize("only", [("power_w", "utilization_pct"), None])
+def test_a_desktops_short_blips_are_no_load(verdict, only):
+    blip = (1, P5 | {"utilization_pct": 8, "power_w": 25})
+    result = verdict((20, P8), blip, (40, P8), blip, (1, P8), only=only, name=None)
+    assert (result.verdict, result.idle_power_w, result.load_end_s) == ("recovered", 21, None)
+    request = (1, P2 | {"utilization_pct": 8})
+    assert verdict((20, P8), request, (9, P2), (9, P8), only=only, name=None).recovery_s == 10
+
+
+@pytest.mark.parametrize("idle_s", [5, 25, 30, 200])
+@pytest.mark.parametrize(("awake_s", "expected"), [(12, "recovered"), (45, "stuck")])
+def test_a_wake_with_no_load_is_timed_from_its_own_start(verdict, idle_s, awake_s, expected):
+    result = verdict((idle_s, P8), (awake_s, P2), (60, P8))
+    assert (result.verdict, result.awake_s) == (expected, awake_s)
+
+
+@pytest.mark.parametrize(("loaded_s", "is_noted"), [(20, False), (0, True)])
+def test_freed_memory_matters_only_if_the_card_had_not_idled_by_then(verdict, loaded_s, is_noted):
+    model = {"memory_used_mib": 16_000, "compute_processes": None}
+    freed = model | {"memory_used_mib": 900}
+    result = verdict((10, LOAD | model), (5, P2 | model), (loaded_s, P8 | model), (20, P8 | freed))
+    assert (result.recovery_s, "freed" in " ".join(result.notes)) == (6, is_noted)
+
+
+def test_a_card_whose_rows_end_early_is_lost_and_not_recovered(tmp_path):
+    rows = [f"{t},{gpu},P8,0" for t in range(40) for gpu in (0, 1) if t < 2 or not gpu]
+    (tmp_path / "log").write_text("\n".join(["time,index,pstate,utilization.gpu", *rows]))
+    first, second = judge(read_log(tmp_path / "log")).gpus
+    assert (first.verdict, second.verdict) == ("recovered", "inconclusive")
+    assert "lost" in second.reason
+
+
 def test_one_stuck_gpu_decides_the_whole_log(tmp_path):
     rows = [f"{t},{gpu},P{8 if gpu else 2},0" for t in range(40) for gpu in (0, 1)]
     (tmp_path / "log").write_text("\n".join(["time,index,pstate,utilization.gpu", *rows]))

@@ -1,0 +1,164 @@
+"""What a log shows of a card itself: its kind, its level at rest, and whether it still answers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from guard_telemetry.power.judge.load import CONTEXT_MIB, allowance_w, find_load
+from guard_telemetry.power.sample import IDLE_PSTATE
+from guard_telemetry.power.series import Indices, Mask, Series, Values, is_flat, known, median
+
+DISPLAY_PSTATE = 5  # a card that drives several displays may rest in P5
+DESKTOP_MIB = 1000  # more than this is taken to be a program's
+_FULL_GDDR_CLOCK_MHZ = 5000  # no HBM runs this fast
+_GEFORCE = re.compile(r"geforce|titan|gtx|rtx ?\d0[5-9]0", re.IGNORECASE)
+_WORKSTATION = re.compile(
+    r"Tesla [KMPT]\d{1,2}\b|Quadro|RTX (A\d|PRO|\d[05]00 )|\b(A10G?|A40|L40?S?)\b"
+)
+_LEVELS = {"pstate": "P{:.0f}", "sm_clock_mhz": "{:.0f} MHz", "power_w": "{:.0f} W"}
+
+
+class Reference(NamedTuple):
+    """The card's own power at rest. `context_cost_w` is what a bare CUDA context added to it."""
+
+    power_w: float
+    origin: str
+    context_cost_w: float | None = None
+
+
+class Card:
+    """One card's log, with whatever else the user gave to judge it by."""
+
+    def __init__(
+        self, gpu: Series, busy: Mask, baseline: Series | None, max_idle_w: float | None
+    ) -> None:
+        self.gpu, self.max_idle_w = gpu, max_idle_w
+        self._had_load = bool(busy.any())
+        self.before: Mask = np.arange(len(gpu)) < (np.argmax(busy) if self._had_load else len(gpu))
+        self.held = holds_context(gpu)
+        self.is_geforce = is_geforce(gpu)
+        self._baseline = baseline
+        self._rest = np.zeros(0, bool) if baseline is None else _resting(baseline)
+
+    def seen(self, reading: str) -> Values:
+        """All known values, the baseline's too."""
+        sources = [self.gpu] if self._baseline is None else [self.gpu, self._baseline]
+        return known(np.concatenate([series[reading] for series in sources]))
+
+    def in_baseline(self, reading: str) -> Values:
+        """The known values of the baseline at rest."""
+        return np.empty(0) if self._baseline is None else known(self._baseline[reading][self._rest])
+
+    @cached_property
+    def rests_in_p5(self) -> bool:
+        if not self.gpu.has("pstate") or self.seen("pstate").max() >= IDLE_PSTATE:
+            return False
+        before = median(self.gpu["pstate"][self.before]) if self._had_load else None
+        return DISPLAY_PSTATE in (before, median(self.in_baseline("pstate")))
+
+    @property
+    def must_step_down(self) -> bool:
+        """Whether a loaded model is known to leave this card free to reach its idle state."""
+        return self.is_geforce or self.rests_in_p5
+
+    @cached_property
+    def reference(self) -> Reference | None:
+        if (baseline_w := median(self.in_baseline("power_w"))) is not None:
+            return Reference(baseline_w, "in the baseline")
+        bare_w, context_w = self._level_w(~self.held), self._level_w(self.held)
+        origin = "before the load" if self._had_load else "with no process"
+        # With no load to compare with, only a card that nothing holds is known to be at rest.
+        if not (self._had_load or (bare_w and self._was_free())):
+            return None
+        if not (bare_w and context_w and context_w > allowance_w(bare_w)):
+            return Reference(level_w, origin) if (level_w := context_w or bare_w) else None
+        # An unnamed card whose power more than doubles may well be a GeForce that is kept awake.
+        if self.must_step_down or (not self.gpu.name and context_w > 2 * bare_w):
+            return Reference(bare_w, origin)
+        return Reference(context_w, "with a bare CUDA context", context_w - bare_w)
+
+    @cached_property
+    def was_seen_at_rest_with_context(self) -> bool:
+        return self._baseline is not None or (
+            self.reference is not None and self._level_w(self.held) is not None
+        )
+
+    @cached_property
+    def has_frozen_sensor(self) -> bool:
+        gpu = self.gpu
+
+        def spread(reading: str) -> float:
+            return float(np.ptp(known(gpu[reading]))) if gpu.has(reading) else 0.0
+
+        is_constant = gpu.has("power_w") and len(gpu) >= 10 and spread("power_w") == 0
+        return is_constant and (spread("temperature_c") >= 5 or spread("utilization_pct") >= 50)
+
+    def _level_w(self, rows: Mask) -> float | None:
+        rows = rows & self.before
+        time_s = self.gpu.time_s[rows]
+        if len(time_s) < 2 or time_s[-1] - time_s[0] < 1:
+            return None
+        return median(self.gpu["power_w"][rows])
+
+    def _was_free(self) -> bool:
+        gpu, free = self.gpu, ~self.held
+        shows_holders = gpu.has("compute_processes") or gpu.has("memory_used_mib")
+        is_empty = not np.any(gpu["memory_used_mib"][free] > DESKTOP_MIB)
+        return shows_holders and is_empty and is_flat(gpu["power_w"][free], 0.15)
+
+
+def is_geforce(gpu: Series) -> bool:
+    """Whether the card is known to step down with a model loaded. Data-centre cards have no P2."""
+    if gpu.name and _GEFORCE.search(gpu.name):
+        return True
+    return bool(np.any(gpu["pstate"] == 2)) or (
+        not gpu.name and bool(np.any(gpu["mem_clock_mhz"] >= _FULL_GDDR_CLOCK_MHZ))
+    )
+
+
+def is_workstation(gpu: Series) -> bool:
+    """Whether it is of a kind that has P8, but may not go there with a model loaded."""
+    return bool(_WORKSTATION.search(gpu.name or ""))
+
+
+def holds_context(gpu: Series) -> Mask:
+    if np.any(gpu["compute_processes"] > 0) or not gpu.has("memory_used_mib"):
+        return gpu["compute_processes"] > 0
+    memory_mib = gpu["memory_used_mib"]
+    free_mib = np.nanmin(memory_mib)
+    return memory_mib > (free_mib if free_mib < DESKTOP_MIB else 0) + CONTEXT_MIB
+
+
+def find_loss(gpu: Series, all_gpus: Sequence[Series]) -> str | None:
+    """Says how the log shows that it ends without this card, if it does."""
+    answered = gpu["asleep"] == 1
+    for reading in (*_LEVELS, "mem_clock_mhz", "utilization_pct"):
+        answered |= ~np.isnan(gpu[reading])
+    end_s = max(other.time_s[-1] for other in all_gpus)
+    silent_s = end_s - gpu.time_s[answered][-1] if answered.any() else 0.0
+    if gpu["lost"][-1] == 1:
+        return "the card is lost: the driver cannot reach it"
+    if silent_s > min(other.longest_step_s for other in all_gpus):
+        return f"the card seems lost: it stopped answering {silent_s:.0f} s before the end"
+    return None
+
+
+def describe_level(gpu: Series, rows: Indices | Mask) -> str:
+    """Such as "P2, 1695 MHz, 112 W"."""
+    levels = [(text, median(gpu[reading][rows])) for reading, text in _LEVELS.items()]
+    return ", ".join(text.format(level) for text, level in levels if level is not None)
+
+
+def _resting(gpu: Series) -> Mask:
+    """A baseline's samples at rest: the later half of those after its load, or else before it."""
+    busy, rows = np.flatnonzero(find_load(gpu)), np.arange(len(gpu))
+    if not busy.size:
+        return rows >= len(gpu) // 2
+    after = rows > (busy[-1] + len(gpu)) // 2
+    resting: Mask = after if after.sum() >= 3 else rows < busy[0]
+    return resting
