@@ -31,7 +31,8 @@ from guard_telemetry.replay.fleet import Fleet
 from guard_telemetry.replay.patterns import synthesize
 from guard_telemetry.replay.records import EngineConfig, Order
 from guard_telemetry.replay.service import serve
-from guard_telemetry.replay.trace import ReadOptions, read_trace
+from guard_telemetry.replay.trace import ReadOptions
+from guard_telemetry.replay.traces.reader import read_trace
 
 ROUNDS = 5
 HASH_TOKENS = EngineConfig.hash_tokens

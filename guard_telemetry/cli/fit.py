@@ -1,6 +1,6 @@
 """Fit a power profile for replay to your own cards.
 
-RECORDING is from powerlog or nvidia-smi, and shows a load and then the idle server.
+RECORDING is any log that powerlog reads, and shows a load and then the idle server.
 
 examples:
   powerlog cycle --url http://127.0.0.1:8000 -o cycle.csv
@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 from guard_telemetry.cli.common import Exit, positive_float, print_json
@@ -29,14 +30,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", metavar="PROFILE", help="write the profile here, for replay --profile")
     add("--polled", metavar="FILE", help="a recording made with VLLM_E2_GUARD_IDLE_TAIL=inf")
     add("--gpu", type=int, metavar="N", help="fit this card alone")
-    add("--columns", metavar="LIST", help="the columns of a log with no header")
+    add("--columns", metavar="LIST", help="the columns in order, in place of any header")
     add("--interval", type=positive_float, metavar="S", help="of a log with no times")
     add("--json", action="store_true", help="print the profile as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
     def read(path: str) -> Log:
-        return read_log(path, args.columns and args.columns.split(","), args.interval)
+        log = read_log(path, args.columns and args.columns.split(","), args.interval)
+        for remark in ([log.columns.sentence()] if log.columns else []) + log.notes:
+            print(printable(f"{log.source}: {remark}"), file=sys.stderr)
+        return log
 
     profile = fit_profile(read(args.recording), args.gpu, args.polled and read(args.polled))
     if args.output:

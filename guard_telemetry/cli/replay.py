@@ -1,7 +1,7 @@
 """Model what the idle tail saves on your traffic. Needs no GPU, and every watt is modelled.
 
-TRACE is Mooncake JSON lines, an Azure or Vidur CSV file, a CSV file of arrival times with or
-without lengths, an access log, - for standard input, or a synthetic pattern:
+TRACE is CSV or JSON lines with arrival times (your own, or Mooncake's, Bailian's, Azure's or
+Vidur's), the log of Ollama, SGLang or nginx, - for standard input, or a synthetic pattern:
 steady, bursty or office-hours.
 
 examples:
@@ -30,7 +30,8 @@ from guard_telemetry.replay.patterns import PATTERNS, synthesize
 from guard_telemetry.replay.plot import check_plot_path, plot
 from guard_telemetry.replay.report import Report, build_report
 from guard_telemetry.replay.service import serve
-from guard_telemetry.replay.trace import MAX_SPAN_S, Trace, read_trace
+from guard_telemetry.replay.trace import MAX_SPAN_S, Trace
+from guard_telemetry.replay.traces.reader import read_trace
 
 add_arguments = replay_options.add_arguments
 
@@ -40,6 +41,7 @@ def run(args: argparse.Namespace) -> int:
     if args.plot:
         check_plot_path(args.plot)
     trace, period_s = _load(args)
+    fleet = replace(fleet, config=replace(fleet.config, hash_tokens=trace.hash_tokens))
     if args.live:
         _play(trace, fleet, period_s, args)
     service = serve(trace.requests, fleet, _progress("scheduling"))
@@ -47,8 +49,10 @@ def run(args: argparse.Namespace) -> int:
     outcomes = compare_policies(service, window_s, site, _progress("comparing tails"))
     report = build_report(service, fleet, site, window_s, outcomes, trace.notes)
     if args.json:
-        print_json(report)
+        print_json(report | {"columns": trace.columns and trace.columns.document()})
     else:
+        if trace.columns:
+            console().print(printable(trace.columns.sentence()) + "\n")
         _show(report)
     if args.plot:
         plot(report, outcomes, printable(os.path.basename(args.trace)), args.plot)

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 from guard_telemetry.errors import InputError
+from guard_telemetry.inputs.names import UNITS_S
 from guard_telemetry.power.model import RTX_3090, read_profile
-from guard_telemetry.replay.cells import MAX_TOKENS, UNITS_S
 from guard_telemetry.replay.energy import DEFAULT_TAILS_S, Site
 from guard_telemetry.replay.fleet import Fleet
 from guard_telemetry.replay.records import EngineConfig, Order, Role
 from guard_telemetry.replay.timing import Timing
-from guard_telemetry.replay.trace import MAX_SPAN_S, ReadOptions
+from guard_telemetry.replay.trace import MAX_SPAN_S, MAX_TOKENS, ReadOptions
 
 _MAX_ENGINES = 1024
 
@@ -41,8 +41,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     tokens = _whole(0, MAX_TOKENS)
     option("--input-tokens", tokens, ReadOptions.input_tokens, "where the trace has no lengths")
     option("--output-tokens", tokens, ReadOptions.output_tokens, "where the trace has no lengths")
-    option("--hash-tokens", _whole(1, 1 << 20), EngineConfig.hash_tokens, "tokens for each hash id")
+    add(
+        "--hash-tokens",
+        type=_whole(1, 1 << 20),
+        metavar="N",
+        help=f"tokens for each hash id (default: as prompts show, or {EngineConfig.hash_tokens})",
+    )
     option("--seed", int, 0, "of a pattern")
+    add("--columns", metavar="LIST", help="the file's columns in order, _ for one to ignore")
     add("--time-unit", choices=UNITS_S, help="of arrival times that are bare numbers")
     add("--decimal", choices=("point", "comma"), help="the file's decimal mark, if it is in doubt")
     add("--date-order", choices=("dmy", "mdy"), help="of the file's dates, if it is in doubt")
@@ -83,9 +89,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def read_options(args: argparse.Namespace) -> ReadOptions:
-    decimal = {"point": ".", "comma": ","}.get(args.decimal)
     return ReadOptions(
-        args.input_tokens, args.output_tokens, args.time_unit, decimal, args.date_order
+        input_tokens=args.input_tokens,
+        output_tokens=args.output_tokens,
+        time_unit=args.time_unit,
+        decimal={"point": ".", "comma": ","}.get(args.decimal),
+        date_order=args.date_order,
+        columns=args.columns and args.columns.split(","),
+        hash_tokens=args.hash_tokens,
     )
 
 
@@ -101,7 +112,6 @@ def fleet(args: argparse.Namespace) -> Fleet:
         order=Order(args.schedule),
         kv_blocks=args.kv_blocks,
         block_tokens=args.block_tokens,
-        hash_tokens=args.hash_tokens,
         chunk_tokens=args.chunk_tokens,
         max_running=args.max_running,
         timing=Timing(args.speedup),

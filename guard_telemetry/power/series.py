@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from guard_telemetry.inputs.names import ColumnUse
 from guard_telemetry.power import energy
 from guard_telemetry.power.sample import Sample
 
@@ -94,6 +95,7 @@ class Log:
     workload: dict[str, Any] | None = None  # what `powerlog cycle` measured of the server
     skipped_rows: int = 0
     notes: list[str] = field(default_factory=list)
+    columns: ColumnUse | None = None  # None for a recording
 
     @property
     def has_times(self) -> bool:

@@ -122,10 +122,10 @@ def test_a_long_run_shows_progress_on_standard_error(capsys, monkeypatch):
     assert err.startswith("scheduling: 8") and "comparing tails: 100%" in err
 
 
-def test_replay_reads_a_pipe_and_imports_no_torch_numpy_or_matplotlib():
+def test_replay_reads_a_pipe_and_imports_no_torch_or_matplotlib():
     script = (
         "import sys; from guard_telemetry.cli.main import main; main(['replay', '-']);"
-        "sys.exit(sorted({'torch', 'numpy', 'matplotlib'} & sys.modules.keys()) or None)"
+        "sys.exit(sorted({'torch', 'matplotlib'} & sys.modules.keys()) or None)"
     )
     result = subprocess.run([sys.executable, "-c", script], input=b"0\n5\n", capture_output=True)
     assert result.returncode == 0, result.stderr

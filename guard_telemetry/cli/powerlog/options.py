@@ -64,7 +64,7 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
         "--columns",
         type=word_list,
         metavar="LIST",
-        help="for a log with no header: its columns by nvidia-smi's names, _ for one to ignore",
+        help="the columns in order, in place of any header: nvidia-smi's names, _ to ignore one",
     )
     parser.add_argument(
         "--interval",

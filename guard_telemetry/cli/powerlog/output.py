@@ -35,6 +35,8 @@ def say_heading(log: Log, simulated: bool = False) -> None:
     say(log.source + (f" ({log.label})" if log.label else ""), "bold")
     if log.simulated or simulated:
         say(SIMULATED, "bold yellow")
+    if log.columns:
+        say(log.columns.sentence(), "dim")
     say()
 
 
@@ -44,6 +46,7 @@ def about(log: Log) -> dict[str, Any]:
         "file": log.source,
         "label": log.label,
         "simulated": log.simulated,
+        "columns": log.columns and log.columns.document(),
         "skipped_rows": log.skipped_rows,
         "notes": log.notes,
     }

@@ -1,110 +1,164 @@
-"""The names that logs give to the readings we use, and how their cells become numbers."""
+"""The names that logs give to the readings we use, and which GPU each column is about."""
 
 from __future__ import annotations
 
-import math
-import re
-import unicodedata
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-UNREADABLE = -1.0  # no reading is negative; an unknown one is NaN
+from guard_telemetry.inputs.names import NUMBERED, TIME_FILLERS, TIME_UNITS, Column, Vocabulary
+
 PHASE_LOAD, PHASE_FAILED = 1.0, 2.0
+UNREADABLE, LOST = -1.0, -2.0  # no reading is negative; an unknown one is NaN
+
+_WATTS = {"w": 1.0, "watt": 1.0, "watts": 1.0, "mw": 1e-3, "milliwatts": 1e-3, "kw": 1e3}
+_MHZ = {"mhz": 1.0, "ghz": 1e3}
+_MIB = {"mib": 1.0, "mb": 1.0, "gib": 1024.0, "gb": 1024.0, "bytes": 2.0**-20}
+_PERCENT = dict.fromkeys(("%", "pct", "percent", "perc"), 1.0)
+_CELSIUS = dict.fromkeys(("c", "°c", "celsius"), 1.0)
 
 
 class Field(NamedTuple):
-    names: str  # the best first: a recording's, nvidia-smi's, then dmon's
+    names: str  # the best first: a recording's, nvidia-smi's, other tools', then people's own
+    units: Mapping[str, float] = {}
     highest: float = 1e15
     is_whole: bool = False  # so that 1.695 and 1,695 can only be 1695
-    words: dict[str, float] | None = None
+    words: Mapping[str, float] | None = None
 
 
 READINGS = {
     "power_w": Field(
-        "power_w power.draw power.draw.average power.draw.instant power_average_w "
-        "power_instant_w pwr power",
+        "power_w power.draw power.draw.average power.draw.instant power_average_w power_instant_w "
+        "pwr power board_power_draw total_board_power board_power power_usage power_used "
+        "power_consumption watts watt wattage pwr_draw draw avg_power power_avg average_power "
+        "mean_power power_mean instant_power power_instant total_power power_total "
+        f"chip_power_draw asic_power milliwatts w mw {NUMBERED}",
+        _WATTS,
         10_000,
     ),
-    "energy_j": Field("energy_j"),
-    "pstate": Field("pstate", 15),
+    "energy_j": Field("energy_j", {"j": 1.0}),
+    "pstate": Field("pstate performance_state perf_state pstat", highest=15),
     "sm_clock_mhz": Field(
-        "sm_clock_mhz clocks.current.sm clocks.sm clocks.current.graphics clocks.gr pclk", 1e5, True
+        "sm_clock_mhz clocks.current.sm clocks.sm clocks.current.graphics clocks.gr pclk smclk "
+        "sm_clock clock_sm graphics_clock clock_graphics gr_clock core_clock sm_mhz clock",
+        _MHZ,
+        1e5,
+        True,
     ),
-    "mem_clock_mhz": Field("mem_clock_mhz clocks.current.memory clocks.mem mclk", 1e5, True),
-    "utilization_pct": Field("utilization_pct utilization.gpu sm", 100),
-    "memory_used_mib": Field("memory_used_mib memory.used fb", 1e8, True),
-    "temperature_c": Field("temperature_c temperature.gpu gtemp temp", 300),
-    "pcie_gen": Field("pcie_gen pcie.link.gen.current pcie.link.gen.gpucurrent", 20),
-    "compute_processes": Field("compute_processes", 1e6),
-    "asleep": Field("status", words={"asleep": 1.0}),
+    "mem_clock_mhz": Field(
+        "mem_clock_mhz clocks.current.memory clocks.mem mclk mmclk mem_clock memory_clock "
+        "clock_mem mem_clk mem_mhz",
+        _MHZ,
+        1e5,
+        True,
+    ),
+    "utilization_pct": Field(
+        "utilization_pct utilization.gpu sm gputl utilization utilisation util sm_util core_load "
+        "gpu_load gpu_usage %",
+        _PERCENT,
+        100,
+    ),
+    "memory_utilization_pct": Field(
+        "utilization.memory mem mcutl mem_util memory_util memory_controller_load", _PERCENT, 100
+    ),
+    "memory_used_mib": Field(
+        "memory_used_mib memory.used fb fbusd fb_used mem_used used_memory used_mem vram_used "
+        "memory_allocated vram mem_mib mem_mb memory_mib memory_mb",
+        _MIB,
+        1e8,
+        True,
+    ),
+    "temperature_c": Field(
+        "temperature_c temperature.gpu gtemp temp tmptr temperature", _CELSIUS, 300
+    ),
+    "pcie_gen": Field("pcie_gen pcie.link.gen.current pcie.link.gen.gpucurrent", highest=20),
+    "compute_processes": Field("compute_processes", highest=1e6),
+    "asleep": Field("status", words={"asleep": 1.0, "lost": LOST}),
+    "lost": Field(""),  # has no column: any cell may say so
     "phase": Field("phase", words={"load": PHASE_LOAD, "failed": PHASE_FAILED}),
 }
-OTHERS = {
-    "gpu": Field("gpu index gpu_index gpu_id idx", 4096),
+FIELDS = READINGS | {
+    "gpu": Field(
+        "gpu index gpu_index gpu_id idx gpu_idx gpu_num gpu_number entity device_index device_id "
+        "device card",
+        highest=4096,
+    ),
     "elapsed_s": Field("elapsed_s"),
-    "time": Field("timestamp time datetime date_time epoch"),
+    "time": Field(
+        "timestamp time datetime date_time epoch ts unix utc sample_time elapsed elapsed_time "
+        "time_elapsed relative_time rel_time t_rel t seconds sec",
+        TIME_UNITS,
+    ),
     "date": Field("date"),
     "uuid": Field("uuid gpu_uuid"),
-    "slot": Field("pci.bus_id gpu_bus_id serial gpu_serial"),
-    "name": Field("name gpu_name"),
-    "power_limit_w": Field("power_limit_w enforced.power.limit power.limit", 10_000),
+    "slot": Field("pci.bus_id gpu_bus_id serial gpu_serial bus_id"),
+    "name": Field("name gpu_name device_name"),
+    "power_limit_w": Field(
+        "power_limit_w enforced.power.limit power.limit power_cap power_max", _WATTS, 10_000
+    ),
     **{name: Field(name) for name in ("xids", "workload", "label", "source", "format_version")},
 }
-FIELDS = READINGS | OTHERS
+_VOCABULARY = Vocabulary(
+    {meaning: (field.names, field.units) for meaning, field in FIELDS.items()},
+    f"gpu cuda nvidia nvml smi dcgm fi dev current metrics {TIME_FILLERS}",
+)
+_GPU_READINGS = {"power_w", "pstate", "sm_clock_mhz", "utilization_pct"}
+_OWN_TO_RECORDINGS = ("asleep", "phase", "xids", "workload", "label", "source")
+_STAND_INS = ("power.draw", "power_average_w", "power_instant_w")
 
-_UNIT_IN_NAME = re.compile(r"\s*[\[(]([^\])]*)[\])]$")
-_SCALES = {"mw": 1e-3, "kw": 1e3, "ghz": 1e3, "gib": 1024.0}
-_NUMBER = re.compile(r"p?\+?([\d.,' ]*\d)(e[+-]?\d{1,3})? *(w|mw|kw|mhz|ghz|mib|gib|mb|%|°?c|s|j)?")
-_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,' ]\d{3})+")
-_PLACEHOLDER = re.compile(r"|-|n/?a|nan|null|none|err!|unknown error|not supported|\[[^\]]*\]")
-_MOST_CELLS_REMEMBERED = 100_000
+Card = dict[str, list[Column]]  # for each field, its column and then any that stand in for it
 
 
-def find_fields(names: list[str]) -> dict[str, list[int]]:
-    """For each field, the columns that hold it, the best first."""
-    keys = [_key(_UNIT_IN_NAME.sub("", name.strip())) for name in names]
-    found = {
-        field: [keys.index(_key(name)) for name in spec.names.split() if _key(name) in keys]
-        for field, spec in FIELDS.items()
+def find_columns(names: Sequence[str]) -> dict[str, list[Column]]:
+    """Each field's columns, the best first; nothing if these are not the names of a GPU log."""
+    found = _VOCABULARY.find(names)
+    is_dmon = "gpu" in found and bool({"rxpci", "fb"} & set(names))
+    if not is_dmon and not _GPU_READINGS & found.keys():
+        return {}
+    if "format_version" not in found:
+        found = {name: at for name, at in found.items() if name not in _OWN_TO_RECORDINGS}
+    if "sm" not in names and "mem" in names:  # outside dmon, it may as well be the memory in use
+        found.pop("memory_utilization_pct", None)
+    if "time" not in found and "date" in found:
+        found["time"] = found.pop("date")
+    return found
+
+
+def find_cards(found: dict[str, list[Column]]) -> dict[int | None, Card]:
+    """The columns of each GPU in a row, under None where a row is about one GPU."""
+    fields = {
+        name: at for name, at in found.items() if name in (*READINGS, "name", "power_limit_w")
     }
-    return {field: places for field, places in found.items() if places}
+    power = found.get("power_w", [])
+    alike = [column for column in power if column.known_as == power[0].known_as]
+    if power and power[0].number is not None:
+        numbers = sorted({column.number for column in alike if column.number is not None})
+        return {n: _card(fields, [c for c in power if c.number == n], n) for n in numbers}
+    twins = [column for column in alike if column.scale == power[0].scale and column.number is None]
+    if len(twins) > 1 and "gpu" not in found:
+        return {n: _twin_card(fields, n, len(twins)) for n in range(len(twins))}
+    card = _card(fields, power, None)
+    if "format_version" in found and power:
+        card["power_w"] = power[:1]
+    return {None: card}
 
 
-def scale_of(name: str) -> float:
-    """What turns the unit in a column's name, such as `[mW]`, into ours."""
-    unit = _UNIT_IN_NAME.search(name.strip())
-    return _SCALES.get(unit[1].lower(), 1.0) if unit else 1.0
+def _card(fields: Card, power: list[Column], number: int | None) -> Card:
+    card = {}
+    for name, columns in fields.items():
+        if ours := [column for column in columns if column.number == number]:
+            # HWiNFO repeats names for each graphics chip, and keeps a chip's columns together.
+            best = [column for column in ours if column.known_as == ours[0].known_as]
+            card[name] = [min(best, key=lambda c: abs(c.place - power[0].place) if power else 0)]
+    if power:
+        # A card may give average or instant power where it gives no power.draw.
+        card["power_w"] = power[:1] + [c for c in power[1:] if c.known_as.startswith(_STAND_INS)]
+    return card
 
 
-def _key(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name.lower())
-
-
-class Cells(dict[str, float]):
-    """A column's cells as numbers. Logs repeat themselves, so each spelling is parsed once."""
-
-    def __init__(self, field: Field, scale: float = 1.0) -> None:
-        self._field, self._scale = field, scale
-
-    def __missing__(self, cell: str) -> float:
-        if len(self) > _MOST_CELLS_REMEMBERED:
-            self.clear()
-        self[cell] = value = self._parse(unicodedata.normalize("NFKC", cell).strip().lower())
-        return value
-
-    def _parse(self, text: str) -> float:
-        if self._field.words is not None:
-            return self._field.words.get(text, 0.0)
-        if (match := _NUMBER.fullmatch(text)) is None:
-            return math.nan if _PLACEHOLDER.fullmatch(text) or text == "p32" else UNREADABLE
-        digits, exponent, unit = match.groups("")
-        if self._field.is_whole and not exponent and _THOUSANDS.fullmatch(digits):
-            digits = re.sub(r"\D", "", digits)
-        elif parts := re.fullmatch(r"(.+)([.,])(\d+)", digits):
-            whole, point, fraction = parts.groups()
-            if point not in whole and _THOUSANDS.fullmatch(whole):
-                whole = re.sub(r"\D", "", whole)
-            digits = f"{whole}.{fraction}"
-        try:
-            return float(digits + exponent) * (_SCALES.get(unit, 1.0) if unit else self._scale)
-        except ValueError:
-            return UNREADABLE
+def _twin_card(fields: Card, place: int, count: int) -> Card:
+    """Where one name stands over a column for each GPU, they are in the order of the GPUs."""
+    alike = {
+        name: [column for column in columns if column.known_as == columns[0].known_as]
+        for name, columns in fields.items()
+    }
+    return {name: [columns[place]] for name, columns in alike.items() if len(columns) == count}

@@ -5,15 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from guard_telemetry.errors import InputError
+from guard_telemetry.power.logs.rounds import split_rounds
 from guard_telemetry.power.series import Log, Series, Values
-
-_MOST_GPUS_IN_A_ROUND = 16
 
 
 def set_times(log: Log, has_times: bool, interval_s: float | None) -> None:
     """Replace the clock readings in each `time_s` with seconds since the log's start."""
-    if has_times and log.gpus[0].number is None:
-        log.gpus = _split_rounds(log, interval_s)
+    if log.gpus[0].number is None:
+        log.gpus = split_rounds(log, interval_s)
     too_coarse = has_times and any(_is_coarse(gpu.time_s) for gpu in log.gpus)
     if not has_times or (too_coarse and interval_s):
         for gpu in log.gpus:
@@ -29,12 +28,15 @@ def set_times(log: Log, has_times: bool, interval_s: float | None) -> None:
         log.notes.append(
             "several samples share each timestamp and were spread evenly; --interval S overrides"
         )
-    steps_back = 0
+    steps_back = swaps = 0
     for gpu in log.gpus:
         steps_s = np.diff(gpu.time_s)
         if np.count_nonzero(steps_s < 0) > 2 * np.count_nonzero(steps_s > 0):  # newest first
             gpu.time_s, steps_s = gpu.time_s[::-1], -steps_s[::-1]
             gpu.readings = {name: values[::-1] for name, values in gpu.readings.items()}
+        if (steps_s < 0).any():
+            swaps += _put_swapped_rows_back(gpu)
+            steps_s = np.diff(gpu.time_s)
         if count := np.count_nonzero(steps_s < 0):
             steps_back = max(steps_back, int(count))
             gpu.time_s = gpu.time_s[0] + np.append(0, np.cumsum(np.maximum(steps_s, 0)))
@@ -44,6 +46,8 @@ def set_times(log: Log, has_times: bool, interval_s: float | None) -> None:
     for gpu in log.gpus:
         # Unix time in a float is good to a fraction of a microsecond; 3 s must not be 2.9999999.
         gpu.time_s = np.round(gpu.time_s - start_s, 5)
+    if swaps:
+        log.notes.append(f"{swaps} pair(s) of rows were out of order, and were put back")
     if steps_back:
         log.notes.append(f"the clock steps back {steps_back} time(s); those steps count as no time")
     gaps_s = max((_gaps_s(gpu) for gpu in log.gpus), key=np.sum)
@@ -51,6 +55,19 @@ def set_times(log: Log, has_times: bool, interval_s: float | None) -> None:
         log.notes.append(
             f"{gaps_s.size} gap(s) of {gaps_s.sum():.0f} s in all count toward no energy or mean"
         )
+
+
+def _put_swapped_rows_back(gpu: Series) -> int:
+    """Two swapped rows make a step back between two long steps; a clock that is set does not."""
+    steps_s = np.diff(gpu.time_s)
+    usual_s = np.median(np.abs(steps_s))
+    before_s, back_s, after_s = steps_s[:-2], steps_s[1:-1], steps_s[2:]
+    is_swap = (back_s < 0) & (np.minimum(before_s, after_s) + back_s > usual_s / 2)
+    firsts, order = np.flatnonzero(is_swap) + 1, np.arange(len(gpu))
+    order[firsts], order[firsts + 1] = firsts + 1, firsts
+    gpu.time_s = gpu.time_s[order]
+    gpu.readings = {name: values[order] for name, values in gpu.readings.items()}
+    return len(firsts)
 
 
 def _gaps_s(gpu: Series) -> Values:
@@ -72,34 +89,3 @@ def _spread(time_s: Values) -> Values:
     knots_s = [stamps_s[1] - pace_s * firsts[1], *stamps_s[1:]]
     knots_s.append(stamps_s[-1] + pace_s * (len(rows) - firsts[-1]))
     return np.asarray(np.interp(rows, np.append(firsts, len(rows)), knots_s))
-
-
-def _split_rounds(log: Log, interval_s: float | None) -> list[Series]:
-    """Tell apart GPUs logged with no index: their rows come in bursts of one each."""
-    (whole,) = log.gpus
-    steps_s = np.diff(whole.time_s)
-    if len(steps_s) < 3:
-        return log.gpus
-    is_pause = steps_s > np.percentile(steps_s, 97, method="higher") / 3
-    firsts = np.flatnonzero(np.append(True, is_pause))
-    sizes = np.diff(firsts, append=len(whole))
-    size = int(np.median(sizes))
-    if len(sizes) < 2 or not 1 < size <= _MOST_GPUS_IN_A_ROUND or np.mean(sizes[:-1] == size) < 0.9:
-        return log.gpus
-    if not np.any(whole.time_s % 1):
-        if interval_s:
-            return log.gpus
-        raise InputError(
-            f"{log.source} has {size} rows for each time and no index column: if they are "
-            f"{size} GPUs, add index to the query; if they are one, give its --interval"
-        )
-    log.notes.append(f"the log has no index column: its bursts of rows were read as {size} GPUs")
-    place = (np.arange(len(whole)) - np.repeat(firsts, sizes)) % size
-    return [
-        Series(
-            number,
-            whole.time_s[place == number],
-            {name: values[place == number] for name, values in whole.readings.items()},
-        )
-        for number in range(size)
-    ]

@@ -11,10 +11,15 @@ def test_the_floor_and_the_watts_above_it_are_priced_for_a_year(powerlog, tmp_pa
     document = powerlog(*words, "--price", 0.25, "--json").json
     above_w = (112 - 21) / 3
     expected = {
-        "watched_s": 119, "idle_floor_w": 21, "above_floor_w": above_w,
-        "wakeups": 4, "awake_s": 40,
-        "floor_kwh_per_year": 21 * 8.76, "above_floor_kwh_per_year": above_w * 8.76,
-        "above_floor_cost_per_year": above_w * 2.19, "cost_per_year": (21 + above_w) * 2.19,
+        "watched_s": 119,
+        "idle_floor_w": 21,
+        "above_floor_w": above_w,
+        "wakeups": 4,
+        "awake_s": 40,
+        "floor_kwh_per_year": 21 * 8.76,
+        "above_floor_kwh_per_year": above_w * 8.76,
+        "above_floor_cost_per_year": above_w * 2.19,
+        "cost_per_year": (21 + above_w) * 2.19,
     }
     for figures in (document["gpus"][0], document["total"]):
         assert {name: figures[name] for name in expected} == pytest.approx(expected, rel=1e-3)

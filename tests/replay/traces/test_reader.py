@@ -1,16 +1,18 @@
 import gzip
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.replay import trace
 from guard_telemetry.replay.fleet import Fleet
 from guard_telemetry.replay.patterns import synthesize
 from guard_telemetry.replay.service import serve
-from guard_telemetry.replay.trace import ReadOptions, read_trace
+from guard_telemetry.replay.trace import ReadOptions
+from guard_telemetry.replay.traces import reader
+from guard_telemetry.replay.traces.reader import read_trace
 
 
 @pytest.fixture(scope="module")
@@ -127,8 +129,8 @@ def test_times_that_a_spreadsheet_cut_to_the_minute_get_a_warning(read):
 
 
 def test_a_trace_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(trace, "MAX_REQUESTS", 100)
-    with pytest.raises(InputError, match="the limit is 100 requests"):
+    monkeypatch.setattr(reader, "TRACE", replace(reader.TRACE, max_rows=100))
+    with pytest.raises(InputError, match="over 100 rows"):
         read("1\n" * 1000)
 
 

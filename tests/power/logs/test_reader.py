@@ -2,7 +2,7 @@ import contextlib
 import gzip
 import json
 import re
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guard_telemetry.errors import InputError
+from guard_telemetry.inputs import lines
 from guard_telemetry.power.diagnose.diagnosis import diagnose
 from guard_telemetry.power.diagnose.observation import Observation
 from guard_telemetry.power.judge.summary import summarize
@@ -18,7 +19,7 @@ from guard_telemetry.power.judge.verdict import judge
 from guard_telemetry.power.logs import reader as logs
 from guard_telemetry.power.logs.reader import read_log
 
-DATA = Path(__file__).parents[1] / "data" / "power"
+DATA = Path(__file__).parents[2] / "data" / "power"
 HEADER = "timestamp, index, pstate, clocks.current.sm [MHz], power.limit [W], power.draw [W]\n"
 MOMENTS = [datetime(2026, 2, 1, 23, 59, 58) + timedelta(seconds=s) for s in range(5)]
 
@@ -72,7 +73,7 @@ SAVED_AGAIN = {
 @pytest.mark.parametrize("how", SAVED_AGAIN)
 @pytest.mark.parametrize("block", [1 << 20, 300])
 def test_a_log_reads_the_same_however_it_was_saved(read, monkeypatch, how, block):
-    monkeypatch.setattr(logs, "_BLOCK_CHARACTERS", block)
+    monkeypatch.setattr(lines, "_BLOCK_CHARS", block)
     log = read(SAVED_AGAIN[how](smi()))
     assert (figures(log), log.notes) == (CLEAN, [])
     assert log.gpus[0]["sm_clock_mhz"][0] == 1695
@@ -87,7 +88,7 @@ def test_a_log_reads_the_same_however_it_was_saved(read, monkeypatch, how, block
     ],
 )
 def test_times_are_read_in_any_spelling_across_midnight(read, monkeypatch, spelling):
-    monkeypatch.setattr(logs, "_BLOCK_CHARACTERS", 300)
+    monkeypatch.setattr(lines, "_BLOCK_CHARS", 300)
     assert figures(read(smi(lambda t: t.strftime(spelling)))) == CLEAN
 
 
@@ -198,11 +199,11 @@ def test_a_file_that_is_no_usable_log_gets_one_clear_line(read, content, words):
 
 def test_a_log_past_the_limits_is_refused(read, monkeypatch, tmp_path):
     with open(tmp_path / "huge", "wb") as file:
-        file.truncate(logs.MAX_FILE_BYTES + 1)
+        file.truncate(lines.MAX_FILE_BYTES + 1)
     with pytest.raises(InputError, match="over 4 GiB"):
         read_log(tmp_path / "huge")
-    monkeypatch.setattr(logs, "MAX_ROWS", 9)
-    for content in (smi(), gzip.compress(smi().encode())):
+    monkeypatch.setattr(logs, "POWER_LOG", replace(logs.POWER_LOG, max_rows=9))
+    for content in (smi() * 10, gzip.compress(smi().encode() * 10)):
         with pytest.raises(InputError, match="over 9 rows"):
             read(content)
 
@@ -236,5 +237,5 @@ def test_only_clear_errors_come_out_of_a_damaged_log(tmp_path_factory, data):
     path.write_text(text)
     with contextlib.suppress(InputError):
         log = read_log(path, None, data.draw(st.sampled_from([None, 1.0])))
-        results = [summarize(log), judge(log, 3), *(diagnose(Observation(g)) for g in log.gpus)]
+        results = [summarize(log), judge(log, 3), *diagnose([Observation(g) for g in log.gpus])]
         assert json.dumps([asdict(result) for result in results], allow_nan=False)

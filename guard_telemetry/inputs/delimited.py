@@ -1,0 +1,176 @@
+"""A table whose cells are separated by a mark or by spaces.
+
+pandas pads a short row and drops the end of a long one, so the lines are sifted first.
+"""
+
+from __future__ import annotations
+
+import csv
+import io
+import itertools
+import re
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+
+import pandas as pd
+
+from guard_telemetry.errors import InputError
+from guard_telemetry.inputs.layout import SPACES, Layout, is_mostly_numbers, without_entity
+from guard_telemetry.inputs.lines import HEAD_LINES, Block, Lines
+from guard_telemetry.inputs.table import BLANK, Chunk, Subject, Table
+
+_STARTS_WITH_NO_DIGIT = re.compile(r"\n *[^\d ]")
+_PLAIN_NUMBER = re.compile(r"\d+(\.\d+)?")
+_SENSOR_SOURCES = re.compile(r"[,;]{2}.*\[#\d+\]")  # HWiNFO's last line
+_ROWS_COMPARED = 32
+
+
+class DelimitedTable(Table):
+    def __init__(self, lines: Lines, subject: Subject, head: Block, layout: Layout) -> None:
+        super().__init__(lines, subject, layout.names)
+        self._layout, self._head = layout, head.after(layout.first_row)
+        self._is_spaced = layout.separator == SPACES
+        # Files with other separators have been through a spreadsheet, where 1.695 may be 1695.
+        self.decimal = "." if layout.separator in (",", SPACES) else None
+        self._headings = set(head.lines[: layout.first_row][-1:])
+        self._recent: list[str] = []
+        below = [without_entity(line) for line in self._head.lines[:HEAD_LINES]]
+        if self._is_spaced and below and not re.search(r"\d", below[0]):
+            self._headings.add(" ".join(below[0].split()))  # a line of units
+        rows = (layout.split(line) for line in below if re.search(r"\d", line))
+        self.first_row = next(filter(self._fits, rows), [""] * len(layout.names))
+
+    def chunks(
+        self, texts: Collection[int], quantities: Collection[int] = (), raw: Collection[int] = ()
+    ) -> Iterator[Chunk]:
+        # A category is parsed once, however often a log repeats it.
+        types: dict[int, object] = {
+            place: "category"
+            for place in quantities
+            if not (self.decimal and _PLAIN_NUMBER.fullmatch(self.first_row[place]))
+        }
+        types |= dict.fromkeys((*texts, *raw), object)
+        for block in itertools.chain([self._head], self.lines):
+            numbers, rows = self._sift(block)
+            if rows:
+                yield self._parse(numbers, rows, {*texts, *quantities, *raw}, types)
+
+    def reject(self, number: int, line: str, problem: str) -> None:
+        if line in self._headings or _SENSOR_SOURCES.match(line):
+            return
+        names = self._layout.split(line.lstrip("# "))
+        is_header = len(names) > 1 and not is_mostly_numbers(names)
+        # A message that has a column's name among its words is no header.
+        if is_header and len(found := self.subject.find_columns(names)) >= max(2, len(names) / 8):
+            if found == self.subject.find_columns(self.labels):
+                self._headings.add(line)
+                return
+            if not self._is_spaced or line.lstrip().startswith("#"):
+                raise InputError(
+                    f"{self.source} changes its columns at {line[:60]!r}; split it in two there"
+                )
+        super().reject(number, line, problem)
+
+    def _parse(
+        self, numbers: Sequence[int], rows: list[str], places: set[int], types: dict[int, object]
+    ) -> Chunk:
+        frame = pd.read_csv(
+            io.BytesIO("\n".join(rows).encode()),
+            sep=r"\s+" if self._is_spaced else self._layout.separator,
+            quoting=csv.QUOTE_NONE if self._is_spaced else csv.QUOTE_MINIMAL,
+            header=None,
+            usecols=sorted(places),
+            dtype=types,
+            skipinitialspace=True,
+            na_filter=False,
+            low_memory=False,
+        )
+        return Chunk(numbers, rows, dict(frame.items()), lambda at: self._layout.split(rows[at]))
+
+    def _sift(self, block: Block) -> tuple[Sequence[int], list[str]]:
+        """The lines that have a cell for each column, and their numbers."""
+        lines = self._without_cut_line(block)
+        if self._is_regular(lines, block.text):
+            self.count(len(lines), 0)
+            return range(block.first_number, block.first_number + len(lines)), lines
+        self.count(0, lines.count(""))
+        numbers, rows, others = [], [], []
+        for number, line, cells in self._split(block.first_number, lines):
+            is_comment = self._is_spaced and "#" in line
+            if self._fits(cells) and not (is_comment or self._is_filler(line)):
+                numbers.append(number)
+                rows.append(line)
+                self.count(1, 0)
+            else:
+                others.append((number, line, len(cells)))
+                self.count(0, 1)
+        for number, line, width in others:
+            problem = f"it has {width} cells, not {len(self.labels)}: mend or remove it"
+            self.reject(number, line, problem if width else "this is not CSV: check its quotes")
+        return numbers, rows
+
+    def _is_regular(self, lines: list[str], text: str) -> bool:
+        """A quick test that passes most blocks of a large log."""
+        if self._is_spaced or '"' in text or _STARTS_WITH_NO_DIGIT.search(text):
+            return False
+        counts = set(map(str.count, lines, itertools.repeat(self._layout.separator)))
+        return counts == {len(self.labels) - 1} and not self._is_filler(lines[0])
+
+    def _split(self, first_number: int, lines: list[str]) -> Iterator[tuple[int, str, list[str]]]:
+        if self._is_spaced:
+            lines = [" ".join(without_entity(line).split()) for line in lines]
+        queue = deque(pair for pair in enumerate(lines, first_number) if pair[1])
+        while queue:
+            number, line = queue.popleft()
+            if self._is_spaced or '"' not in line:
+                yield number, line, line.split(self._layout.separator)
+                continue
+            # Where bad rows are skipped, a stray quote must cost one row and not all that follow.
+            if not self._layout.split(line) and not self.subject.skips_bad_rows:
+                line = line if line.startswith(("# ", "//")) else self._with_its_rest(line, queue)
+            yield number, line, self._layout.split(line)
+
+    def _with_its_rest(self, line: str, queue: deque[tuple[int, str]]) -> str:
+        """Join the lines over which a quoted cell runs, such as a prompt."""
+        parts = [line]
+
+        def feed() -> Iterator[str]:
+            yield line
+            while queue or (block := next(self.lines, None)):
+                if not queue and block:
+                    queue.extend(enumerate(block.lines, block.first_number))
+                parts.append(queue.popleft()[1])
+                yield parts[-1]
+
+        try:
+            next(csv.reader(feed(), delimiter=self._layout.separator, skipinitialspace=True))
+        except csv.Error:
+            return line
+        return " ".join(parts)
+
+    def _fits(self, cells: list[str]) -> bool:
+        width = len(self.labels)
+        return len(cells) >= width and not "".join(cells[width:]).strip()
+
+    def _is_filler(self, line: str) -> bool:
+        return line in self._headings or bool(BLANK.fullmatch(line))
+
+    def _without_cut_line(self, block: Block) -> list[str]:
+        lines, last_number = block.lines, block.first_number + len(block.lines) - 1
+        self._recent = [*self._recent, *lines[-_ROWS_COMPARED:]][-_ROWS_COMPARED:]
+        if lines and self.subject.skips_bad_rows and self.lines.unfinished_at == last_number:
+            *others, ending = ("".join(self._layout.split(row)[-1:]) for row in self._recent)
+            if _is_cut(ending, [other for other in others if re.search(r"\d", other)]):
+                self.reject(last_number, lines[-1], "the last cell is cut short")
+                return lines[:-1]
+        return lines
+
+
+def _is_cut(ending: str, endings: list[str]) -> bool:
+    """Whether the last cell of a file with no last line end stops short of how the others end."""
+    ours, others = re.sub(r"\d", "0", ending), {re.sub(r"\d", "0", other) for other in endings}
+    tail, tails = ours.lstrip("0"), {other.lstrip("0") for other in others}
+    if ours in others or (tail and tail in tails):
+        return False
+    is_whole_number = any(other.isdigit() and len(other) <= len(ours) for other in others)
+    return any(other.startswith(tail) for other in tails) and not is_whole_number

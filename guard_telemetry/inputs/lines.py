@@ -1,0 +1,92 @@
+"""A file's lines, a block at a time, within limits that every line counts toward."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from guard_telemetry.errors import InputError
+from guard_telemetry.inputs.text import open_text
+
+MAX_FILE_BYTES = 4 << 30
+HEAD_LINES = 100  # room for a title and a header
+_BLOCK_CHARS = 1 << 22
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+
+
+class Block(NamedTuple):
+    first_number: int
+    lines: list[str]
+    text: str  # holds every line, for a quick search
+
+    def after(self, count: int) -> Block:
+        return Block(self.first_number + count, self.lines[count:], self.text)
+
+
+class Lines:
+    """An iterator over the blocks of `path`, or of standard input for `-`."""
+
+    def __init__(self, path: str, max_rows: int, max_line_chars: int) -> None:
+        self.source = "standard input" if path == "-" else path
+        self.zeros_at: int | None = None  # the first line with zero bytes
+        self.unfinished_at: int | None = None  # the last line, if it has no line end
+        self._path, self._max_rows, self._max_line_chars = path, max_rows, max_line_chars
+        self._blocks = self._read()
+
+    def __iter__(self) -> Lines:
+        return self
+
+    def __next__(self) -> Block:
+        return next(self._blocks)
+
+    def error(self, number: int, problem: str) -> InputError:
+        return InputError(f"{self.source}, line {number}: {problem}")
+
+    def _read(self) -> Iterator[Block]:
+        is_file = self._path != "-" and os.path.isfile(self._path)
+        size_bytes = os.path.getsize(self._path) if is_file else 0
+        self._check_size(size_bytes, 0)
+        number, chars, rest = 1, 0, ""
+        with open_text(self._path) as file:
+            more = file.read(_BLOCK_CHARS)
+            if size_bytes * more.count("\n") > 0.9 * self._max_rows * len(more):
+                self._check_size(0, _count_lines(self._path))
+            while more:
+                chars += len(more)
+                text = _COLOUR.sub("", rest + more).replace("\ufeff", "")
+                lines = self._split(text, number)
+                more, rest = file.read(_BLOCK_CHARS), lines.pop()
+                if rest and not more:
+                    self.unfinished_at = number + len(lines)
+                    lines.append(rest)
+                self._check_size(chars, number + len(lines) - 1)
+                if lines:
+                    yield Block(number, lines, text)
+                number += len(lines)
+
+    def _split(self, text: str, first_number: int) -> list[str]:
+        lines = text.split("\n")
+        if "\0" in text:
+            # A power cut leaves zeros where data was due, and the line before them is cut short.
+            self.zeros_at = self.zeros_at or first_number + text.count("\n", 0, text.index("\0"))
+            lines = [line.rpartition("\0")[2] for line in lines]
+        if max(map(len, lines)) > self._max_line_chars:
+            raise InputError(
+                f"{self.source} has a line of over {self._max_line_chars:,} characters; give a "
+                "text file with one row to a line"
+            )
+        return lines
+
+    def _check_size(self, size: int, lines: int) -> None:
+        if size > MAX_FILE_BYTES:
+            raise InputError(f"{self.source} is over {MAX_FILE_BYTES >> 30} GiB; split it")
+        if lines > self._max_rows + HEAD_LINES:
+            raise InputError(f"{self.source} has over {self._max_rows:,} rows; split it")
+
+
+def _count_lines(path: str) -> int:
+    """Far quicker than parsing, so that a file past the limit is refused early."""
+    with open(path, "rb") as file:
+        return sum(block.count(b"\n") for block in iter(lambda: file.read(1 << 20), b""))

@@ -1,0 +1,88 @@
+"""Opens a power log or a trace as a table, in whichever form it is."""
+
+from __future__ import annotations
+
+import re
+
+from guard_telemetry.errors import InputError
+from guard_telemetry.inputs import layout
+from guard_telemetry.inputs.delimited import DelimitedTable
+from guard_telemetry.inputs.lines import HEAD_LINES, Block, Lines
+from guard_telemetry.inputs.names import listed
+from guard_telemetry.inputs.records import RecordTable, parse_json
+from guard_telemetry.inputs.table import BLANK, COMMENT, Subject, Table
+
+
+def open_table(path: str, subject: Subject, columns: list[str] | None = None) -> Table:
+    """`columns` names each column in order, in place of any header."""
+    if columns and not subject.find_columns(columns):
+        raise InputError(
+            f"--columns names nothing that can be read; write it as in --columns {subject.example}"
+        )
+    lines = Lines(path, subject.max_rows, subject.max_line_chars)
+    table = _find_table(lines, next(lines, Block(1, [], "")), subject, columns)
+    if not table.labels:
+        raise table.no_rows() if table.skipped_rows else _no_columns(lines, subject, [])
+    if columns:
+        table.rename(columns)
+    if not subject.find_columns(table.names):
+        raise _no_columns(lines, subject, table.labels)
+    return table
+
+
+def _find_table(lines: Lines, block: Block, subject: Subject, columns: list[str] | None) -> Table:
+    filled = (n for n, line in enumerate(block.lines) if not BLANK.fullmatch(line))
+    if (start := next(filled, None)) is None:
+        if lines.zeros_at:
+            raise _no_columns(lines, subject, [])
+        raise InputError(f"{lines.source} is empty: it holds no {subject.row_noun}")
+    block = block.after(start)
+    head = block.lines[:HEAD_LINES]
+    first = next((line for line in head if not COMMENT.match(line)), "")
+    if re.match(r"\s*\[\s*(\{|$)", first):
+        problem = "this is a JSON array: make JSON lines of it with jq -c '.[]'"
+        raise lines.error(block.first_number, problem)
+    header = None if first.lstrip().startswith("{") else layout.find_header(head, subject)
+    if not (header and len(header.names) > 1 and layout.has_rows(head, header)):
+        objects = [n for n, line in enumerate(head) if line.lstrip().startswith("{")]
+        # A script may print a line or two before its JSON.
+        if first.lstrip().startswith("{") or 2 * len(objects) > len(head):
+            if not (header := _header_below_json(head, subject)):
+                return RecordTable(lines, subject, block.after(objects[0]), parse_json)
+        else:
+            for pattern, parse in subject.tools.items():
+                if pattern.search(block.text):
+                    return RecordTable(lines, subject, block, parse)
+            header = (columns and layout.find_rows(head, len(columns))) or header
+    if header:
+        return DelimitedTable(lines, subject, block, header)
+    if (unknown := layout.find_unknown_header(head)) is not None:
+        raise _no_columns(lines, subject, unknown.names)
+    rows = layout.find_rows(head)
+    if rows and (names := subject.default_names(rows.split(first))):
+        table = DelimitedTable(lines, subject, block, rows)
+        table.rename(names)
+        return table
+    if rows and (layout.is_mostly_numbers(rows.split(first)) and not lines.zeros_at):
+        raise InputError(
+            f"{lines.source} has no header; name its columns in order, as in "
+            f"--columns {subject.example}"
+        )
+    raise _no_columns(lines, subject, rows.names if rows and rows.first_row else [])
+
+
+def _header_below_json(head: list[str], subject: Subject) -> layout.Layout | None:
+    """A table's title may be a line of JSON, such as the settings of the run."""
+    rest = ["" if line.lstrip().startswith("{") else line for line in head]
+    header = layout.find_header(rest, subject)
+    return header if header and layout.has_rows(rest, header) else None
+
+
+def _no_columns(lines: Lines, subject: Subject, names: list[str]) -> InputError:
+    if lines.zeros_at and not names:
+        problem = f"this is not a text {subject.noun}: save it as CSV or JSON lines"
+        return lines.error(lines.zeros_at, problem)
+    found = f"; its columns are {listed(names)!r}" if names else ""
+    return lines.error(
+        1, f"{subject.lacks}{found}; name them in order, as in --columns {subject.example}"
+    )

@@ -1,0 +1,107 @@
+"""A table made of records: JSON lines, or what a parser finds in some tool's output."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import pandas as pd
+
+from guard_telemetry.inputs.lines import Block, Lines
+from guard_telemetry.inputs.table import Chunk, NumberedLines, Record, RecordParser, Subject, Table
+
+_BATCH_CHARS = 1 << 20
+_MOST_KEYS = 2000
+_DEEPEST_KEY = 3
+
+_Batch = list[tuple[int, str, dict[str, Any]]]
+
+
+class RecordTable(Table):
+    """Its columns are all the keys of the first records, since any one of them may lack some."""
+
+    def __init__(self, lines: Lines, subject: Subject, head: Block, parse: RecordParser) -> None:
+        super().__init__(lines, subject, [])
+        blocks = itertools.chain([head], lines)
+        numbered = (pair for block in blocks for pair in enumerate(block.lines, block.first_number))
+        self._batches = self._batched(parse(numbered))
+        self._first = next(self._batches, [])
+        self.labels = self.names = _keys(self._first)[:_MOST_KEYS]
+        self.first_row = self._row(self._first[0][2] if self._first else {})
+
+    def chunks(
+        self, texts: Collection[int], quantities: Collection[int] = (), raw: Collection[int] = ()
+    ) -> Iterator[Chunk]:
+        for batch in itertools.chain([self._first], self._batches):
+            self._refuse_late_keys(batch)
+            yield self._chunk(batch, {*texts, *quantities}, raw)
+
+    def _chunk(self, batch: _Batch, texts: set[int], raw: Collection[int]) -> Chunk:
+        numbers, lines, records = map(list, zip(*batch, strict=True))
+        cells = {}
+        for place in {*texts, *raw}:
+            values = [record.get(self.labels[place]) for record in records]
+            cells[place] = pd.Series(values if place in raw else map(_text, values), dtype=object)
+        return Chunk(numbers, lines, cells, lambda at: self._row(records[at]))
+
+    def _row(self, record: dict[str, Any]) -> list[str]:
+        return [_text(record.get(label)) for label in self.labels]
+
+    def _batched(self, records: Iterator[Record]) -> Iterator[_Batch]:
+        batch: _Batch = []
+        chars = 0
+        for number, line, record in records:
+            self.count(record is not None, record is None)
+            if record is None:
+                problem = f"expected a whole {self.subject.row_noun} on one line: mend or remove it"
+                self.reject(number, line, problem)
+                continue
+            batch.append((number, line, record))
+            if (chars := chars + len(line)) > _BATCH_CHARS:
+                yield batch
+                batch, chars = [], 0
+        if batch:
+            yield batch
+
+    def _refuse_late_keys(self, batch: _Batch) -> None:
+        known, found = set(self.labels), self.subject.find_columns(self.names)
+        late = [key for key in _keys(batch) if key not in known]
+        for meaning, columns in self.subject.find_columns(self.names + late).items():
+            if meaning not in found and meaning in self.subject.essentials:
+                key = late[columns[0].place - len(self.names)]
+                number = next(number for number, _, record in batch if key in record)
+                raise self.lines.error(
+                    number, f"it has {key!r}, which the first lines lack: split the file there"
+                )
+
+
+def parse_json(lines: NumberedLines) -> Iterator[Record]:
+    for number, line in lines:
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            record = None
+        yield number, line, dict(_flat(record)) if isinstance(record, dict) else None
+
+
+def _flat(record: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """`usage: {tokens: 5}` gives `usage.tokens`, and `gpus: [{watts: 5}]` gives `gpu0.watts`."""
+    for key, value in record.items():
+        if key == "gpus" and isinstance(value, list) and not path:
+            cards = enumerate(card for card in value if isinstance(card, dict))
+            for place, card in cards:
+                yield from _flat(card, (f"gpu{card.get('index', place)}"[:20],))
+        elif isinstance(value, dict) and len(path) < _DEEPEST_KEY and key != "hash_ids":
+            yield from _flat(value, (*path, key[:100]))
+        else:
+            yield ".".join((*path, key)), value
+
+
+def _keys(batch: _Batch) -> list[str]:
+    return list(dict.fromkeys(key for _, _, record in batch for key in record))
+
+
+def _text(value: Any) -> str:
+    return "" if value is None else str(value).encode(errors="replace").decode()

@@ -1,0 +1,137 @@
+"""Turns cells into seconds. `01/02/2026` has two readings, and the caller chooses between them."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+import re
+import unicodedata
+import warnings
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+
+from guard_telemetry.inputs.numbers import Floats, Texts, read_numbers
+
+HOUR_S, DAY_S = 3600, 86_400
+DATE_ORDERS = ("dmy", "mdy")
+
+_CELLS_SAMPLED = 20
+_SHORTEST_DATE = 8  # pandas would take `2026`, and even `now`, for a date
+_AROUND_MINUTES = re.compile(r"(.*?\d):([0-5]?\d)(?::((?:[0-5]?\d|60)(?:[.,]\d+)?))?(?![\d:.])(.*)")
+_DAY_AND_MONTH = re.compile(r"(?:[a-z]+,? +)?(\d\d?)[-/. ]+(\d\d?)[-/. ]+\d{2}", re.IGNORECASE)
+_ZONE_NAME = re.compile(r"(?i:utc|gmt|z)\s*(?=[+-])|\b[A-Z]{1,3}[SDE]T\b")
+
+
+class Spelling(enum.Enum):
+    """How a column writes its times. A cell has the first of these whose pattern fits it."""
+
+    MINUTES = r"\d\d:\d\d[.,]\d+"  # what Excel makes of nvidia-smi's times
+    CLOCK = r"\d+:\d\d?(:\d\d?([.,]\d+)?)?\s*([ap]m)?\s*(z|utc|gmt)?([+-][\d:]+)?"
+    DATE = r".*\d:\d.*|\W?(\w{3}, )?(\d{4}|\w\w?|[a-z]+)[-/. ]+(\d\d?|[a-z]+)[-/., ]+\d+\W?"
+    NUMBER = r"[+-]?[.,]?\d[\d.,'\u2019\s]*(e[+-]?\d+)?"
+
+
+def spelling_of(cells: Texts | list[str]) -> Spelling | None:
+    """The usual spelling among the first cells, if any of them is a time."""
+    spellings = (
+        next((s for s in Spelling if re.fullmatch(s.value, _plain(cell[:100]), re.I)), None)
+        for cell in cells[:_CELLS_SAMPLED]
+    )
+    counts = Counter(filter(None, spellings))
+    return counts.most_common(1)[0][0] if counts else None
+
+
+def with_dates(cells: Texts, dates: Texts | None) -> Texts:
+    """Join the dates of another column to times of day."""
+    if dates is None or spelling_of(cells) is not Spelling.CLOCK:
+        return cells
+    return np.array([f"{d.strip()} {c.strip()}" for d, c in zip(dates, cells, strict=True)], object)
+
+
+def read_times(cells: Texts, spelling: Spelling, decimal: str | None) -> list[Floats]:
+    """The readings of a column, with NaN where one does not fit.
+
+    Dates have one for each of `DATE_ORDERS`, and are in UTC unless they name a zone. Bare numbers
+    stay in their own unit.
+    """
+    if spelling is Spelling.NUMBER:
+        return read_numbers(cells, decimal)
+    if spelling is Spelling.MINUTES:
+        cells = "0:" + cells
+    seconds = np.full(len(cells), np.nan)
+    if spelling is Spelling.DATE:
+        seconds = _unix_s(pd.to_datetime(cells, format="ISO8601", utc=True, errors="coerce"))
+        seconds[np.fromiter(map(len, cells), int, len(cells)) < _SHORTEST_DATE] = np.nan
+    if not (is_left := np.isnan(seconds)).any():
+        return [seconds, seconds]
+    codes, texts = pd.factorize(cells[is_left])
+    readings = np.array([seconds, seconds])
+    readings[:, is_left] = np.array([_read(t, spelling is Spelling.DATE) for t in texts])[codes].T
+    return list(readings)
+
+
+def past_midnight(seconds: Floats, period_s: int = DAY_S) -> Floats:
+    """Count the days into times that have no date, and that are in order but for a few."""
+    steps_s = np.diff(seconds)
+    is_newest_first = np.count_nonzero(steps_s < 0) > 2 * np.count_nonzero(steps_s > 0) > 0
+    direction = -1 if is_newest_first else 1
+    is_next_day = direction * steps_s < -period_s / 2
+    if not is_next_day.any():
+        return seconds
+    is_straggler = direction * steps_s > period_s * 23 / 24  # logged late, from before midnight
+    days = np.append(0, np.cumsum(is_next_day.astype(np.int32) - is_straggler))
+    return np.asarray(seconds + direction * days * period_s)
+
+
+def unix_unit_s(value: float) -> float | None:
+    """The unit in which `value` is a Unix time between 2001 and 2096."""
+    return next((unit for unit in (1.0, 1e-3, 1e-6, 1e-9) if 1e9 <= value * unit < 4e9), None)
+
+
+def _read(cell: str, has_date: bool) -> tuple[float, float]:
+    """Parsing any spelling is slow, so it is done once for each hour, and the minutes are added."""
+    text = re.sub(r"(?<=[-/.]\d{4}):|_", " ", _plain(cell[:100]).strip("[]"))
+    if not (parts := _AROUND_MINUTES.fullmatch(text)):
+        is_date = has_date and ":" not in text and spelling_of([text]) is Spelling.DATE
+        return _read_hour(text) if is_date else (math.nan, math.nan)
+    hour, minutes, seconds, rest = parts.groups("0")
+    within_s = int(minutes) * 60 + float(seconds.replace(",", "."))
+    if hour.isdecimal() == has_date:
+        return math.nan, math.nan
+    if not has_date and not rest:  # a stopwatch's hours go past 24
+        return (int(hour) * HOUR_S + within_s,) * 2
+    day = "" if has_date else "1970-01-01 "
+    day_first_s, month_first_s = _read_hour(f"{day}{hour}:00{_ZONE_NAME.sub('', rest)}")
+    return day_first_s + within_s, month_first_s + within_s
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_hour(text: str) -> tuple[float, float]:
+    leading = _DAY_AND_MONTH.match(text)
+
+    def read(is_day_first: bool) -> float:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # of the swap that is refused below
+                moment = pd.to_datetime(text, format="mixed", dayfirst=is_day_first)
+            if leading and (moment.day if is_day_first else moment.month) != int(leading[1]):
+                return math.nan
+            return float(moment.timestamp())
+        except (ValueError, OverflowError):
+            return math.nan
+
+    return read(bool(leading)), read(False)
+
+
+def _unix_s(moments: pd.DatetimeIndex) -> Floats:
+    since_1970 = moments.tz_localize(None).to_numpy() - np.datetime64(0, "s")
+    whole, second = since_1970.astype("timedelta64[s]"), np.timedelta64(1, "s")
+    # In two parts, since a float cannot hold all the nanoseconds before they are divided.
+    return np.asarray(whole / second + (since_1970 - whole) / second)
+
+
+def _plain(cell: str) -> str:
+    return unicodedata.normalize("NFKC", cell).strip()

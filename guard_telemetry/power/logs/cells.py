@@ -1,0 +1,60 @@
+"""Turns a column of readings, such as `112.5 W`, `P2` or `[N/A]`, into numbers in our units."""
+
+from __future__ import annotations
+
+import math
+import re
+import unicodedata
+
+import numpy as np
+import pandas as pd
+
+from guard_telemetry.inputs.numbers import Floats, read_numbers
+from guard_telemetry.power.logs.columns import LOST, UNREADABLE, Field
+
+_QUANTITY = re.compile(r"(?:p|gpu[ _]?|cuda:)?([+.]?\d[\d.,' ]*?(?:e[+-]?\d+)?) *([a-z%°]*)")
+_PLACEHOLDER = re.compile(r"|-|n/?a|nan|null|none|err!|unknown error|not supported|p32|\[[^\]]*\]")
+_LOST = re.compile(r"gpu is lost|gpu requires reset")
+_MOST_CELLS_REMEMBERED = 100_000
+
+
+class Cells:
+    """Logs repeat themselves, so each spelling is parsed once."""
+
+    def __init__(self, field: Field, scale: float | None = None, decimal: str | None = ".") -> None:
+        self._field, self._scale, self._decimal = field, scale or 1.0, decimal
+        self._known: dict[str, float] = {}
+
+    def read(self, cells: pd.Series) -> Floats:
+        if cells.dtype.kind in "iuf":
+            values = cells.to_numpy(np.float64)
+            return np.where(values < 0, UNREADABLE, values * self._scale)
+        codes, spellings = pd.factorize(cells)
+        texts = list(map(str, spellings.tolist()))
+        if len(self._known) > _MOST_CELLS_REMEMBERED:
+            self._known.clear()
+        if new := [text for text in texts if text not in self._known]:
+            self._known.update(zip(new, self._parse(new), strict=True))
+        return np.asarray(np.array([self._known[text] for text in texts])[codes])
+
+    def read_one(self, cell: str) -> float:
+        return self._parse([cell])[0]
+
+    def _parse(self, cells: list[str]) -> list[float]:
+        texts = [unicodedata.normalize("NFKC", cell[:100]).strip().lower() for cell in cells]
+        if self._field.words is not None:
+            return [self._field.words.get(text, 0.0) for text in texts]
+        parts = [match.groups() if (match := _QUANTITY.fullmatch(t)) else ("", "") for t in texts]
+        point, comma = read_numbers(np.array([digits for digits, _ in parts], object), None)
+        values = np.fmin(point, comma)
+        if self._field.is_whole or self._scale < 1:
+            is_settled = (point % 1 == 0) & (self._decimal == ".")
+            values = np.where(is_settled, point, np.fmax(point, comma))
+        values *= [
+            self._field.units.get(unit, np.nan) if unit else self._scale for _, unit in parts
+        ]
+        for place, text in enumerate(texts):
+            if text == "p32" or math.isnan(values[place]):
+                unknown = math.nan if _PLACEHOLDER.fullmatch(text) else UNREADABLE
+                values[place] = LOST if _LOST.search(text) else unknown
+        return list(values.tolist())

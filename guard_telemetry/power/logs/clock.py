@@ -1,0 +1,104 @@
+"""Reads the times of a log's rows, and settles at the end what only the whole column can."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from guard_telemetry.inputs import times
+from guard_telemetry.inputs.numbers import Floats
+from guard_telemetry.inputs.table import Chunk, Found
+from guard_telemetry.inputs.times import DAY_S, HOUR_S, Spelling
+from guard_telemetry.power.series import Mask
+
+_SPREADSHEET_DAYS = (36_500, 73_000)  # the years 2000 to 2099
+_LONGEST_STEP_DAYS = 0.004  # about 6 minutes; as seconds, it is faster than any sensor
+
+
+class Clock:
+    def __init__(self, found: Found) -> None:
+        self.notes: list[str] = []
+        self._stamp = found["time"][0] if "time" in found else None
+        self._column = (
+            found["elapsed_s"][0]._replace(scale=1) if "elapsed_s" in found else self._stamp
+        )
+        self._date = found["date"][0] if "date" in found and self._column is self._stamp else None
+        self._spelling: Spelling | None = None
+        self._latest: list[Floats] = []
+        self._kept: list[list[Floats]] = []
+        self.meanings = {self._date.place: "date"} if self._date else {}
+        self.meanings |= {c.place: "time" for c in (self._stamp, self._column) if c is not None}
+
+    def read(self, chunk: Chunk) -> Mask:
+        """Which rows have a time. `keep` must follow."""
+        if self._column is None:
+            self._latest = [np.zeros(len(chunk.lines))]
+            return np.ones(len(chunk.lines), bool)
+        dates = chunk.texts(self._date.place) if self._date else None
+        cells = times.with_dates(chunk.texts(self._column.place), dates)
+        codes, cells = pd.factorize(cells) if self._repeats(cells) else (slice(None), cells)
+        self._spelling = self._spelling or times.spelling_of(cells)
+        readings = times.read_times(cells, self._spelling or Spelling.NUMBER, None)
+        if self._spelling is Spelling.NUMBER:  # 1.500 and 1,500 are both a second and a half
+            readings = [np.fmin(*readings)]
+        elif np.array_equal(*readings, equal_nan=True):
+            readings = readings[:1]
+        self._latest = [reading[codes] for reading in readings]
+        has_time = ~(np.isnan(self._latest[0]) & np.isnan(self._latest[-1]))
+        if self._stamp is not None and self._stamp is not self._column:
+            # A spreadsheet's row of totals has a sum of elapsed seconds, but no timestamp.
+            codes, stamps = pd.factorize(chunk.texts(self._stamp.place))
+            has_time &= np.array([bool(re.search(r"\d", stamp)) for stamp in stamps])[codes]
+        return np.asarray(has_time)
+
+    def keep(self, is_row: Mask) -> None:
+        self._kept.append([reading[is_row] for reading in self._latest])
+
+    def seconds(self) -> Floats:
+        """The time of each row that was kept. Only the differences mean anything."""
+        kept, self._kept = self._kept, []
+        seconds = np.concatenate([readings[0] for readings in kept])
+        if any(len(readings) > 1 for readings in kept):
+            return self._nearer(seconds, np.concatenate([readings[-1] for readings in kept]))
+        if self._spelling is Spelling.NUMBER:
+            seconds *= self._unit_s(seconds)
+        elif self._spelling in (Spelling.CLOCK, Spelling.MINUTES):
+            return times.past_midnight(
+                seconds, DAY_S if self._spelling is Spelling.CLOCK else HOUR_S
+            )
+        return seconds
+
+    @staticmethod
+    def _repeats(cells: Floats) -> bool:
+        """Whether the GPUs of one round share a timestamp, which is then parsed only once."""
+        return len(set(cells[:32])) <= 16
+
+    def _nearer(self, day_first: Floats, month_first: Floats) -> Floats:
+        best, other = sorted(
+            (day_first, month_first), key=lambda s: (np.isnan(s).sum(), np.ptp(np.nan_to_num(s)))
+        )
+        if np.ptp(best - other) > 1:
+            self.notes.append(
+                "the dates could be day first or month first, and were read the way that keeps "
+                "them closest together"
+            )
+        return np.where(np.isnan(best), other, best)
+
+    def _unit_s(self, counts: Floats) -> float:
+        assert self._column is not None
+        first = float(counts[0])
+        if unit_s := times.unix_unit_s(first) or self._column.scale:
+            return unit_s
+        steps = np.abs(np.diff(counts[:1000]))
+        step = float(np.median(steps[steps > 0])) if steps.any() else 0.0
+        if _SPREADSHEET_DAYS[0] < first < _SPREADSHEET_DAYS[1] and 0 < step < _LONGEST_STEP_DAYS:
+            return DAY_S
+        unit_s = next((unit for unit in (1e-9, 1e-6, 1e-3) if first * unit > 1e8), 1.0)
+        if step * unit_s >= 100:
+            self.notes.append(
+                f"the times have no unit, and as seconds are {step * unit_s:g} s apart: if they "
+                "are milliseconds, call that column time_ms in --columns"
+            )
+        return unit_s

@@ -1,0 +1,73 @@
+"""Tells apart GPUs that were logged with no index: their rows come in rounds of one each."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from guard_telemetry.errors import InputError
+from guard_telemetry.power.series import Indices, Log, Series, Values
+
+_MOST_GPUS = 16
+_LONGEST_STEP_IN_A_ROUND_S = 0.5
+_LEAST_DIFFERENCE_W = 1.0
+_ROWS_COMPARED = 10_000
+
+
+def split_rounds(log: Log, interval_s: float | None) -> list[Series]:
+    (whole,) = log.gpus
+    steps_s = np.diff(whole.time_s)
+    if len(steps_s) < 3:
+        return log.gpus
+    longest_s, usual_s = np.percentile(steps_s, (97, 25), method="higher")
+    places = _places_in_rounds(steps_s, longest_s / 3)
+    if places is None and usual_s < _LONGEST_STEP_IN_A_ROUND_S and (size := _period(whole)):
+        # Polled quickly, rounds have hardly a pause between them, so the watts must agree.
+        places = _places_in_rounds(steps_s, (longest_s + usual_s) / 2 + 1e-4)
+        if places is None or places.max() + 1 != size:
+            log.notes.append(
+                f"the log has no index column and was read as one GPU, but its watts repeat every "
+                f"{size} rows: if they are {size} GPUs, add index to the query"
+            )
+            return log.gpus
+    if places is None:
+        return log.gpus
+    size = int(places.max()) + 1
+    if not np.any(whole.time_s % 1):
+        if interval_s:
+            return log.gpus
+        raise InputError(
+            f"{log.source} has {size} rows for each time and no index column: if they are "
+            f"{size} GPUs, add index to the query; if they are one, give its --interval"
+        )
+    log.notes.append(f"the log has no index column: its bursts of rows were read as {size} GPUs")
+    return [
+        Series(
+            number,
+            whole.time_s[places == number],
+            {name: values[places == number] for name, values in whole.readings.items()},
+        )
+        for number in range(size)
+    ]
+
+
+def _places_in_rounds(steps_s: Values, pause_s: float) -> Indices | None:
+    """Each row's place in its round, if nearly all rounds between pauses have the same size."""
+    firsts = np.flatnonzero(np.append(True, steps_s > pause_s))
+    sizes = np.diff(firsts, append=len(steps_s) + 1)
+    size = int(np.median(sizes))
+    if len(sizes) < 2 or not 1 < size <= _MOST_GPUS or np.mean(sizes[:-1] == size) < 0.9:
+        return None
+    return np.asarray((np.arange(len(steps_s) + 1) - np.repeat(firsts, sizes)) % size)
+
+
+def _period(series: Series) -> int | None:
+    """How many rows apart the watts are far more alike than those of neighbouring rows."""
+    power_w = np.nan_to_num(series["power_w"][:_ROWS_COMPARED])
+
+    def difference_w(rows: int) -> float:
+        return float(np.mean(np.abs(power_w[rows:] - power_w[:-rows])))
+
+    if (neighbours_w := difference_w(1)) < _LEAST_DIFFERENCE_W:
+        return None
+    sizes = range(2, min(_MOST_GPUS, len(power_w) // 3) + 1)
+    return next((size for size in sizes if difference_w(size) < neighbours_w / 2), None)

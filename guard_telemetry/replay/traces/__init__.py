@@ -1,0 +1,1 @@
+"""Reads request traces: what is particular to them, beside `inputs`."""

@@ -1,0 +1,59 @@
+"""Finds the requests in a server's own log: Ollama's, SGLang's, or nginx's in front of any."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from guard_telemetry.inputs.table import NumberedLines, Record
+
+# Keys of the records, which no column of a user's file will have.
+DURATION, RAN_MODEL = "logged duration", "logged route"
+
+_GIN = re.compile(
+    r"\[GIN\] (?P<date>[\d/]+) - (?P<clock>[\d:]+) \| *(?P<status>\d+) *\| *(?P<took>\S+) *\|"
+    r'[^|]*\| *(?P<method>[A-Z]+) +"?(?P<path>[^"\s]*)'
+)
+_WEB_TIME = re.compile(r"\[(\d\d/[A-Za-z]{3}/\d{4}:[\d:.]+(?: [+-]\d{4})?)\]")
+_ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?")
+_REQUEST = re.compile(r'"(?P<method>[A-Z]+) (?P<path>\S+) HTTP/[\d.]+"(?: (?P<status>\d{3}))?')
+_RUNS_NO_MODEL = re.compile(
+    r"/(api/(show|pull|push|create|copy|blobs/.*|me)|(de)?tokenize|count_tokens|flush_cache|"
+    r"abort_request|freeze_gc|st(art|op)_profile|(un)?load_lora_adapter|sleep|wake_up)/?(\?.*)?$"
+)
+_CLIENT_LEFT = 499
+
+
+def parse_ollama(lines: NumberedLines) -> Iterator[Record]:
+    for number, line in lines:
+        if match := _GIN.search(line):
+            time = f"{match['date']} {match['clock']}"
+            yield number, line, {"time": time, DURATION: match["took"], RAN_MODEL: _ran(match)}
+
+
+def parse_web_server(lines: NumberedLines) -> Iterator[Record]:
+    for number, line in lines:
+        if time := _WEB_TIME.search(line):
+            request = _REQUEST.search(line)
+            yield number, line, {"time": time[1], RAN_MODEL: _ran(request) if request else "yes"}
+        elif not _ISO_TIME.search(line.replace("/", "-")):  # as nginx's error lines have
+            yield number, line, None
+
+
+def parse_uvicorn(lines: NumberedLines) -> Iterator[Record]:
+    for number, line in lines:
+        if (request := _REQUEST.search(line)) and (time := _ISO_TIME.search(line)):
+            yield number, line, {"time": time[0], RAN_MODEL: _ran(request)}
+
+
+def _ran(request: re.Match[str]) -> str:
+    was_refused = 400 <= int(request["status"] or 0) < _CLIENT_LEFT
+    is_work = request["method"] == "POST" and not _RUNS_NO_MODEL.search(request["path"])
+    return "yes" if is_work and not was_refused else ""
+
+
+TOOLS = {
+    _GIN: parse_ollama,
+    re.compile(rf"(?<=[^\n]){_WEB_TIME.pattern}|{_WEB_TIME.pattern}(?=[^\n])"): parse_web_server,
+    _REQUEST: parse_uvicorn,
+}

@@ -1,0 +1,145 @@
+"""Gathers a trace's columns, by the names that public traces and logs give them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from guard_telemetry.errors import InputError
+from guard_telemetry.inputs.names import TIME_FILLERS, TIME_UNITS, Vocabulary
+from guard_telemetry.inputs.numbers import Floats, Texts
+from guard_telemetry.inputs.table import COMMENT, Chunk, Found, Table
+from guard_telemetry.inputs.times import Spelling, spelling_of, with_dates
+from guard_telemetry.replay.traces.access import DURATION, RAN_MODEL
+
+MAX_HASH_IDS = 25_000_000
+A_TIME = "a number, or a date and time such as 2025-01-31 09:00:00.250"
+_LONGEST_CELL = 64
+
+_NAMES = {
+    "time": "arrived_at arrival_time arrival request_timestamp timestamp ts start_time created_at "
+    "datetime time_local time_iso time_iso8601 time received_at requested_at submitted_at sent_at "
+    "started_at start_timestamp start_ts created created_time creation_time submit_time "
+    "send_time epoch t",
+    "date": "date",
+    "input": "input_length context_tokens num_prefill_tokens input_tokens prompt_tokens "
+    "request_tokens prompt_length prompt_len input_len isl prompt_eval_count tokens_in in_tokens "
+    "tokens_prompt prompt_token_count input_token_count input prompt",
+    "output": "output_length generated_tokens num_decode_tokens output_tokens completion_tokens "
+    "response_tokens completion_length output_len osl eval_count tokens_out out_tokens "
+    "generation_tokens tokens_completion completion_token_count output_token_count response_length "
+    "output completion",
+    "hash_ids": "hash_ids",
+    "duration": DURATION.replace(" ", "_"),
+    "ran_model": RAN_MODEL.replace(" ", "_"),
+}
+_VOCABULARY = Vocabulary(
+    {name: (names, TIME_UNITS if name == "time" else {}) for name, names in _NAMES.items()},
+    f"usage response metrics num n total {TIME_FILLERS}",
+)
+_MAY_HOLD_TEXT = ("input", "prompt", "output", "completion")
+
+
+def find_columns(names: Sequence[str]) -> Found:
+    """Each meaning's columns, the best first; nothing if none has arrival times."""
+    found = _VOCABULARY.find(names)
+    if "date" in found and ("time" not in found or found["time"][0].known_as == "t"):
+        found["time"] = found.pop("date")
+    return found if "time" in found else {}
+
+
+def default_names(first_row: list[str]) -> list[str] | None:
+    if len(first_row) in (1, 3) and spelling_of(first_row[:1]):
+        return ["time", "input", "output"][: len(first_row)]
+    return None
+
+
+class Columns:
+    """The cells of a whole trace, since only a whole column can settle how it is to be read."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self.found = {
+            meaning: column
+            for meaning, (column, *_) in table.find_columns().items()
+            if column.known_as not in _MAY_HOLD_TEXT or not _is_prose(table.first_row[column.place])
+        }
+        if spelling_of([table.first_row[self.found["time"].place]]) is not Spelling.CLOCK:
+            self.found.pop("date", None)
+        self.hash_ids: list[tuple[int, ...]] = []
+        self._hash_count = 0
+        places = {name: column.place for name, column in self.found.items() if name != "hash_ids"}
+        raw = [self.found["hash_ids"].place] if "hash_ids" in self.found else []
+        parts: dict[str, list[Texts]] = {name: [] for name in (*places, "line")}
+        for chunk in table.chunks(places.values(), raw=raw):
+            rows = self._rows(chunk)
+            parts["line"].append(np.asarray(chunk.line_numbers)[rows])
+            for name, place in places.items():
+                cells = [cell.strip()[:_LONGEST_CELL] for cell in chunk.texts(place)[rows]]
+                known: dict[str, str] = {}  # lengths repeat, and need be held only once
+                parts[name].append(np.array([known.setdefault(c, c) for c in cells], object))
+            for place in raw:
+                self._add_hash_ids(parts["line"][-1], chunk.texts(place)[rows])
+        if not sum(map(len, parts["line"])):
+            raise InputError(f"{table.source} holds no request: give a trace with a row for each")
+        self.cells = {name: np.concatenate(parts.pop(name)) for name in list(parts)}
+        self.cells["time"] = with_dates(self.cells["time"], self.cells.pop("date", None))
+
+    def keep(self, is_kept: Any) -> None:
+        self.cells = {name: cells[is_kept] for name, cells in self.cells.items()}
+
+    def settle(self, name: str, readings: list[Floats], expected: str, option: str) -> Floats:
+        """The one reading that fits every row. Dates that differ by a constant are as one."""
+        whole = [values for values in readings if not np.isnan(values).any()]
+        if not whole:
+            row = max(int(np.isnan(values).argmax()) for values in readings)
+            if not self.cells[name][row]:
+                label = self.table.labels[self.found[name].place]
+                raise self.table.lines.error(
+                    self.cells["line"][row], f"it has no {label!r}: mend or remove it"
+                )
+            raise self.error(name, row, f"is not {expected}")
+        differences = whole[0] - whole[-1]
+        differs = np.abs(differences - (differences[0] if option == "--date-order" else 0)) > 1e-4
+        if differs.any():
+            problem = f"can be read two ways: say which with {option}"
+            raise self.error(name, int(differs.argmax()), problem)
+        return whole[0]
+
+    def error(self, name: str, row: int, problem: str) -> InputError:
+        cell = self.cells[name][row][:40]
+        return self.table.lines.error(self.cells["line"][row], f"{cell!r} {problem}")
+
+    def _rows(self, chunk: Chunk) -> list[int]:
+        """A line that begins like a comment is a row if it has a time, as `#general,5,100` has."""
+        rows, cells = [], chunk.texts(self.found["time"].place)
+        for row, (line, cell) in enumerate(zip(chunk.lines, cells, strict=True)):
+            is_comment = COMMENT.match(line) and (self.found["time"].place == 0)
+            if not is_comment and (cell[:1].isdigit() or spelling_of([cell])):
+                rows.append(row)
+                continue
+            self.table.count(-1, 1)
+            label = self.table.labels[self.found["time"].place]
+            problem = f"{cell[:40]!r} is not {A_TIME}" if cell else f"it has no {label!r}"
+            self.table.reject(chunk.line_numbers[row], line, problem)
+        return rows
+
+    def _add_hash_ids(self, line_numbers: Texts, cells: Texts) -> None:
+        for number, cell in zip(line_numbers, cells, strict=True):
+            ids = re.findall(r"[\w-]+", cell) if isinstance(cell, str) else cell or []
+            try:
+                self.hash_ids.append(tuple(map(hash, ids)))
+            except TypeError:
+                problem = 'expected a whole request, with ids as in "hash_ids": [1, 2]'
+                raise self.table.lines.error(number, problem) from None
+            self._hash_count += len(ids)
+            if self._hash_count > MAX_HASH_IDS:
+                problem = f"the limit is {MAX_HASH_IDS:,} hash_ids in all: split the trace"
+                raise self.table.lines.error(number, problem)
+
+
+def _is_prose(cell: str) -> bool:
+    return bool(re.search(r"[^\W\d]{2}", cell))
