@@ -9,9 +9,10 @@ from typing import Any
 from guard_telemetry.doctor.machine import installed_version, package_folder
 from guard_telemetry.doctor.parts import Engine, survey
 from guard_telemetry.doctor.report import Report, Section
-from guard_telemetry.doctor.sglang_parts import HEALTH_GENERATES, SGLANG, warn_of_health_probes
+from guard_telemetry.doctor.sglang_parts import SGLANG, judge_health_probes
 from guard_telemetry.doctor.source import Source
 from guard_telemetry.doctor.vllm_parts import VLLM
+from guard_telemetry.engines.sglang import health
 from guard_telemetry.engines.vllm import seams
 from guard_telemetry.engines.vllm.patching import patcher
 from guard_telemetry.errors import InputError
@@ -104,10 +105,7 @@ def _check_sglang(section: Section, _: Source, env: Mapping[str, str]) -> dict[s
         section.problem(*obstacle)
     else:
         section.ok("the plugin will load")
-    if env.get(HEALTH_GENERATES, "").lower() in ("false", "0", "no", "n", "off"):
-        section.ok("/health runs no forward pass, so probing it lets the GPU idle")
-    else:
-        warn_of_health_probes(section)
+    judge_health_probes(section, health.will_run_model(env))
     return {"plugin_loads": obstacle is None}
 
 

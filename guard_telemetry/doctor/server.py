@@ -6,7 +6,8 @@ import dataclasses
 import re
 
 from guard_telemetry.doctor.report import Report, Section
-from guard_telemetry.doctor.sglang_parts import warn_of_health_probes
+from guard_telemetry.doctor.sglang_parts import judge_health_probes
+from guard_telemetry.engines.sglang import health
 from guard_telemetry.inputs.client import Client, ServerError
 from guard_telemetry.reports.reporter import DRILL_TOTAL
 from guard_telemetry.state.guard import Guarding, GuardState
@@ -45,7 +46,7 @@ def check_server(report: Report, url: str) -> None:
     for rank in ranks:
         _check_rank(section, rank, named=len({each.engine_id for each in ranks}) > 1)
     if is_sglang:
-        warn_of_health_probes(section)
+        judge_health_probes(section, health.runs_model_by(metrics or ""))
     report.facts |= {
         "url": client.url,
         "guarded": {"ok": True, "problem": False}.get(report.verdict),

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from guard_telemetry.config import PREFIX, VARIABLES, Mode, Settings
+from guard_telemetry.config import PREFIX, VARIABLES, Mode, Save, Settings
 from guard_telemetry.doctor.report import Report, Section
 from guard_telemetry.errors import InputError
 from guard_telemetry.sites import ENGINE_SITES
@@ -121,6 +121,11 @@ def _check_choices(section: Section, guard: Settings, publisher: state.StateSett
     elif not guard.may_park:
         section.warning(
             f"{PREFIX}IDLE=0 has no effect, since {PREFIX}IDLE_TAIL is set", "unset one of them"
+        )
+    if guard.save is Save.OFF and guard.idle_tail_s == Settings.idle_tail_s:
+        section.ok(
+            f"{PREFIX}SAVE=on would save idle power at no cost in latency: the reader now keeps "
+            f"the GPU awake for {guard.idle_tail_s:g} s after each request"
         )
     if guard.transport:
         section.ok(f"{PREFIX}TRANSPORT has no effect: the reader always copies its counters")

@@ -5,15 +5,16 @@ from __future__ import annotations
 from guard_telemetry.doctor.parts import Engine, Part, seams_in
 from guard_telemetry.doctor.report import Section
 from guard_telemetry.engines.hooks import Seam
-from guard_telemetry.engines.sglang import seams
+from guard_telemetry.engines.sglang import health, seams
 from guard_telemetry.sites import ENGINE_SITES
 
-HEALTH_GENERATES = "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"
+HEALTH_GENERATES = health.GENERATES
 
 _PLUGINS = Seam("sglang.srt.plugins", {"load_plugins": ()})
 _PARTS = (
     Part("drafters", [seams.SPECULATIVE_WORKER], "drafts are not checked"),
     Part("state", seams.STATE, "no state record is published"),
+    Part("savings", seams.SAVINGS, "VLLM_E2_GUARD_SAVE saves less"),
 )
 _CORE = (*seams_in(seams, besides=_PARTS), _PLUGINS)
 SGLANG = Engine(
@@ -26,8 +27,12 @@ SGLANG = Engine(
 )
 
 
-def warn_of_health_probes(section: Section) -> None:
+def judge_health_probes(section: Section, runs_model: bool) -> None:
+    if not runs_model:
+        section.ok("/health runs no forward pass, so probing it lets the GPU idle")
+        return
     section.warning(
         "by default SGLang's /health runs a forward pass, so a probe on it keeps an idle GPU awake",
-        f"probe /model_info, or start SGLang with {HEALTH_GENERATES}=0",
+        f"start SGLang with VLLM_E2_GUARD_SAVE=on and without {HEALTH_GENERATES}, "
+        "which also lets its idle loop sleep",
     )

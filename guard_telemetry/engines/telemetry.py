@@ -16,6 +16,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote, urlsplit
 
 from guard_telemetry.config import Mode
 from guard_telemetry.errors import MissingExtraError
@@ -71,6 +72,12 @@ def announce_server(host: str | None, port: int | None, tls: bool = False) -> No
     else:
         _directories[directory.name] = directory
         os.environ[_RANKS_URI] = Path(directory.name).as_uri()
+
+
+def private_folder() -> Path | None:
+    """What the processes of one server share, and other users cannot open."""
+    uri = os.environ.get(_RANKS_URI)
+    return Path(unquote(urlsplit(uri).path)) if uri else None
 
 
 def publish_engine(

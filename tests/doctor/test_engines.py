@@ -125,5 +125,9 @@ def test_an_older_state_patch_is_a_problem(doctor, install):
 
 def test_sglangs_health_probe_is_pointed_out_until_it_is_made_free(doctor, install):
     install(SGLANG)
-    assert "keeps an idle GPU awake | probe /model_info" in doctor().at("warning")
+    assert "keeps an idle GPU awake | start SGLang with VLLM_E2_GUARD_SAVE=on" in doctor().at(
+        "warning"
+    )
+    assert "/health" not in doctor(VLLM_E2_GUARD_SAVE="on").at("warning")
     assert "/health" not in doctor(**{HEALTH_GENERATES: "0"}).at("warning")
+    assert "/health runs a forward" in doctor(**{HEALTH_GENERATES: "1"}).at("warning")

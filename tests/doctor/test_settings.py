@@ -49,6 +49,12 @@ def test_a_misspelt_variable_is_given_the_nearest_real_name(doctor, slip, meant)
     ).at("problem")
 
 
+def test_the_savings_are_named_until_they_are_on(doctor):
+    assert "VLLM_E2_GUARD_SAVE=on would save" in doctor().at("ok")
+    saving = doctor(VLLM_E2_GUARD_SAVE="on").at("ok")
+    assert "would save" not in saving and "IDLE_TAIL=0 (from VLLM_E2_GUARD_SAVE)" in saving
+
+
 def test_the_variables_of_the_fork_are_explained_and_are_no_misspellings(doctor):
     found = doctor(VLLM_E2_GUARD_IDLE="0", VLLM_E2_GUARD_TRANSPORT="mapped")
     assert found.status == 0

@@ -16,6 +16,7 @@ REQUEST_SLOTS = 4
 class Sglang:
     version: str
     state_uri: str = "file:///proc/self/cwd/state"  # the folder `state` beside the server's log
+    sleep_on_idle: bool = True  # without it, and without our savings, it spins a whole core
 
     def __str__(self):
         return f"sglang-{self.version}"
@@ -42,7 +43,8 @@ class Sglang:
             *("--attention-backend", "torch_native", "--grammar-backend", "none"),
             *("--context-length", 256, "--max-total-tokens", KV_TOKENS),
             *("--max-running-requests", REQUEST_SLOTS, "--chunked-prefill-size", CHUNK_TOKENS),
-            *("--sleep-on-idle", "--load-snapshot-publish-interval", 1),
+            *("--load-snapshot-publish-interval", 1),
+            *["--sleep-on-idle"] * self.sleep_on_idle,
         ]
 
     def is_ready(self, server):

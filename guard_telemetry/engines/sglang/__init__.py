@@ -13,6 +13,7 @@ from typing import Any
 
 from guard_telemetry.config import Mode, Settings
 from guard_telemetry.engines.hooks import Seam
+from guard_telemetry.engines.savings import before_cuda
 from guard_telemetry.engines.sglang import seams
 from guard_telemetry.errors import GuardError, InputError
 from guard_telemetry.log import make_visible
@@ -77,11 +78,14 @@ def _hook_scheduler(scheduler: Any) -> None:
 
     @functools.wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        from guard_telemetry.engines.sglang import savings
         from guard_telemetry.engines.sglang.scheduler import GuardedScheduler
 
         make_visible("sglang")
-        with GuardedScheduler(self, Settings.from_env()).starting():
+        before_cuda(settings := Settings.from_env())
+        with GuardedScheduler(self, settings).starting():
             original(self, *args, **kwargs)
+        savings.attach(self, settings)
 
     setattr(__init__, _HOOKED, True)
     scheduler.__init__ = __init__

@@ -23,6 +23,11 @@ def rank_index() -> int:
     return int(parallel.pp_rank * parallel.tp_size + parallel.tp_rank)
 
 
+def is_elastic() -> bool:
+    """Whether ranks may join and leave while the engine runs."""
+    return setting_group("exec").moe.elastic_ep_backend is not None
+
+
 def role(scheduler: Any) -> str | None:
     """`prefill` or `decode` on a disaggregated engine. It can change while the engine runs."""
     mode: str = scheduler.disaggregation_mode.value

@@ -141,6 +141,49 @@ STATE = (
     ),
 )
 
+VARIABLES = Seam(
+    "sglang.srt.environ:Envs",
+    fields=(
+        *("SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION", "SGLANG_OPT_SCHEDULER_SHM_SYNC"),
+        *("SGLANG_RUST_SERVER", "SGLANG_SCHEDULER_SKIP_ALL_GATHER"),
+    ),
+)
+SLEEPING_SCHEDULER = Seam(
+    SCHEDULER.owner,
+    {
+        "ingest_requests": (),
+        "process_input_requests": ("recv_reqs",),
+        "is_fully_idle": (),
+        "on_idle": (),
+        "_record_scheduler_state_for_paused_engine": (),
+    },
+    (
+        *("deferred_responses", "forward_ct", "idle_sleeper", "input_blocker", "ipc_channels"),
+        *("mm_receiver", "pause_state", "tp_group"),
+    ),
+)
+# Without one of these VLLM_E2_GUARD_SAVE saves less, but the guards work.
+SAVINGS = (
+    VARIABLES,
+    SLEEPING_SCHEDULER,
+    Seam(f"{_PARTS}.idle_sleeper:IdleSleeper", fields=("poller",)),
+    Seam(f"{_PARTS}.ipc_channels:SchedulerIpcChannels", fields=("recv_from_tokenizer",)),
+    Seam(
+        "sglang.srt.arg_groups.fields.parallel:Parallel",
+        fields=("enable_dp_attention_local_control_broadcast", "nnodes"),
+    ),
+    Seam("sglang.srt.arg_groups.fields.exec_:ExecMoe", fields=("elastic_ep_backend",)),
+    Seam(
+        "sglang.srt.entrypoints.http_server",
+        {"get_global_state": ()},
+        ("HEALTH_CHECK_TIMEOUT", "ServerStatus", "app"),
+    ),
+    Seam(
+        "sglang.srt.managers.tokenizer_manager:TokenizerManager",
+        fields=("gracefully_exit", "server_status"),
+    ),
+)
+
 
 def missing_from_class(seam: Seam) -> list[str]:
     """For a class that has no instance before the first request."""

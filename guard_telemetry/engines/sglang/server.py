@@ -10,7 +10,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from guard_telemetry.config import Settings
-from guard_telemetry.engines import telemetry
+from guard_telemetry.engines import savings, telemetry
+from guard_telemetry.engines.sglang import health
 from guard_telemetry.log import log
 from guard_telemetry.state import StateSettings
 
@@ -24,7 +25,7 @@ Send = Callable[[Message], Awaitable[None]]
 
 def before_launch(server_args: Any) -> None:
     """A bad setting raises here, before a model is loaded."""
-    Settings.from_env()
+    savings.before_cuda(Settings.from_env())
     os.environ[ENGINE_ID] = StateSettings.from_env().engine_id
     if _HTTP_SERVER in sys.modules:
         tls = bool(getattr(server_args, "ssl_certfile", None))
@@ -35,6 +36,7 @@ def before_launch(server_args: Any) -> None:
 def add_metrics() -> None:
     if _HTTP_SERVER not in sys.modules:
         return
+    health.add_route(sys.modules[_HTTP_SERVER])
     try:
         route_of = importlib.import_module("starlette.routing").Route
         routes = sys.modules[_HTTP_SERVER].app.router.routes
@@ -88,5 +90,6 @@ def _render(accept: str) -> tuple[bytes, str]:
 
     registry = CollectorRegistry()
     registry.register(telemetry.GuardCollector())
+    registry.register(health.Collector())
     encode, content_type = choose_encoder(accept)
     return encode(registry), content_type

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from guard_telemetry.config import VARIABLES, Settings
+from guard_telemetry.engines.savings import before_cuda
+from guard_telemetry.engines.vllm.savings import list_savings
 from guard_telemetry.log import make_visible
 
 _ATTACHED = "_guard_telemetry_attached"
@@ -20,7 +22,7 @@ def register() -> None:
     from guard_telemetry.engines.rank import refuse_or_warn
     from guard_telemetry.engines.vllm import seams, state
 
-    settings = _settings()
+    before_cuda(settings := _settings())
     register_variables()
     try:
         worker_base, scheduler = seams.WORKER_BASE.load(), seams.SCHEDULER.load()
@@ -46,6 +48,7 @@ def attach_worker(worker: Any) -> None:
     if _is_first_time(worker):
         from guard_telemetry.engines.vllm.worker import GuardedWorker
 
+        list_savings(_settings())
         GuardedWorker(worker, _settings())
 
 

@@ -1,0 +1,151 @@
+"""A /health for SGLang that runs no model, and still fails for a dead or hung scheduler.
+
+Each scheduler touches a file as its loop turns, also between naps. A probe passes once every such
+file has been touched since the probe came. So it sends the schedulers nothing, and wakes none.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import importlib
+import os
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from guard_telemetry.config import Save, Settings
+from guard_telemetry.engines import savings, telemetry
+from guard_telemetry.engines.hooks import Hooks
+from guard_telemetry.engines.sglang import model, seams
+from guard_telemetry.errors import InputError
+from guard_telemetry.log import log
+from guard_telemetry.state.guard_metrics import PREFIX, family, samples
+
+NAME = "health"
+PATH = "/health"
+GENERATES = "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"
+RUNS_MODEL = PREFIX + "health_runs_model"
+BEAT_S = 0.05
+_CHOSEN_BY_USER = (GENERATES, "SGLANG_DIAG_BYPASS_HEALTH_GENERATE")
+_SUFFIX = ".heartbeat"
+
+
+def stock_runs_model(env: Mapping[str, str] = os.environ) -> bool:
+    return env.get(GENERATES, "").lower() not in ("false", "0", "no", "n", "off")
+
+
+def will_run_model(env: Mapping[str, str]) -> bool:
+    """Whether /health generates a token on a server that is started with these variables."""
+    with contextlib.suppress(InputError):
+        if GENERATES not in env and Settings.from_env(env).save is not Save.OFF:
+            return False
+    return stock_runs_model(env)
+
+
+def runs_model_by(metrics_text: str) -> bool:
+    """The same for a running server, from its /metrics."""
+    return all(sample.value for sample in samples(metrics_text, RUNS_MODEL))
+
+
+def add_route(http_server: Any) -> None:
+    """In an HTTP server, whose module is `http_server`."""
+    if Settings.from_env().save is Save.OFF:
+        return
+    try:
+        routes = http_server.app.router.routes
+        if not any(isinstance(getattr(route, "app", None), Health) for route in routes):
+            route_of = importlib.import_module("starlette.routing").Route
+            routes.insert(0, route_of(PATH, Health(http_server), methods=["GET"]))
+    except Exception as error:
+        savings.say_failed(NAME, f"replacing the route failed with {error!r}. {seams.REMEDY}")
+
+
+def start_heartbeat(scheduler: Any) -> None:
+    """In a scheduler. Where none beats, /health stays SGLang's own."""
+    if chosen := [name for name in _CHOSEN_BY_USER if name in os.environ]:
+        savings.say_declined(NAME, f"you set {chosen[0]}")
+    elif seams.VARIABLES.load().SGLANG_RUST_SERVER.get():
+        savings.say_failed(NAME, "the Rust server answers /health by itself")
+    elif model.is_elastic():
+        savings.say_failed(NAME, "under elastic expert parallelism a healthy server may lose ranks")
+    elif (folder := telemetry.private_folder()) is None:
+        savings.say_declined(NAME, "this rank shares no folder with an HTTP server")
+    else:
+        Heartbeat(scheduler, folder / f"{os.getpid()}{_SUFFIX}")
+        savings.say_made(NAME, "/health runs no model, and checks that each scheduler's loop turns")
+
+
+class Heartbeat:
+    def __init__(self, scheduler: Any, file: Path) -> None:
+        self._file, self._next_beat_s = file, 0.0
+        Hooks(self._on_failure).before(scheduler, "process_input_requests", self._beat)
+        file.touch()
+
+    def _beat(self, *_: Any, **__: Any) -> None:
+        if (now_s := time.monotonic()) >= self._next_beat_s:
+            self._next_beat_s = now_s + BEAT_S
+            os.utime(self._file)
+
+    def _on_failure(self, _: str, error: Exception) -> None:
+        savings.say_failed(NAME, f"the heartbeat failed with {error!r}")
+        self._file.unlink(missing_ok=True)  # or a healthy scheduler would pass for a hung one
+
+
+class Health:
+    """An ASGI app in front of the route in `http_server`, SGLang's module."""
+
+    def __init__(self, http_server: Any) -> None:
+        self._http_server = http_server
+        routes = http_server.app.router.routes
+        self._stock = next(route for route in routes if getattr(route, "path", None) == PATH)
+        self._timeout_s, self._statuses = http_server.HEALTH_CHECK_TIMEOUT, http_server.ServerStatus
+        self._response = importlib.import_module("starlette.responses").Response
+        self._has_failed = False
+        self._check = Hooks().contained(PATH, self._serving_manager)
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        if not (beats := _heartbeats()) or (manager := self._check()) is None:
+            await self._stock.handle(scope, receive, send)
+            return
+        if silent := await _stay_silent(beats, self._timeout_s):
+            pids = ",".join(sorted(file.stem for file in silent))
+            log.error("bounds-guard fails /health: a scheduler is dead or hung", pids=pids)
+            manager.server_status = self._statuses.UnHealthy
+        elif self._has_failed:  # a failure of /health_generate is not ours to clear
+            manager.server_status = self._statuses.Up
+        self._has_failed = bool(silent)
+        await self._response(status_code=503 if silent else 200)(scope, receive, send)
+
+    def _serving_manager(self) -> Any:
+        """None while the server starts or ends, when SGLang answers without the model."""
+        manager = self._http_server.get_global_state().tokenizer_manager
+        is_starting = manager.server_status == self._statuses.Starting
+        return None if is_starting or manager.gracefully_exit else manager
+
+
+class Collector:
+    """For /metrics, where the doctor reads it."""
+
+    def collect(self) -> Iterator[Any]:
+        gauge = family(RUNS_MODEL, "1 if a probe of /health generates a token on an idle engine")
+        gauge.add_sample(RUNS_MODEL, {}, stock_runs_model() and not _heartbeats())
+        yield gauge
+
+
+async def _stay_silent(beats: dict[Path, int], timeout_s: float) -> list[Path]:
+    until_s = time.monotonic() + timeout_s
+    while beats and time.monotonic() < until_s:
+        await asyncio.sleep(BEAT_S)
+        beats = dict(beats.items() & _heartbeats().items())
+    return list(beats)
+
+
+def _heartbeats() -> dict[Path, int]:
+    """Each scheduler's file, and when it was last touched."""
+    folder = telemetry.private_folder()
+    try:
+        return {f: f.stat().st_mtime_ns for f in folder.glob("*" + _SUFFIX)} if folder else {}
+    except OSError:
+        return {}
