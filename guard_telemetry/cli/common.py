@@ -56,7 +56,8 @@ def dispatch(
                 module.add_arguments(subparser)
         args = parser.parse_args(words)
         status = int(args.run(args))
-        sys.stdout.flush()
+        if sys.stdout is not None:
+            sys.stdout.flush()
         return status
     except BrokenPipeError:
         # Python flushes standard output again at exit, and would complain a second time.

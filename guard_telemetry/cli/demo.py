@@ -20,13 +20,12 @@ from typing import TYPE_CHECKING
 
 from guard_telemetry.cli.common import Exit, print_json
 from guard_telemetry.cli.display import console, number, printable, table
-from guard_telemetry.errors import InputError, import_extra
+from guard_telemetry.cli.powerlog.output import EXITS
+from guard_telemetry.errors import import_extra
 
 if TYPE_CHECKING:
     from guard_telemetry.demo.cards import Card
     from guard_telemetry.demo.runs import Run
-
-_EXITS = {"recovered": Exit.OK, "stuck": Exit.FINDING, "inconclusive": Exit.INCONCLUSIVE}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,33 +44,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    torch = import_extra("torch", "demo")
+    import_extra("torch", "demo")
     from guard_telemetry.demo import runs
     from guard_telemetry.demo.cards import open_card
-    from guard_telemetry.demo.model import build_decoder
 
-    torch.set_num_threads(1)  # on so small a model, more threads only wait for each other
-    progress, results = console(stderr=True), []
+    progress = console(stderr=True)
     with open_card(args.gpu, args.simulate) as card:
         folder = runs.new_run_folder(args.output)
         progress.print(_source(card), soft_wrap=True)
-        try:
-            decoder = build_decoder(card.device)
-            for place, reader in enumerate(runs.READERS, start=1):
-                progress.print(f"\n[{place}/3] {reader}, about {runs.duration_s(card):.0f} s")
-                results.append(runs.run_once(reader, decoder, card, folder))
-        except torch.cuda.OutOfMemoryError as error:
-            raise InputError(
-                "the GPU has too little free memory; choose another with --gpu, or pass --simulate"
-            ) from error
+
+        def announce(place: int, reader: str) -> None:
+            progress.print(f"\n[{place}/3] {reader}, about {runs.duration_s(card):.0f} s")
+
+        results = runs.run_all(card, folder, announce)
     if args.json:
         print_json(_document(card, results))
     else:
         _show(card, results, folder)
-    _, *guarded = results
-    if any(sum(report.count for report in run.violations) != 1 for run in guarded):
-        return Exit.FINDING
-    return _EXITS[results[-1].power.verdict]
+    return EXITS[results[-1].power.verdict] if runs.reported_once(results) else Exit.FINDING
 
 
 def _source(card: Card) -> str:

@@ -1,4 +1,4 @@
-"""Model what the idle tail saves on your traffic. Needs no GPU, and every watt is modelled.
+"""Model what the guard's idle tail costs on your traffic. Needs no GPU: every watt is modelled.
 
 TRACE is CSV or JSON lines with arrival times (your own, or Mooncake's, Bailian's, Azure's or
 Vidur's), the log of Ollama, SGLang or nginx, - for standard input, or a synthetic pattern:
@@ -17,21 +17,17 @@ import math
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from time import monotonic
 
 from guard_telemetry.cli import replay_options
 from guard_telemetry.cli.common import Exit, print_json
 from guard_telemetry.cli.display import console, number, printable, table
-from guard_telemetry.errors import InputError
-from guard_telemetry.replay.energy import compare_policies
+from guard_telemetry.power.energy import J_PER_KWH
 from guard_telemetry.replay.fleet import Fleet, spread
-from guard_telemetry.replay.patterns import PATTERNS, synthesize
 from guard_telemetry.replay.plot import check_plot_path, plot
-from guard_telemetry.replay.report import Report, build_report
-from guard_telemetry.replay.service import serve
-from guard_telemetry.replay.trace import MAX_SPAN_S, Trace
-from guard_telemetry.replay.traces.reader import read_trace
+from guard_telemetry.replay.report import Report
+from guard_telemetry.replay.run import load_traffic, replay
+from guard_telemetry.replay.trace import Trace
 
 add_arguments = replay_options.add_arguments
 
@@ -40,14 +36,12 @@ def run(args: argparse.Namespace) -> int:
     fleet, site = replay_options.fleet(args), replay_options.site(args)
     if args.plot:
         check_plot_path(args.plot)
-    trace, period_s = _load(args)
-    fleet = replace(fleet, config=replace(fleet.config, hash_tokens=trace.hash_tokens))
+    options = replay_options.read_options(args)
+    trace, period_s = load_traffic(args.trace, options, args.duration, args.rate_scale, args.seed)
+    fleet = fleet.for_hashes_of(trace.hash_tokens)
     if args.live:
         _play(trace, fleet, period_s, args)
-    service = serve(trace.requests, fleet, _progress("scheduling"))
-    window_s = max(period_s, service.end_s, site.interval_s)
-    outcomes = compare_policies(service, window_s, site, _progress("comparing tails"))
-    report = build_report(service, fleet, site, window_s, outcomes, trace.notes)
+    report, outcomes = replay(trace, period_s, fleet, site, _progress)
     if args.json:
         print_json(report | {"columns": trace.columns and trace.columns.document()})
     else:
@@ -56,28 +50,7 @@ def run(args: argparse.Namespace) -> int:
         _show(report)
     if args.plot:
         plot(report, outcomes, printable(os.path.basename(args.trace)), args.plot)
-    return Exit.FINDING if service.rejected else Exit.OK
-
-
-def _load(args: argparse.Namespace) -> tuple[Trace, float]:
-    """The trace at its new rate, and the least time that it stands for."""
-    options = replay_options.read_options(args)
-    if args.trace in PATTERNS and not os.path.isfile(args.trace):
-        period_s = args.duration or PATTERNS[args.trace].duration_s
-        return synthesize(args.trace, period_s, args.rate_scale, options, args.seed), period_s
-    if args.trace != "-" and not os.path.exists(args.trace):
-        raise InputError(f"cannot find {args.trace}: give a file, or one of {', '.join(PATTERNS)}")
-    trace = read_trace(args.trace, options)
-    span_s = trace.requests[-1].arrival_s
-    if args.duration and args.duration < span_s:
-        raise InputError(f"the trace spans {span_s:g} s: raise --duration to that, or leave it out")
-    period_s = (args.duration or span_s) / args.rate_scale
-    if period_s > MAX_SPAN_S:
-        raise InputError("at that rate the trace is over 400 days long: raise --rate-scale")
-    if args.rate_scale != 1:
-        scaled = [r._replace(arrival_s=r.arrival_s / args.rate_scale) for r in trace.requests]
-        trace = replace(trace, requests=scaled)
-    return trace, period_s
+    return Exit.FINDING if report["rejected"] else Exit.OK
 
 
 def _play(trace: Trace, fleet: Fleet, period_s: float, args: argparse.Namespace) -> None:
@@ -135,13 +108,14 @@ def _show(report: Report) -> None:
         f"{report['price_per_kwh']:g} per kWh",
         style="bold",
     )
-    headers = ["policy", "copies", "idle state", "mean W", "kWh", "kWh/year", "cost/year", "saved"]
+    out.print(f"{report['conclusion']}\n", style="bold")
+    headers = ["policy", "copies", "idle state", "mean W", "kWh", "kWh/year", "cost/year"]
+    headers += ["kWh/year over no guard", "saved"]
     rows = table(headers, [_row(policy, window_s) for policy in report["policies"]])
     for column in rows.columns[1:]:
         column.justify = "right"
     out.print(rows)
-    out.print(f"\n{report['conclusion']}", style="bold")
-    out.print("A stock engine has no reader, and is the row 'guard off'.\n")
+    out.print("\nA stock engine is the row 'guard off'. 'saved' is against 'always poll'.\n")
     for note in report["notes"]:
         out.print(note)
     out.print(
@@ -164,8 +138,9 @@ def _row(policy: Report, window_s: float) -> list[str]:
         f"{policy['copies']:,}",
         f"{policy['idle_state_s'] / window_s:.1%}",
         f"{policy['modelled_mean_power_w']:,.1f}",
-        f"{policy['modelled_energy_j'] / 3.6e6:,.3f}",
+        f"{policy['modelled_energy_j'] / J_PER_KWH:,.3f}",
         f"{policy['modelled_kwh_per_year']:,.0f}",
         f"{policy['modelled_cost_per_year']:,.0f}",
+        f"{policy['modelled_extra_kwh_per_year']:+,.0f}",
         f"{policy['saved_frac']:.1%}",
     ]

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import torch
 
 from guard_telemetry.config import Mode, Settings
 from guard_telemetry.demo.cards import Card, Clock
 from guard_telemetry.demo.engine import Engine
-from guard_telemetry.demo.model import Decoder
+from guard_telemetry.demo.model import Decoder, build_decoder
 from guard_telemetry.errors import InputError
 from guard_telemetry.power.judge.verdict import DEFAULT_WITHIN_S, GpuVerdict, judge
 from guard_telemetry.power.logs.reader import read_log
@@ -59,6 +61,28 @@ def new_run_folder(parent: Path) -> Path:
             f"cannot make a folder in {str(parent)!r}: {error.strerror}; choose another with -o"
         ) from error
     return folder
+
+
+def run_all(card: Card, folder: Path, announce: Callable[[int, str], None]) -> list[Run]:
+    """One run with each of `READERS`, which `announce` is told with its place from 1 on."""
+    torch.set_num_threads(1)  # on so small a model, more threads only wait for each other
+    results = []
+    try:
+        decoder = build_decoder(card.device)
+        for place, reader in enumerate(READERS, start=1):
+            announce(place, reader)
+            results.append(run_once(reader, decoder, card, folder))
+    except torch.cuda.OutOfMemoryError as error:
+        raise InputError(
+            "the GPU has too little free memory; choose another with --gpu, or pass --simulate"
+        ) from error
+    return results
+
+
+def reported_once(results: Sequence[Run]) -> bool:
+    """Whether each guarded run reported the bad id, and nothing else."""
+    guarded = [run for run in results if run.reader != GUARD_OFF]
+    return all(sum(report.count for report in run.violations) == 1 for run in guarded)
 
 
 def run_once(reader: str, decoder: Decoder, card: Card, folder: Path) -> Run:

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import http.client
 import json
 import os
+import ssl
 import time
-import urllib.error
-import urllib.parse
-import urllib.request
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+
+import httpx
 
 from guard_telemetry.errors import InputError
 
 API_KEY_VARIABLES = ("VLLM_API_KEY", "OPENAI_API_KEY")
-_MAX_BODY_BYTES = 32 << 20
+_LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1")
+_MAX_BODY_BYTES = 256 << 20
 _MAX_QUOTED_CHARACTERS = 300
 
 
@@ -43,23 +42,30 @@ class Client:
 
     def __init__(self, url: str, timeout_s: float = 120.0) -> None:
         self.url = _root(url)
-        self._timeout_s = timeout_s
         self._key = next(filter(None, (os.getenv(n, "").strip() for n in API_KEY_VARIABLES)), "")
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError(f"the API key in {' or '.join(API_KEY_VARIABLES)} is not plain text")
-        is_local = urllib.parse.urlsplit(self.url).hostname in ("localhost", "127.0.0.1", "::1")
-        proxies = urllib.request.ProxyHandler({} if is_local else None)
-        self._opener = urllib.request.build_opener(proxies, _NoRedirects)
+        try:
+            # It follows no redirect, which would hand the key to whichever host that names.
+            self._http = httpx.Client(
+                headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
+                timeout=timeout_s,
+                limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+                verify=ssl.create_default_context(),  # the system's certificates
+                trust_env=httpx.URL(self.url).host not in _LOCAL_HOSTS,  # for their proxies
+            )
+        except (ImportError, ValueError, httpx.InvalidURL) as error:
+            raise InputError(
+                "the proxy in HTTP_PROXY, HTTPS_PROXY or ALL_PROXY cannot be used; unset it"
+            ) from error
 
     def get(self, path: str, headers: Mapping[str, str] | None = None) -> str:
-        with self._request(path, None, headers) as response:
-            return response.read(_MAX_BODY_BYTES).decode(errors="replace")
+        return b"".join(self._receive(path, None, headers)).decode(errors="replace")
 
     def post(
         self, path: str, body: Mapping[str, object], headers: Mapping[str, str] | None = None
     ) -> dict[str, Any]:
-        with self._request(path, body, headers) as response:
-            return self._parse(response.read(_MAX_BODY_BYTES))
+        return self._parse(b"".join(self._receive(path, body, headers)))
 
     def first_model(self) -> str:
         try:
@@ -90,25 +96,24 @@ class Client:
         pieces: list[str] = []
         tokens = finish_reason = first_token_s = None
         start_s = time.monotonic()
-        with self._request(path, body, headers) as response:
-            for event in self._events(response):
-                try:
-                    if (count := (event.get("usage") or {}).get("completion_tokens")) is not None:
-                        tokens = int(count)
-                    for choice in event.get("choices") or ():
-                        pieces.append(_text_of(choice))
-                        finish_reason = choice.get("finish_reason") or finish_reason
-                        if first_token_s is None and (pieces[-1] or finish_reason):
-                            first_token_s = time.monotonic() - start_s
-                except (AttributeError, TypeError, ValueError, OverflowError):
-                    raise self._not_compatible(json.dumps(event)) from None
+        for event in self._events(self._receive(path, body, headers)):
+            try:
+                if (count := (event.get("usage") or {}).get("completion_tokens")) is not None:
+                    tokens = int(count)
+                for choice in event.get("choices") or ():
+                    pieces.append(_text_of(choice))
+                    finish_reason = choice.get("finish_reason") or finish_reason
+                    if first_token_s is None and (pieces[-1] or finish_reason):
+                        first_token_s = time.monotonic() - start_s
+            except (AttributeError, TypeError, ValueError, OverflowError):
+                raise self._not_compatible(json.dumps(event)) from None
         if finish_reason is None or first_token_s is None:
             raise ServerError(f"{self.url} broke off a completion; see the server's log")
         duration_s = time.monotonic() - start_s
         return Completion("".join(pieces), tokens, str(finish_reason), first_token_s, duration_s)
 
-    def _events(self, response: http.client.HTTPResponse) -> Iterator[dict[str, Any]]:
-        while line := response.readline(_MAX_BODY_BYTES):
+    def _events(self, chunks: Iterator[bytes]) -> Iterator[dict[str, Any]]:
+        for line in _lines(chunks):
             if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
                 event = self._parse(data)
                 if event.get("error") or event.get("object") == "error":
@@ -118,29 +123,29 @@ class Client:
                     )
                 yield event
 
-    @contextmanager
-    def _request(
+    def _receive(
         self, path: str, body: Mapping[str, object] | None, headers: Mapping[str, str] | None
-    ) -> Iterator[http.client.HTTPResponse]:
-        ours = {"Content-Type": "application/json"}
-        if self._key:
-            ours["Authorization"] = f"Bearer {self._key}"
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {**ours, **(headers or {})})
+    ) -> Iterator[bytes]:
+        method = "GET" if body is None else "POST"
         try:
-            try:
-                response = self._opener.open(request, timeout=self._timeout_s)
-            except urllib.error.HTTPError as refusal:
-                with refusal:
-                    text = refusal.read(_MAX_BODY_BYTES).decode(errors="replace")
-                raise self._refused(path, refusal.code, text) from None
-            with response:
-                yield response
-        except (OSError, http.client.HTTPException, UnicodeError) as error:
-            reason = self._quote(str(getattr(error, "reason", error)))
+            with self._http.stream(method, self.url + path, json=body, headers=headers) as response:
+                chunks = self._bounded(response.iter_bytes())
+                if not response.is_success:
+                    text = b"".join(chunks).decode(errors="replace")
+                    raise self._refused(path, response.status_code, text)
+                yield from chunks
+        except (httpx.HTTPError, UnicodeError) as error:
             raise ServerError(
-                f"no answer from {self.url}: {reason}; check the URL and that the server is up"
+                f"no answer from {self.url}: {self._quote(str(error))}; check the URL and that "
+                "the server is up"
             ) from error
+
+    def _bounded(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        size = 0
+        for chunk in chunks:
+            if (size := size + len(chunk)) > _MAX_BODY_BYTES:
+                raise self._not_compatible(f"it sent over {_MAX_BODY_BYTES >> 20} MiB")
+            yield chunk
 
     def _refused(self, path: str, status: int, text: str) -> ServerError:
         if status in (401, 403):
@@ -173,11 +178,16 @@ class Client:
         return " ".join(shown.split())
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """Following one would hand the API key to whichever host it names."""
-
-    def redirect_request(self, *_: object, **__: object) -> None:
-        return None
+def _lines(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """httpx's `iter_lines` would also break at a U+2028 in a model's text."""
+    line = bytearray()
+    for chunk in chunks:
+        for piece in chunk.splitlines(keepends=True):
+            line += piece
+            if piece.endswith(b"\n"):
+                yield bytes(line)
+                line.clear()
+    yield bytes(line)
 
 
 def _text_of(choice: Mapping[str, Any]) -> str:
@@ -188,12 +198,13 @@ def _text_of(choice: Mapping[str, Any]) -> str:
 
 def _root(url: str) -> str:
     try:
-        parts = urllib.parse.urlsplit(url if "://" in url else f"http://{url}")
-        is_usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
+        parts = httpx.URL(url if "://" in url else f"http://{url}")
+        has_port = parts.port is None or 0 < parts.port < 65536
+        is_usable = parts.scheme in ("http", "https") and bool(parts.host) and has_port
+    except (httpx.InvalidURL, ValueError):
         is_usable = False
     if not is_usable:
         raise InputError(f"{url!r} is not a server's address; give one like http://127.0.0.1:8000")
-    if "@" in parts.netloc:
+    if parts.userinfo:
         raise InputError(f"take the password out of the URL; put the key in {API_KEY_VARIABLES[0]}")
-    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
+    return f"{parts.scheme}://{parts.netloc.decode()}{parts.path.rstrip('/').removesuffix('/v1')}"

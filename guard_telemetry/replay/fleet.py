@@ -18,6 +18,10 @@ class Fleet:
     engines: int = 1
     prefill_engines: int = 0
 
+    def for_hashes_of(self, tokens: int) -> Fleet:
+        """The same fleet, for a trace in which each hash id stands for this many tokens."""
+        return replace(self, config=replace(self.config, hash_tokens=tokens))
+
 
 @dataclass(frozen=True)
 class Share:

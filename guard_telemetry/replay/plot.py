@@ -40,7 +40,7 @@ def plot(report: Report, outcomes: Sequence[Outcome], title: str, path: str) -> 
     )
     per_year.bar_label(bars, [_label(policy) for policy in policies], padding=4)
     per_year.set_xlabel("modelled energy (kWh a year)")
-    per_year.margins(x=0.25)
+    per_year.margins(x=0.35)
     per_year.invert_yaxis()
     for axes in (over_time, per_year):
         axes.spines[["top", "right"]].set_visible(False)
@@ -73,5 +73,6 @@ def _draw_power(
 
 
 def _label(policy: dict[str, Any]) -> str:
-    saved = f"  (saves {policy['saved_frac']:.1%})" if policy["saved_frac"] >= 0.0005 else ""
-    return f"{policy['modelled_kwh_per_year']:,.0f}{saved}"
+    extra_kwh = policy["modelled_extra_kwh_per_year"]
+    extra = f"  ({extra_kwh:+,.0f} over no guard)" if round(extra_kwh) else ""
+    return f"{policy['modelled_kwh_per_year']:,.0f}{extra}"

@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from guard_telemetry.config import Settings
+from guard_telemetry.power.energy import kwh_per_year
 from guard_telemetry.power.model import ASSUMPTIONS, profile_document
 from guard_telemetry.replay.energy import Outcome, Site, longest_gap_s
 from guard_telemetry.replay.fleet import Fleet
 from guard_telemetry.replay.service import Latencies, Service
 
 REPORT_FORMAT = 1
-YEAR_S = 365 * 86400
-_J_PER_KWH = 3.6e6
 _NEGLIGIBLE_SHARE = 0.001
 
 Report = dict[str, Any]
@@ -31,9 +30,10 @@ def build_report(
     def per_second(count: int) -> float | None:
         return count / service.duration_s if service.duration_s else None
 
-    policies = [_policy(outcome, outcomes[0], window_s, site) for outcome in outcomes]
+    policies = [_policy(outcome, outcomes, window_s, site) for outcome in outcomes]
     gap_s = longest_gap_s(service, window_s)
     saves = any(p["saved_frac"] >= _NEGLIGIBLE_SHARE for p in policies if p["tail_s"] is not None)
+    saving = _saving(policies) if saves else _no_saving(gap_s, site)
     return {
         "format": REPORT_FORMAT,
         "modelled": True,
@@ -70,7 +70,7 @@ def build_report(
         "price_per_kwh": site.price_per_kwh,
         "policies": policies,
         "tail_saves_energy": saves,
-        "conclusion": _conclusion(policies, site) if saves else _no_saving(gap_s, site),
+        "conclusion": f"{_cost(policies)} {saving}",
         "assumptions": [*ASSUMPTIONS, "a year is this window over and over"],
         "notes": [*notes, *_warnings(service, fleet)],
     }
@@ -83,8 +83,12 @@ def _percentiles(latencies: Latencies) -> dict[str, float | None]:
     }
 
 
-def _policy(outcome: Outcome, always: Outcome, window_s: float, site: Site) -> dict[str, Any]:
-    kwh_per_year = outcome.energy_j / window_s * YEAR_S / _J_PER_KWH
+def _policy(
+    outcome: Outcome, outcomes: Sequence[Outcome], window_s: float, site: Site
+) -> dict[str, Any]:
+    always, off = outcomes[0], outcomes[-1]
+    yearly_kwh = kwh_per_year(outcome.energy_j / window_s)
+    extra_kwh = round(kwh_per_year((outcome.energy_j - off.energy_j) / window_s), 6) + 0
     return {
         "policy": outcome.name,
         "tail_s": None if outcome.tail_s == math.inf else outcome.tail_s,
@@ -93,8 +97,10 @@ def _policy(outcome: Outcome, always: Outcome, window_s: float, site: Site) -> d
         "idle_state_s": outcome.idle_s,
         "modelled_mean_power_w": outcome.energy_j / window_s,
         "modelled_energy_j": outcome.energy_j,
-        "modelled_kwh_per_year": kwh_per_year,
-        "modelled_cost_per_year": kwh_per_year * site.price_per_kwh,
+        "modelled_kwh_per_year": yearly_kwh,
+        "modelled_cost_per_year": yearly_kwh * site.price_per_kwh,
+        "modelled_extra_kwh_per_year": extra_kwh,
+        "modelled_extra_cost_per_year": extra_kwh * site.price_per_kwh,
         "saved_frac": round(1 - outcome.energy_j / always.energy_j, 9) + 0
         if always.energy_j
         else 0,
@@ -106,14 +112,25 @@ def featured(policies: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return next((p for p in policies if p["tail_s"] == Settings.idle_tail_s), policies[-2])
 
 
-def _conclusion(policies: Sequence[dict[str, Any]], site: Site) -> str:
-    always, tail, off = policies[0], featured(policies), policies[-1]
+def _cost(policies: Sequence[dict[str, Any]]) -> str:
+    """Against no guard, which is what a stock engine has."""
+    tail, shortest = featured(policies), policies[-2]
+    extra_kwh, least_kwh = (p["modelled_extra_kwh_per_year"] for p in (tail, shortest))
+    cost = (
+        f"In the model, a {tail['tail_s']:g} s tail uses {extra_kwh:,.0f} kWh a year more than no "
+        f"guard, which costs {tail['modelled_extra_cost_per_year']:,.0f}."
+    )
+    if shortest["tail_s"] == 0 and round(least_kwh) < round(extra_kwh):
+        cost += f" Set VLLM_E2_GUARD_SAVE=on, for a tail of 0, and that is {least_kwh:,.0f} kWh."
+    return cost
+
+
+def _saving(policies: Sequence[dict[str, Any]]) -> str:
+    always, tail = policies[0], featured(policies)
     saved_kwh = always["modelled_kwh_per_year"] - tail["modelled_kwh_per_year"]
-    extra_kwh = tail["modelled_kwh_per_year"] - off["modelled_kwh_per_year"]
     return (
-        f"In the model, a {tail['tail_s']:g} s tail saves {saved_kwh:,.0f} kWh a year "
-        f"({tail['saved_frac']:.1%}, worth {saved_kwh * site.price_per_kwh:,.0f}) against always "
-        f"polling, and uses {extra_kwh:,.0f} kWh more than no guard."
+        f"Against a reader that never parks, a {tail['tail_s']:g} s tail saves {saved_kwh:,.0f} "
+        f"kWh a year ({tail['saved_frac']:.1%})."
     )
 
 

@@ -5,6 +5,7 @@ import pytest
 
 from guard_telemetry.cli.powerlog import main
 from guard_telemetry.power.record import suspend
+from tests.inputs.scripted_server import server  # noqa: F401
 from tests.power.scripted_nvml import driver  # noqa: F401
 
 

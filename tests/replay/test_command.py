@@ -53,13 +53,25 @@ def test_the_table_says_that_its_watts_are_modelled_and_what_is_assumed(capsys):
     assert main(["replay", TRACE, "--tails", "5"]) == 0
     text = capsys.readouterr().out
     assert text.index("Modelled, not measured") < text.index("always poll") < text.index("tail 5 s")
-    assert "In the model, a 5 s tail saves" in text and "The model assumes that" in text
+    assert "a 5 s tail saves" in text and "The model assumes that" in text
+
+
+def test_the_conclusion_leads_with_the_cost_over_no_guard(report, tmp_path):
+    (trace := tmp_path / "trace.csv").write_text("".join(f"{30 * n}\n" for n in range(120)))
+    result = report(trace, "--gpus", 4, "--duration", "1h")
+    *_, default, shortest, off = (p["modelled_extra_kwh_per_year"] for p in result["policies"])
+    # For 2 s in every 30, four cards are awake at 112.5 W and not idle at 21.5 W.
+    assert default - shortest == pytest.approx(2 / 30 * 4 * 91 * 8.76, rel=0.03)
+    assert off == 0 < shortest < 10
+    cost, advice, _ = result["conclusion"].split(". ")
+    assert cost.startswith(f"In the model, a 2 s tail uses {default:.0f} kWh a year more than no")
+    assert "VLLM_E2_GUARD_SAVE=on" in advice
 
 
 def test_traffic_with_no_gaps_is_told_that_the_tail_saves_nothing(report):
     result = report("steady", "--duration", "60s", "--engines", "2")
     assert not result["tail_saves_energy"]
-    assert result["conclusion"].startswith("The tail saves nothing: this traffic has no gaps")
+    assert "The tail saves nothing: this traffic has no gaps" in result["conclusion"]
     assert {policy["saved_frac"] for policy in result["policies"]} == {0}
 
 

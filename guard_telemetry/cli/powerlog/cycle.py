@@ -20,13 +20,13 @@ from guard_telemetry.cli.display import console, table
 from guard_telemetry.cli.powerlog import options, output
 from guard_telemetry.cli.powerlog.progress import Steps
 from guard_telemetry.errors import InputError
-from guard_telemetry.inputs.client import Client, ServerError
+from guard_telemetry.inputs.client import Client
 from guard_telemetry.power.judge.comparison import serving_of
 from guard_telemetry.power.judge.verdict import judge
 from guard_telemetry.power.logs.reader import read_log
 from guard_telemetry.power.record.cycle import Plan, run_cycle
-from guard_telemetry.power.record.nvml import Nvml
 from guard_telemetry.power.record.recording import RecordingWriter
+from guard_telemetry.power.record.watch import GpuWatch
 
 _PROMPT = "Write a long story about a lighthouse keeper. It was the first night of the storm, and"
 
@@ -62,7 +62,8 @@ def run(args: argparse.Namespace) -> int:
     path = args.output or time.strftime("cycle-%Y%m%d-%H%M%S.csv")
     if os.path.exists(path) and not os.path.isfile(path):
         raise InputError(f"cycle reads its recording back, so {path} will not do; name a file")
-    with Nvml(args.gpus) as nvml:
+    with GpuWatch(args.gpus, args.interval) as gpus:
+        gpus.expects_work = True
         plan = Plan(
             model=args.model or client.first_model(),
             prompt=args.prompt,
@@ -77,22 +78,18 @@ def run(args: argparse.Namespace) -> int:
             RecordingWriter(path, label=args.label, overwrite=args.force) as writer,
             Steps() as steps,
         ):
-            try:
-                run_cycle(client, plan, nvml.sample, writer, steps.show)
-            except ServerError as error:
-                raise InputError(f"the cycle failed ({path} has its start): {error}") from error
+            run_cycle(client, plan, gpus.sample, writer, steps.show)
     log = read_log(path)
     judgement, serving = judge(log, args.within), serving_of(log)
-    xids = sorted({xid for gpu in log.gpus for xid in gpu.xids})
     if args.json:
-        found = {"xids": xids if xids or nvml.watches_xids else None}
+        found = {"xids": log.xids if log.xids or gpus.watches_xids else None}
         figures = {"model": plan.model, "serving": serving and asdict(serving)}
         print_json(output.about(log) | asdict(judgement) | found | figures)
     else:
         output.say_heading(log)
         output.say_judgement(judgement)
-        no_xids = "none" if nvml.watches_xids else "not reported by this driver"
-        rows = output.serving_rows(serving) | {"Xids": " ".join(map(str, xids)) or no_xids}
+        no_xids = "none" if gpus.watches_xids else "not reported by this driver"
+        rows = output.serving_rows(serving) | {"Xids": " ".join(map(str, log.xids)) or no_xids}
         console().print(table(("Model", plan.model), rows.items()))
         output.say()
         output.say_notes(log.notes)

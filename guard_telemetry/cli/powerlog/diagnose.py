@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    simulated = False
+    simulated, columns = False, None
     if args.file is None:
         with Steps() as steps:
             interval_s = args.interval or observation.INTERVAL_S
@@ -51,12 +51,16 @@ def run(args: argparse.Namespace) -> int:
     else:
         log = read_log(args.file, args.columns, args.interval)
         seen, notes, simulated = observation.observe_log(log), log.notes, log.simulated
+        columns = log.columns
     diagnoses = diagnose(seen, args.price)
     total = total_cost(diagnoses)
     if args.json:
         found = {"gpus": list(map(asdict, diagnoses)), "total": asdict(total), "notes": notes}
-        print_json({"simulated": simulated, "price_per_kwh": args.price, **found})
+        about = {"simulated": simulated, "columns": columns and columns.document()}
+        print_json({**about, "price_per_kwh": args.price, **found})
     else:
+        if columns:
+            say(columns.sentence(), "dim")
         for diagnosis in diagnoses:
             _say(diagnosis)
         say_costs([(diagnosis.gpu, diagnosis) for diagnosis in diagnoses], total)

@@ -9,8 +9,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-from collections import Counter
-from dataclasses import dataclass, field
+from collections import defaultdict
 
 from rich.live import Live
 
@@ -18,10 +17,11 @@ from guard_telemetry.cli.common import Exit, positive_float
 from guard_telemetry.cli.display import console, number, table
 from guard_telemetry.cli.powerlog import options
 from guard_telemetry.cli.powerlog.output import energy, say
-from guard_telemetry.power.record.nvml import Nvml
 from guard_telemetry.power.record.sampler import ticks
 from guard_telemetry.power.record.signals import Signals
-from guard_telemetry.power.sample import Sample
+from guard_telemetry.power.record.tally import Tally
+from guard_telemetry.power.record.watch import GpuWatch
+from guard_telemetry.power.sample import Gpu, Sample
 
 _HEADERS = ("Time", "GPU", "State", "Power", "SM MHz", "Mem MHz", "Util", "MiB", "Temp", "Procs")
 
@@ -33,16 +33,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     screen = console()
-    with Signals() as signals, Nvml(args.gpus) as nvml:
-        tallies = [_Tally(longest_step_s=max(2.0, 5 * args.interval)) for _ in nvml.gpus]
+    tallies: dict[Gpu, Tally] = defaultdict(lambda: Tally(args.interval))
+    with Signals() as signals, GpuWatch(args.gpus, args.interval) as gpus:
         if not screen.is_terminal:
             print(_line(_HEADERS))
         live = Live(console=screen, auto_refresh=False)
         with live if screen.is_terminal else contextlib.nullcontext():
             for time_s in ticks(args.interval, args.duration, signals.wait):
-                samples = nvml.sample()
-                for tally, sample in zip(tallies, samples, strict=True):
-                    tally.add(time_s, sample)
+                if not (samples := gpus.sample()):
+                    continue
+                for sample in samples:
+                    tallies[sample.gpu].add(time_s, sample)
                 rows = [_row(time_s, sample) for sample in samples]
                 if screen.is_terminal:
                     live.update(table(_HEADERS, rows), refresh=True)
@@ -50,8 +51,7 @@ def run(args: argparse.Namespace) -> int:
                     print("\n".join(map(_line, rows)), flush=True)
     say()
     headers = ("GPU", "Name", "Mean", "Min", "Max", "Energy", "P-states", "Xids")
-    totals = [(gpu.number, gpu.name, *t.cells()) for gpu, t in zip(nvml.gpus, tallies, strict=True)]
-    screen.print(table(headers, totals))
+    screen.print(table(headers, [_totals(gpu, tally) for gpu, tally in tallies.items()]))
     return Exit.OK
 
 
@@ -75,37 +75,13 @@ def _line(cells: tuple[str, ...]) -> str:
     return " ".join(f"{cell:>8}" for cell in cells)
 
 
-@dataclass
-class _Tally:
-    """Running totals, so that a table left open for weeks holds no history."""
-
-    longest_step_s: float
-    energy_j: float = 0.0
-    measured_s: float = 0.0
-    last: tuple[float, float] | None = None
-    extremes_w: tuple[float, ...] = ()
-    pstates: Counter[int] = field(default_factory=Counter)
-    xids: set[int] = field(default_factory=set)
-
-    def add(self, time_s: float, sample: Sample) -> None:
-        self.xids.update(sample.xids)
-        if sample.pstate is not None:
-            self.pstates[sample.pstate] += 1
-        if (power_w := sample.power_w) is None:
-            return
-        if self.last and (step_s := time_s - self.last[0]) <= self.longest_step_s:
-            self.energy_j += step_s * (power_w + self.last[1]) / 2
-            self.measured_s += step_s
-        self.last = time_s, power_w
-        self.extremes_w = min((power_w, *self.extremes_w)), max((power_w, *self.extremes_w))
-
-    def cells(self) -> tuple[str | None, ...]:
-        low_w, high_w = self.extremes_w or (None, None)
-        mean_w = self.energy_j / self.measured_s if self.measured_s else low_w
-        shares = [f"P{s} {n / self.pstates.total():.0%}" for s, n in sorted(self.pstates.items())]
-        return (
-            *(number(power_w, unit=" W") for power_w in (mean_w, low_w, high_w)),
-            energy(self.energy_j if self.measured_s else None),
-            ", ".join(shares) or None,
-            " ".join(map(str, sorted(self.xids))) or None,
-        )
+def _totals(gpu: Gpu, tally: Tally) -> tuple[object, ...]:
+    count = tally.pstates.total()
+    return (
+        gpu.number,
+        gpu.name,
+        *(number(w, unit=" W") for w in (tally.mean_power_w, tally.min_power_w, tally.max_power_w)),
+        energy(tally.energy_j),
+        ", ".join(f"P{s} {n / count:.0%}" for s, n in sorted(tally.pstates.items())) or None,
+        " ".join(map(str, sorted(tally.xids))) or None,
+    )

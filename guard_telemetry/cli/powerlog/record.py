@@ -11,21 +11,19 @@ examples:
 from __future__ import annotations
 
 import argparse
+import contextlib
+import os
 import shutil
 import sys
-import time
+import threading
 
 from guard_telemetry.cli.common import Exit, positive_float
 from guard_telemetry.cli.powerlog import options
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.record.nvml import Nvml
 from guard_telemetry.power.record.recording import RecordingWriter
-from guard_telemetry.power.record.sampler import Recorder, steady_s, ticks
+from guard_telemetry.power.record.session import LONGEST_RECOVERY_S, SETTLED_S, Session
 from guard_telemetry.power.record.signals import Signals
-
-_LONGEST_RECOVERY_S = 35.0  # past verify's default of 30 s, with time for idle to last
-_SETTLED_S = 5.0
-_LOOK_S = 0.1
+from guard_telemetry.power.record.watch import GpuWatch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,8 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--after",
         type=options.between(0),
         metavar="S",
-        help=f"seconds of recovery after the command (default: {_LONGEST_RECOVERY_S:g}, or until "
-        f"every GPU has been in P8 for {_SETTLED_S:g})",
+        help=f"seconds of recovery after the command (default: {LONGEST_RECOVERY_S:g}, or until "
+        f"every GPU has been in P8 for {SETTLED_S:g})",
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
 
@@ -56,60 +54,25 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"cannot run {command[0]!r}: no such program; check its name and PATH")
     with (
         Signals() as signals,
-        Nvml(args.gpus) as nvml,
+        GpuWatch(args.gpus, args.interval) as gpus,
         RecordingWriter(args.output, label=args.label, overwrite=args.force) as writer,
     ):
         until = "" if command or args.duration else "; Ctrl-C ends it"
-        _tell(f"recording {len(nvml.gpus)} GPU(s) to {args.output}{until}")
+        _tell(f"recording {len(gpus.gpus)} GPU(s) to {args.output}{until}")
+        session = Session(gpus, writer, signals, args.interval, args.duration, _tell)
         if command:
-            return _record_around(command, args, nvml, writer, signals)
-        for _ in ticks(args.interval, args.duration, signals.wait):
-            unix_s, now_s = time.time(), steady_s()
-            writer.write(unix_s, nvml.sample(), steady_s=now_s)
+            return session.record_around(command, args.before, args.after)
+        session.record()
     return Exit.OK
 
 
-def _record_around(
-    command: list[str],
-    args: argparse.Namespace,
-    nvml: Nvml,
-    writer: RecordingWriter,
-    signals: Signals,
-) -> int:
-    status = None
-    try:
-        with Recorder(nvml.sample, writer, args.interval, args.duration, "baseline") as recorder:
-            for _ in ticks(_LOOK_S, args.before, signals.wait):
-                recorder.check()
-            if signals.ended_by is not None:
-                return 128 + signals.ended_by
-            recorder.phase = "command"
-            signals.start(command)
-            has_told = False
-            while (status := signals.exit_status()) is None:
-                signals.wait(1.0)
-                if recorder.error and not has_told:
-                    has_told = True
-                    _tell(f"the recording has stopped, and the command goes on: {recorder.error}")
-            recorder.phase = "recovery"
-            if signals.ended_by is None and recorder.is_running and args.after != 0:
-                _tell(f"the command ended with status {status}; recording the recovery")
-                _await_recovery(recorder, signals, args.after)
-    except InputError as error:
-        if not status:
-            raise
-        _tell(str(error))
-    return status
-
-
-def _await_recovery(recorder: Recorder, signals: Signals, after_s: float | None) -> None:
-    awake_s = 0.0
-    for time_s in ticks(_LOOK_S, after_s or _LONGEST_RECOVERY_S, signals.wait):
-        if not all((s.pstate or 0) >= 8 or s.status == "asleep" for s in recorder.latest):
-            awake_s = time_s
-        if not recorder.is_running or (after_s is None and time_s - awake_s >= _SETTLED_S):
-            return
-
-
 def _tell(message: str) -> None:
-    print(f"powerlog: {message}", file=sys.stderr)
+    """Neither fails nor waits for long: standard error may be a pipe that is closed, or full."""
+
+    def write() -> None:
+        with contextlib.suppress(OSError):
+            os.write(2, f"powerlog: {message}\n".encode(errors="backslashreplace"))
+
+    if sys.stderr is not None:  # or else descriptor 2 may be the recording's
+        (writer := threading.Thread(target=write, daemon=True)).start()
+        writer.join(timeout=1.0)

@@ -55,10 +55,12 @@ def run_cycle(
         workload = load.figures() | {"first_token_after_idle_s": load.request().first_token_s}
         rounded = {name: value and round(value, 4) for name, value in workload.items()}
         writer.write(unix_s, last, steady_s=now_s, phase="recovery", workload=rounded)
-    except BaseException:
+    except BaseException as error:
         load.stop.set()
         with contextlib.suppress(InputError):  # a full disk may be the very error being raised
             writer.write(time.time(), sample(), steady_s=steady_s(), phase="failed")
+        if isinstance(error, ServerError):
+            raise InputError(f"the cycle failed ({writer.path} has its start): {error}") from error
         raise
 
 

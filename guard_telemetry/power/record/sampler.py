@@ -43,7 +43,8 @@ def steady_s() -> float:
 class Recorder:
     """Records in a thread for the length of a `with` block.
 
-    A failure to write ends the recording, and is raised by `check()` and at the end of the block.
+    A failure ends the recording. It goes to `on_error` if there is one, and is otherwise raised by
+    `check()` and at the end of the block.
     """
 
     def __init__(
@@ -53,12 +54,12 @@ class Recorder:
         interval_s: float,
         duration_s: float | None = None,
         phase: str = "",
+        on_error: Callable[[Exception], None] | None = None,
     ) -> None:
         self.phase = phase
-        self.rounds = 0
         self.latest: list[Sample] = []
         self.error: Exception | None = None
-        self._sample, self._writer = sample, writer
+        self._sample, self._writer, self._on_error = sample, writer, on_error
         self._interval_s, self._duration_s = interval_s, duration_s
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="powerlog-recorder", daemon=True)
@@ -70,7 +71,7 @@ class Recorder:
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         self._stop.set()
         self._thread.join()
-        if failure is None:
+        if failure is None and self._on_error is None:
             self.check()
 
     @property
@@ -87,6 +88,7 @@ class Recorder:
                 unix_s, now_s, phase = time.time(), steady_s(), self.phase
                 self.latest = self._sample()
                 self._writer.write(unix_s, self.latest, steady_s=now_s, phase=phase)
-                self.rounds += 1
         except Exception as error:
             self.error = error
+            if self._on_error is not None:
+                self._on_error(error)

@@ -1,53 +1,14 @@
-"""`cycle` and its client against a scripted server. The real engines are in tests/integration."""
+"""`cycle` against a scripted server. The real engines are in tests/integration."""
 
-import json
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pandas as pd
 import pytest
 
-from guard_telemetry.errors import InputError
-from guard_telemetry.inputs.client import Client, ServerError
+from tests.inputs.scripted_server import ANSWER, TOKEN
 from tests.power.scripted_nvml import BUSY, IDLE
 
 SHORT = ("--before", 0.1, "--load", 0.3, "--after", 0.2, "--interval", 0.02, "--concurrency", 1)
-TOKEN, LAST = {"choices": [{"text": "a"}]}, {"choices": [{"text": "", "finish_reason": "length"}]}
-ANSWER = [TOKEN, LAST, {"choices": [], "usage": {"completion_tokens": 2}}]
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.keys.append(self.headers["Authorization"])
-        self.reply(self.server.status, '{"data": [{"id": "tiny"}]}')
-
-    def do_POST(self):
-        self.server.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-        status, events = self.server.answer(self.path)
-        self.reply(status, "".join(f"data: {json.dumps(event)}\n\n" for event in events))
-
-    def reply(self, status, text):
-        self.send_response(status)
-        self.send_header("Location", "/moved")
-        self.end_headers()
-        self.wfile.write(text.encode())
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def server(monkeypatch):
-    for name in ("VLLM_API_KEY", "OPENAI_API_KEY"):
-        monkeypatch.delenv(name, raising=False)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
-        http.status, http.keys, http.bodies, http.answer = 200, [], [], lambda _: (200, ANSWER)
-        http.url = f"http://127.0.0.1:{http.server_port}"
-        http.handle_error = lambda *_: None  # a client that timed out has hung up
-        threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
-        yield http
-        http.shutdown()
 
 
 def test_a_cycle_gives_the_verdict_and_the_servers_figures(server, driver, powerlog, tmp_path):
@@ -106,28 +67,3 @@ def test_a_server_that_only_chats_is_asked_that_way(server, driver, powerlog, tm
     out = powerlog("cycle", "--url", server.url, "-o", tmp_path / "a", *SHORT).out
     assert "Tokens per second" in out
     assert "messages" in server.bodies[-1]
-
-
-def test_the_key_is_sent_and_never_shown_or_handed_on_by_a_redirect(server, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-made-up")
-    server.status, server.answer = 302, lambda _: (400, ["bad key sk-made-up\x1b"])
-    with pytest.raises(ServerError, match="redirects"):
-        Client(server.url).first_model()
-    assert server.keys == ["Bearer sk-made-up"]
-    with pytest.raises(ServerError, match=r"400.*bad key \*\*\*"):
-        Client(server.url).complete("tiny", "hi", 1)
-
-
-def test_a_missing_key_and_a_silent_server_are_named(server):
-    server.status = 401
-    with pytest.raises(ServerError, match="VLLM_API_KEY"):
-        Client(server.url).first_model()
-    server.answer = lambda _: time.sleep(0.3) or (200, [])
-    with pytest.raises(ServerError, match=r"no answer.*timed out"):
-        Client(server.url, timeout_s=0.05).complete("tiny", "hi", 1)
-
-
-@pytest.mark.parametrize("url", ["", "file:///tmp", "http://", "http://x:port", "http://a:b@x"])
-def test_an_address_that_cannot_be_used_is_refused_before_any_request(url):
-    with pytest.raises(InputError):
-        Client(url)

@@ -1,3 +1,4 @@
+import fcntl
 import os
 import random
 import resource
@@ -25,10 +26,10 @@ def start(driver, tmp_path):
     processes = []
 
     def start_recording(*words, **options):
-        path = tmp_path / f"{len(processes)}.csv"
+        path = options.pop("path", None) or tmp_path / f"{len(processes)}.csv"
         command = [sys.executable, TOOL, "record", "-o", path, "--interval", "0.01", *words]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        processes.append(subprocess.Popen(command, **pipes, **options))
+        processes.append(subprocess.Popen(command, **pipes | options))
         return processes[-1], path
 
     yield start_recording
@@ -139,9 +140,9 @@ def test_a_full_disk_leaves_whole_rows_and_spares_the_command(start):
     assert process.wait() == 2
     assert "rows written so far are intact" in process.stderr.read()
     assert path.read_text().endswith("measured,1\n")
-    script = "sleep 1; echo survived; exit 7"
-    process, _ = start("--before", "0", "--", "sh", "-c", script, preexec_fn=full_at_4000_bytes)
-    assert (process.communicate()[0], process.returncode) == ("survived\n", 7)
+    words = ("--before", "0.5", "--", "sh", "-c", "echo survived")
+    process, _ = start(*words, preexec_fn=full_at_4000_bytes)
+    assert (process.communicate()[0], process.returncode) == ("survived\n", 0)
 
 
 def test_a_command_gets_a_baseline_and_a_recovery_and_keeps_its_output_and_status(start):
@@ -161,6 +162,55 @@ def test_signals_are_passed_on_to_the_command(start):
     assert process.stdout.readline() == "usr1\n"
     process.terminate()
     assert process.wait() == 128 + signal.SIGTERM
+
+
+def test_a_stop_and_a_continue_cost_neither_the_command_nor_its_status(start):
+    script = "echo ready; read line; exit 7"
+    process, _ = start(
+        "--before", "0", "--after", "0", "--", "sh", "-c", script, stdin=subprocess.PIPE
+    )
+    assert process.stdout.readline() == "ready\n"
+    process.send_signal(signal.SIGSTOP)
+    time.sleep(1.5)
+    process.send_signal(signal.SIGCONT)
+    time.sleep(0.2)
+    assert (process.communicate("\n")[0], process.returncode) == ("", 7)
+
+
+def test_sigterm_ends_a_recorder_whose_output_nobody_reads(start):
+    script = "trap 'exit 7' TERM; echo ready >&2; while :; do sleep 0.05; done"
+    reader, writer = os.pipe()
+    size = fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 4096)
+    options = {"path": "/dev/stdout", "stdout": writer}
+    around, _ = start("--before", "0", "--", "sh", "-c", script, **options)
+    assert "ready\n" in around.stderr
+    os.set_blocking(filler := os.open(f"/proc/self/fd/{writer}", os.O_WRONLY), False)
+    with pytest.raises(BlockingIOError):
+        for _ in range(size + 1):
+            os.write(filler, b"x")
+    time.sleep(0.3)
+    around.terminate()
+    assert around.wait(timeout=60) == 7
+    for descriptor in (reader, writer, filler):
+        os.close(descriptor)
+
+
+def test_sigterm_ends_a_recorder_whose_pipe_nobody_opens(start, driver, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    process, _ = start(path=tmp_path / "pipe")
+    while not driver.sessions:
+        time.sleep(0.01)
+    process.terminate()
+    assert process.wait(timeout=60) == 128 + signal.SIGTERM
+
+
+def test_a_closed_standard_error_costs_neither_the_command_nor_its_status(start):
+    reader, writer = os.pipe()
+    os.close(reader)
+    words = ("--before", "0", "--after", "0.1", "--", "sh", "-c", "exit 7")
+    process, path = start(*words, stdout=writer, stderr=writer)
+    os.close(writer)
+    assert (process.wait(), "recovery" in path.read_text()) == (7, True)
 
 
 def test_a_command_that_does_not_exist_is_refused_before_anything_is_written(powerlog, tmp_path):
