@@ -3,34 +3,25 @@
 examples:
   guard-telemetry serve
   guard-telemetry serve --uri redis://state.internal:6379/0 --host 0.0.0.0
+  guard-telemetry serve --webhook https://chat.example.com/hooks/SECRET
   guard-telemetry serve --print alerts > guard-telemetry.rules.yml
 """
 
 from __future__ import annotations
 
 import argparse
-import contextlib
-import gc
-import shlex
-import signal
-import socket
+import os
 import sys
-import threading
-from collections.abc import Callable
-from importlib import resources
+import urllib.parse
 
 from guard_telemetry.cli.common import Exit, positive_float
-from guard_telemetry.daemon.energy import EnergyLedger
-from guard_telemetry.daemon.engines import EngineTracker
-from guard_telemetry.daemon.monitor import Monitor
-from guard_telemetry.daemon.server import Server
-from guard_telemetry.log import log, make_visible
-from guard_telemetry.power.record.nvml import NoGpuError, Nvml
-from guard_telemetry.power.sample import Sample
+from guard_telemetry.daemon import webhook
+from guard_telemetry.daemon.service import ASSETS, RUNBOOK, Options, asset, serve
+from guard_telemetry.log import make_visible
+from guard_telemetry.state.death import KEEP_DEAD_S
 from guard_telemetry.state.settings import DEFAULT_URI, URI, uri_to_read
 
 DEFAULT_PORT = 9840
-ASSETS = {"unit": "guard-telemetry.service", "alerts": "alerts.yml", "dashboard": "dashboard.json"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,9 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--keep-dead",
         type=positive_float,
-        default=600.0,
+        default=KEEP_DEAD_S,
         metavar="S",
-        help="seconds for which a dead engine's counts are kept (default: %(default)g)",
+        help="seconds for which a death, and the engine's counts, are kept (default: %(default)g)",
     )
     add(
         "--within",
@@ -52,6 +43,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=30.0,
         metavar="S",
         help="seconds that an idle engine's GPU may take to recover (default: %(default)g)",
+    )
+    add("--webhook", metavar="URL", help=f"post alerts there (default: ${webhook.VARIABLE})")
+    add(
+        "--runbook",
+        type=_link,
+        default=RUNBOOK,
+        metavar="URL",
+        help="where alerts link to: your copy of the on-call page (default: %(default)s)",
     )
     add(
         "--print",
@@ -62,37 +61,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.print:
-        text = (
-            resources.files("guard_telemetry.daemon") / "assets" / ASSETS[args.print]
-        ).read_text()
-        python = shlex.quote(sys.executable).replace("%", "%%")
-        sys.stdout.write(text.replace("/usr/bin/python3", python))
+        sys.stdout.write(asset(args.print, args.runbook))
         return Exit.OK
-
     make_visible()
-    host = None if args.all_hosts else socket.gethostname()
-    tracker = EngineTracker(uri_to_read(args.uri), host, args.keep_dead)
-    stop = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        # From a thread, since the interrupted code may hold the event's lock.
-        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
-    with contextlib.ExitStack() as stack:
-        monitor = Monitor(tracker, EnergyLedger(args.within), _open_gpus(stack))
-        server = stack.enter_context(Server(monitor, args.host or "127.0.0.1", args.port))
-        threading.Thread(target=server.serve_forever, name="http", daemon=True).start()
-        stack.callback(server.shutdown)
-        log.info("serving", url=server.url, store=tracker.reader.name)
-        gc.set_threshold(200_000)  # a scrape makes many objects, and none is in a cycle
-        monitor.run(stop)
+    options = Options(
+        uri=uri_to_read(args.uri),
+        host=args.host or "127.0.0.1",
+        port=args.port,
+        all_hosts=args.all_hosts,
+        keep_dead_s=args.keep_dead,
+        recover_within_s=args.within,
+        webhook_url=args.webhook or os.environ.get(webhook.VARIABLE),
+        runbook_url=args.runbook,
+    )
+    serve(options)
     return Exit.OK
 
 
-def _open_gpus(stack: contextlib.ExitStack) -> Callable[[], list[Sample]]:
-    try:
-        return stack.enter_context(Nvml()).sample
-    except NoGpuError as error:
-        log.warning(f"serving without power readings: {error}")
-        return list
+def _link(text: str) -> str:
+    return urllib.parse.quote(text.partition("#")[0], safe="/:?&=%@+,;")
 
 
 def _port(text: str) -> int:

@@ -1,4 +1,4 @@
-"""Show the load and guard state of every live engine in a store.
+"""Show the load and guard state of every engine in a store, and why any has just died.
 
 examples:
   guard-telemetry state
@@ -14,7 +14,6 @@ import argparse
 import contextlib
 import logging
 import time
-from collections import Counter
 
 from rich.console import Group
 from rich.live import Live
@@ -24,9 +23,11 @@ from guard_telemetry.cli import display
 from guard_telemetry.cli.common import Exit, positive_float, print_json
 from guard_telemetry.errors import InputError
 from guard_telemetry.log import LOGGER_NAME, make_visible
-from guard_telemetry.state import Fleet, GuardState, Key, StateReader
-from guard_telemetry.state.guard import Guarding, engine_guarding
-from guard_telemetry.state.record import Record, as_number
+from guard_telemetry.state import Fleet
+from guard_telemetry.state.death import LIVE_AGE_S, is_dead
+from guard_telemetry.state.guard import Guarding
+from guard_telemetry.state.overview import SILENT, Overview, Row
+from guard_telemetry.state.record import as_number
 from guard_telemetry.state.settings import DEFAULT_URI, URI, uri_to_read
 
 # header: (field, format)
@@ -42,8 +43,8 @@ _NUMBERS = {
 _FULL_WIDTH = 130  # a narrower terminal gets no host and no model
 _COLOURS = {
     "ready": "green",
-    **dict.fromkeys(("hung", "failing"), "bold red"),
-    **dict.fromkeys(("off", "partial"), "yellow"),
+    **dict.fromkeys(("dead", "hung", "failing"), "bold red"),
+    **dict.fromkeys((SILENT, "off", "partial"), "yellow"),
 }
 _GUARD_WORDS = {
     Guarding.FAILING: "failing",
@@ -59,88 +60,82 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--max-age",
         type=positive_float,
-        default=2.0,
+        default=LIVE_AGE_S,
         metavar="S",
-        help="leave out records older than this (default: %(default)g)",
+        help="a record older than this is not live (default: %(default)g)",
     )
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--watch", action="store_true", help="keep the table live, until Ctrl-C")
-    output.add_argument("--json", action="store_true", help="print {engine_id: record}")
+    output.add_argument("--json", action="store_true", help="print {engine_id: record} of the live")
+    add("--dead", action="store_true", help="with --json, add the engines that have just died")
 
 
 def run(args: argparse.Namespace) -> int:
-    reader = StateReader(uri_to_read(args.uri), args.max_age)
+    overview = Overview(uri_to_read(args.uri), args.max_age)
     make_visible()
-    logging.getLogger(LOGGER_NAME).setLevel(
-        logging.ERROR
-    )  # we show the reader's warnings ourselves
+    logging.getLogger(LOGGER_NAME).setLevel(logging.ERROR)  # we show the warnings ourselves
     if args.watch:
         with contextlib.suppress(KeyboardInterrupt):
-            _watch(reader)
+            _watch(overview)
         return Exit.OK
-    fleet = reader.read()
+    rows, fleet = overview.read()
     if fleet.error:
-        raise InputError(_outage(reader, fleet))
+        raise InputError(_outage(overview, fleet))
     if args.json:
-        print_json(dict(sorted(fleet.engines.items())))
-        for line in _left_out(fleet):
+        shown = [row for row in rows if row.is_live or (args.dead and is_dead(row.record))]
+        print_json({row.engine_id: row.record for row in shown})
+        for line in _remarks(rows, fleet):
             display.console(stderr=True).print(line)
     else:
-        display.console().print(_view(reader, fleet))
+        display.console().print(_view(overview, rows, fleet))
     return Exit.OK
 
 
-def _watch(reader: StateReader) -> None:
+def _watch(overview: Overview) -> None:
     console = display.console()
     while not console.is_terminal:
-        console.print(time.strftime("%H:%M:%S"), _view(reader, reader.read()))
+        console.print(time.strftime("%H:%M:%S"), _view(overview, *overview.read()))
         time.sleep(1)
     with Live(console=console, auto_refresh=False) as live:
         while True:
-            live.update(_view(reader, reader.read()), refresh=True)
+            live.update(_view(overview, *overview.read()), refresh=True)
             time.sleep(0.5)
 
 
-def _view(reader: StateReader, fleet: Fleet) -> Group:
+def _view(overview: Overview, rows: list[Row], fleet: Fleet) -> Group:
     if fleet.error:
-        return Group(Text(display.printable(_outage(reader, fleet)), "red"))
-    rows = [_row(engine_id, record) for engine_id, record in sorted(fleet.engines.items())]
+        return Group(Text(display.printable(_outage(overview, fleet)), "red"))
     if not rows:
-        hint = f"no live engine in {reader.name}: start one with {URI} set to this store"
-        return Group(Text(display.printable(hint)), *_left_out(fleet))
+        hint = f"no live engine in {overview.store_name}: start one with {URI} set to this store"
+        return Group(Text(display.printable(hint)), *_remarks(rows, fleet))
     headers = ("engine", "status", *_NUMBERS, "guard", "hits", "host", "model")
-    table = display.table(headers, rows)
+    cells = [_cells(row) for row in rows]
+    table = display.table(headers, cells)
     if display.console().width < _FULL_WIDTH:
-        table = display.table(headers[:-2], [row[:-2] for row in rows])
+        table = display.table(headers[:-2], [row[:-2] for row in cells])
         table.padding = 0
-    return Group(table, *_left_out(fleet))
+    return Group(table, *_remarks(rows, fleet))
 
 
-def _row(engine_id: str, record: Record) -> list[object]:
-    ranks = record.get("ranks")
-    ranks = [r for r in ranks if isinstance(r, dict)] if isinstance(ranks, list) else []
-    states = [GuardState.from_record(Key(engine_id, 0), rank) for rank in ranks]
-    hits: Counter[str] = Counter()
-    for state in states:
-        hits.update(state.violations)
+def _cells(row: Row) -> list[object]:
+    load = row.record if row.is_live else {}
     return [
-        engine_id,
-        _word(record.get("status")),
-        *(_figure(record.get(field), spec) for field, spec in _NUMBERS.values()),
-        _word(_guard(states, as_number(record.get("num_ranks")) or 0)),
-        Text(str(hits.total()), "bold red" if hits.total() else "") if states else None,
-        record.get("host"),
-        record.get("model"),
+        row.engine_id,
+        _word(row.record.get("status")),
+        *(_figure(load.get(field), spec) for field, spec in _NUMBERS.values()),
+        _word(_guard(row)),
+        Text(str(row.hits), "bold red") if row.hits else row.hits,
+        row.record.get("host"),
+        row.record.get("model"),
     ]
 
 
-def _guard(states: list[GuardState], num_ranks: float) -> str | None:
-    guarding = engine_guarding(states, num_ranks)
-    if guarding is Guarding.RANKS_MISSING:
-        return f"{sum(bool(s.active) for s in states)} of {max(num_ranks, len(states)):.0f} ranks"
-    if guarding is Guarding.FULLY:
-        return "parked" if all(state.parked for state in states) else "polling"
-    return _GUARD_WORDS.get(guarding)
+def _guard(row: Row) -> str | None:
+    if row.guarding is Guarding.RANKS_MISSING:
+        return f"{row.checking_ranks} of {row.num_ranks} ranks"
+    if row.guarding is Guarding.FULLY:
+        return "parked" if row.is_parked else "polling"
+    return row.guarding and _GUARD_WORDS.get(row.guarding)
 
 
 def _figure(value: object, spec: str) -> str:
@@ -153,14 +148,26 @@ def _word(value: object) -> Text | None:
     return None if value is None else Text(word, _COLOURS.get(word, ""))
 
 
-def _outage(reader: StateReader, fleet: Fleet) -> str:
-    return (
-        f"cannot read {reader.name}: {(fleet.error or '').rstrip('.')}; check the store and --uri"
-    )
+def _outage(overview: Overview, fleet: Fleet) -> str:
+    cause = (fleet.error or "").rstrip(".")
+    return f"cannot read {overview.store_name}: {cause}; check the store and --uri"
 
 
-def _left_out(fleet: Fleet) -> list[Text]:
-    return [
-        Text(display.printable(f"left out a record of {key.engine_id}: {why}"), "yellow")
+def _remarks(rows: list[Row], fleet: Fleet) -> list[Text]:
+    deaths = [
+        (f"{row.engine_id} died {row.age_s:.0f} s ago: {row.record['reason']}", "red")
+        for row in rows
+        if is_dead(row.record)
+    ]
+    losses = {
+        (f"{row.engine_id} has lost {protection}: {reason}", "yellow"): None
+        for row in rows
+        if row.is_live
+        for rank in row.ranks
+        for protection, reason in rank.lost.items()
+    }
+    left_out = [
+        (f"left out a record of {key.engine_id}: {why}", "yellow")
         for key, why in fleet.bad_records.items()
     ]
+    return [Text(display.printable(line), colour) for line, colour in (*deaths, *losses, *left_out)]

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from guard_telemetry.daemon import xids
 from guard_telemetry.daemon.energy import EngineAccount, GpuAccount
 from guard_telemetry.daemon.engines import Engine
 from guard_telemetry.daemon.monitor import Monitor
-from guard_telemetry.state import Status, metrics
-from guard_telemetry.state.guard_metrics import PREFIX, family, guard_families
-from guard_telemetry.state.record import as_counts, as_number
+from guard_telemetry.state.engine_metrics import Reading, engine_families, known_values
+from guard_telemetry.state.guard_metrics import guard_families
+from guard_telemetry.state.metrics import METRICS
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
-
-Labels = dict[str, str]
 
 _INFO_LABELS = ("host", "model", "url", "engine_type", "engine_version", "role", "dp_rank")
 _ENGINE_ENERGY = {
@@ -30,6 +29,8 @@ _GPU: dict[str, tuple[Callable[[GpuAccount], float | None], str]] = {
     "sm_clock_hertz": (lambda g: _times(g.sample.sm_clock_mhz, 1e6), "SM clock"),
     "memory_clock_hertz": (lambda g: _times(g.sample.mem_clock_mhz, 1e6), "Memory clock"),
     "utilization_ratio": (lambda g: _times(g.sample.utilization_pct, 0.01), "Utilization"),
+    "temperature_celsius": (lambda g: g.sample.temperature_c, "Temperature of the die"),
+    "memory_used_bytes": (lambda g: _times(g.sample.memory_used_mib, 2**20), "Memory in use"),
     "energy_joules_total": (lambda g: g.energy_j, "Energy since the daemon started"),
     "idle_energy_joules_total": (lambda g: g.idle_energy_j, "Energy used while its engines idled"),
     "hot_idle": (lambda g: g.hot_idle.is_hot, "1 if its engines are idle and it has not recovered"),
@@ -43,27 +44,29 @@ class Collector:
     def collect(self) -> list[Metric]:
         tracker, ledger = self._monitor.tracker, self._monitor.ledger
         with self._monitor.fresh():
-            engines = tracker.engines.values()
-            local = [engine for engine in engines if engine.is_local]
+            engines = list(tracker.engines.values())
+            local = [Reading(e.engine_id, e.record or {}, e.is_live) for e in engines if e.is_local]
             return [
-                _family("store_up", "1 if the store can be read", [({}, tracker.error is None)]),
-                _family("store_bad_records", "Records left out", [({}, tracker.bad_records)]),
-                *_identity_families(local, store_is_up=tracker.error is None),
-                *_record_families(local),
+                known_values(
+                    "store_up", "1 if the store can be read", [({}, tracker.error is None)]
+                ),
+                known_values("store_bad_records", "Records left out", [({}, tracker.bad_records)]),
+                *_identity_families(engines, store_is_up=tracker.error is None),
+                *engine_families(local, METRICS),
                 *guard_families([rank for engine in engines for rank in engine.ranks]),
                 *_energy_families(ledger.engines),
-                *_gpu_families(list(ledger.gpus.values())),
+                *_gpu_families(list(ledger.gpus.values()), self._monitor.xids),
             ]
 
 
-def _identity_families(engines: Sequence[Engine], store_is_up: bool) -> Iterator[Metric]:
-    rows = [(engine, engine.record or {}, {"engine_id": engine.engine_id}) for engine in engines]
-    yield _family(
+def _identity_families(every: Sequence[Engine], store_is_up: bool) -> Iterator[Metric]:
+    rows = [(e, e.record or {}, {"engine_id": e.engine_id}) for e in every if e.is_local]
+    yield known_values(
         "engine_up",
         "1 while the engine publishes, then 0 for some minutes",
         [(labels, engine.is_live) for engine, _, labels in rows if store_is_up],
     )
-    yield _family(
+    yield known_values(
         "engine_info",
         "The engine's model, address and kind",
         [
@@ -71,64 +74,43 @@ def _identity_families(engines: Sequence[Engine], store_is_up: bool) -> Iterator
             for _, record, labels in rows
         ],
     )
-    yield _family(
-        "engine_status",
-        "1 for the engine's status: starting, ready, sleeping or hung",
-        [
-            (labels | {"status": _text(record.get("status")) or Status.READY.value}, 1)
-            for engine, record, labels in rows
-            if engine.is_live
-        ],
+    yield known_values(
+        "engine_died",
+        "1 for some minutes after the engine has died, also if it has been started again",
+        [(labels | {"reason": engine.death}, 1) for engine, _, labels in rows if engine.death],
     )
-    yield _family(
+    yield known_values(
+        "engine_id_shared",
+        "1 if two processes write the engine's record, or that of one of its ranks",
+        [({"engine_id": engine.engine_id}, 1) for engine in every if engine.has_rivals],
+    )
+    yield known_values(
         "engine_guarded",
-        "1 if every rank checks its steps and reads the counts",
+        "1 if all that should protect each of its ranks does",
         [(labels, engine.is_guarded) for engine, _, labels in rows],
     )
-
-
-def _record_families(engines: Sequence[Engine]) -> Iterator[Metric]:
-    every = [(e.record or {}, {"engine_id": e.engine_id}, e.is_live) for e in engines]
-    for metric in metrics.METRICS:
-        # A dead engine keeps its counts, but has no load.
-        found = [
-            (labels, value)
-            for record, labels, is_live in every
-            if (is_live or metric.is_counter) and (value := record.get(metric.field)) is not None
-        ]
-        if metric.label:
-            found = [
-                (labels | {metric.label: key}, number)
-                for labels, value in found
-                for key, number in as_counts(value).items()
-            ]
-        known = [(labels, n) for labels, v in found if (n := as_number(v)) is not None and n >= 0]
-        yield _family(f"engine_{metric.name}", metric.help, known)
 
 
 def _energy_families(accounts: Mapping[str, EngineAccount]) -> Iterator[Metric]:
     for name, (field, meaning) in _ENGINE_ENERGY.items():
         values = [({"engine_id": id_}, getattr(a, field)) for id_, a in accounts.items()]
-        yield _family(f"engine_{name}", meaning, values)
+        yield known_values(f"engine_{name}", meaning, values)
 
 
-def _gpu_families(gpus: Sequence[GpuAccount]) -> Iterator[Metric]:
+def _gpu_families(gpus: Sequence[GpuAccount], seen: xids.Xids) -> Iterator[Metric]:
     rows = [
         (g, {"gpu": str(g.sample.gpu.number), "gpu_uuid": g.sample.gpu.uuid or ""}) for g in gpus
     ]
     names = [(labels | {"name": gpu.sample.gpu.name or ""}, 1) for gpu, labels in rows]
-    yield _family("gpu_info", "The GPU's product name", names)
+    yield known_values("gpu_info", "The GPU's product name", names)
     for name, (read, meaning) in _GPU.items():
-        yield _family(f"gpu_{name}", meaning, [(labels, read(gpu)) for gpu, labels in rows])
-
-
-def _family(name: str, meaning: str, values: Iterable[tuple[Labels, float | None]]) -> Metric:
-    name = PREFIX + name
-    result = family(name, meaning)
-    for labels, value in values:
-        if value is not None:
-            result.add_sample(name, labels, value)
-    return result
+        yield known_values(f"gpu_{name}", meaning, [(labels, read(gpu)) for gpu, labels in rows])
+    counts = [
+        (labels | {"xid": str(xid), "fatal": str(xid in xids.FATAL).lower()}, count)
+        for gpu, labels in rows
+        for xid, count in sorted(seen.counts.get(gpu.sample.gpu.number, {}).items())
+    ]
+    yield known_values("gpu_xids_total", "The driver's Xid events since the daemon started", counts)
 
 
 def _times(value: float | None, factor: float) -> float | None:

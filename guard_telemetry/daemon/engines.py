@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
 
-from guard_telemetry.state import GuardState, Key, StateReader
+from guard_telemetry.daemon.deaths import Deaths
+from guard_telemetry.daemon.writers import Writers, writer_of
+from guard_telemetry.log import log
+from guard_telemetry.state import Fleet, GuardState, Key, StateReader
+from guard_telemetry.state.death import LIVE_AGE_S, is_dead
 from guard_telemetry.state.guard import Guarding, engine_guarding
-from guard_telemetry.state.record import Record, as_number
+from guard_telemetry.state.record import Record, as_number, as_text
+from guard_telemetry.state.settings import ENGINE_ID
 
-LIVE_AGE_S = 2.0
 RECHECK_FOREIGN_S = 60.0
+FEW_ENGINES = 64  # reading this many costs too little to be put off
 
 
 @dataclass
@@ -22,7 +26,8 @@ class Seen:
     written_s: float
     is_live: bool
     is_local: bool
-    earlier_violations: Counter[str] | None = None  # of the processes that had this key before
+    writers: Writers
+    rank: GuardState | None
 
 
 @dataclass
@@ -33,6 +38,8 @@ class Engine:
     is_local: bool = False
     ranks: list[GuardState] = field(default_factory=list)  # this host's, live or not
     live_ranks: list[GuardState] = field(default_factory=list)  # on any host
+    death: str | None = None  # why it died, if it did so lately; it may be live again
+    has_rivals: bool = False  # two processes write its record, or that of one of its ranks
 
     def number(self, name: str) -> float | None:
         return as_number(self.record.get(name)) if self.record else None
@@ -51,13 +58,14 @@ class EngineTracker:
     """`host` is this host's name, or None to follow every host's engines."""
 
     def __init__(self, uri: str, host: str | None, keep_dead_s: float) -> None:
-        # A dead engine's file stays behind, so it is found even if it died between two readings.
-        self.reader = StateReader(uri, max_age_s=max(keep_dead_s, LIVE_AGE_S))
+        # A dead engine leaves a record, so it is found even if it died between two readings.
+        self.reader = StateReader(uri, max(keep_dead_s, LIVE_AGE_S), with_dead=True)
         self.engines: dict[str, Engine] = {}
         self.error: str | None = None
         self.bad_records = 0
         self._host = host
         self._seen: dict[Key, Seen] = {}
+        self._deaths = Deaths(keep_dead_s)
         self._foreign: set[Key] = set()
         self._off_our_gpus: set[Key] = set()
         self._recheck_at_s = 0.0
@@ -66,6 +74,7 @@ class EngineTracker:
         """Unless `in_full`, read only what cannot wait: guard counts, and our GPUs' engines."""
         if now_s >= self._recheck_at_s:
             self._foreign, self._recheck_at_s = set(), now_s + RECHECK_FOREIGN_S
+        in_full = in_full or len(self._off_our_gpus) <= FEW_ENGINES
         can_wait = set() if in_full else self._off_our_gpus
         fleet = self.reader.read(skip=self._foreign | can_wait)
         self.error, self.bad_records = fleet.error, len(fleet.bad_records)
@@ -85,6 +94,7 @@ class EngineTracker:
                 self._note(key, record, now_s, fleet.ages_s[key], key in local)
         oldest_s = now_s - self.reader.max_age_s
         self._seen = {key: seen for key, seen in self._seen.items() if seen.written_s >= oldest_s}
+        self._note_deaths(fleet, now_s, local, can_wait)
 
         on_gpus = {k.engine_id for k, seen in self._seen.items() if _is_on(seen.record, gpu_uuids)}
         self._off_our_gpus = {
@@ -92,33 +102,48 @@ class EngineTracker:
             for key, seen in self._seen.items()
             if key.rank is None and seen.is_local and key.engine_id not in on_gpus
         }
-        self.engines = self._join([k for k in self._seen if in_full or k.engine_id in on_gpus])
+        keys = [key for key in self._seen if in_full or key.engine_id in on_gpus]
+        self.engines = self._join(keys, now_s)
 
     def _note(self, key: Key, record: Record, now_s: float, age_s: float, is_local: bool) -> None:
-        seen = Seen(record, now_s - age_s, age_s <= LIVE_AGE_S, is_local)
-        if key.rank is not None and (before := self._seen.get(key)):
-            seen.earlier_violations = before.earlier_violations
-            if before.record.get("pid") != record.get("pid"):
-                # A restart under the same id must not wipe out the hit that caused it.
-                counts = Counter(GuardState.from_record(key, before.record).violations)
-                seen.earlier_violations = counts + (before.earlier_violations or Counter())
-        self._seen[key] = seen
+        writers = before.writers if (before := self._seen.get(key)) else Writers()
+        rank = None if key.rank is None else GuardState.from_record(key, record)
+        were_rivals = writers.are_rivals(now_s)
+        writers.note(writer_of(record), now_s, rank)
+        if writers.are_rivals(now_s) and not were_rivals:
+            log.warning(
+                f"two processes write one record: give each its own {ENGINE_ID}", **key._asdict()
+            )
+        is_live = age_s <= LIVE_AGE_S and not is_dead(record)
+        self._seen[key] = Seen(record, now_s - age_s, is_live, is_local, writers, rank)
 
-    def _join(self, keys: list[Key]) -> dict[str, Engine]:
+    def _note_deaths(self, fleet: Fleet, now_s: float, local: set[Key], unread: set[Key]) -> None:
+        if fleet.error:
+            self._deaths.note_outage(now_s)
+        stopping: dict[str, list[Record]] = {}
+        for key, seen in self._seen.items():
+            if seen.rank and seen.rank.stop_message:
+                stopping.setdefault(key.engine_id, []).append(seen.record)
+        engines = {key for key in local if key.rank is None}
+        for key in engines:
+            ranks = stopping.get(key.engine_id, ())
+            self._deaths.note(key.engine_id, fleet.records[key], now_s, fleet.ages_s[key], ranks)
+        self._deaths.prune(now_s, None if fleet.error else {k.engine_id for k in engines | unread})
+
+    def _join(self, keys: list[Key], now_s: float) -> dict[str, Engine]:
         engines: dict[str, Engine] = {}
         for key in sorted(keys, key=lambda key: (key.engine_id, key.rank or 0)):
             seen = self._seen[key]
             if (engine := engines.get(key.engine_id)) is None:
                 engine = engines[key.engine_id] = Engine(key.engine_id)
-            if key.rank is None:
+            engine.has_rivals |= seen.writers.are_rivals(now_s)
+            if seen.rank is None:
                 engine.record, engine.is_live = seen.record, seen.is_live
                 engine.is_local = seen.is_local
+                if death := self._deaths.by_id.get(key.engine_id):
+                    engine.death = death.reason
                 continue
-            rank = GuardState.from_record(key, seen.record)
-            if seen.earlier_violations:
-                counts = seen.earlier_violations.copy()
-                counts.update(rank.violations)
-                rank.violations = dict(counts)
+            rank = seen.writers.with_totals(seen.rank)
             if seen.is_live:
                 engine.live_ranks.append(rank)
             else:  # only its counts outlive it
@@ -130,7 +155,7 @@ class EngineTracker:
 
 
 def _host_of(record: Record) -> str | None:
-    return host if isinstance(host := record.get("host"), str) else None
+    return as_text(record.get("host"))
 
 
 def _is_on(record: Record, gpu_uuids: Container[str | None]) -> bool:

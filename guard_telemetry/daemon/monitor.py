@@ -10,12 +10,13 @@ from dataclasses import asdict
 
 from guard_telemetry.daemon.energy import EnergyLedger
 from guard_telemetry.daemon.engines import EngineTracker
+from guard_telemetry.daemon.xids import Xids
 from guard_telemetry.power.sample import Sample
 from guard_telemetry.state.record import SCHEMA_VERSION, Record
 
 INTERVAL_S = 1.0
 CPU_SHARE = 0.005  # readings are spaced out where they would take more of a core than this
-# Redis forgets a dead engine after 5 s, so it has to be read before that. A file stays.
+# Redis forgets a dead rank after 5 s, so it has to be read before that. A file stays.
 LONGEST_INTERVAL_S = {"redis": 4.0, "file": 20.0}
 STALLED_AFTER_S = 60.0
 
@@ -28,7 +29,9 @@ class Monitor:
         sample_gpus: Callable[[], list[Sample]],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.tracker, self.ledger = tracker, ledger
+        self.tracker, self.ledger, self.xids = tracker, ledger, Xids()
+        # Each is called with the time after every reading, which is then in full. None may block.
+        self.on_reading: list[Callable[[float], None]] = []
         self._sample_gpus, self._clock = sample_gpus, clock
         self._lock = threading.Lock()
         self._read_at_s = clock()
@@ -45,7 +48,7 @@ class Monitor:
     def poll(self) -> None:
         """Between requests: keep the energy accounts, and catch the counts of a dying engine."""
         with self._lock:
-            self._read(in_full=False)
+            self._read(in_full=bool(self.on_reading))
 
     def run(self, stop: threading.Event) -> None:
         longest_s = LONGEST_INTERVAL_S["redis" if self.tracker.reader.is_shared else "file"]
@@ -71,6 +74,8 @@ class Monitor:
                 **(engine.record or {"engine_id": engine_id}),
                 "ranks": [asdict(rank) for rank in engine.ranks],
                 "guarded": engine.is_guarded,
+                "death": engine.death,
+                "id_shared": engine.has_rivals,
                 "energy_j": account and account.energy_j,
                 "idle_energy_j": account and account.idle_energy_j,
                 "joules_per_token": account and account.joules_per_token,
@@ -83,6 +88,7 @@ class Monitor:
                 "engine_ids": gpu.engine_ids,
                 "energy_j": gpu.energy_j,
                 "idle_energy_j": gpu.idle_energy_j,
+                "xid_counts": self.xids.counts.get(number, {}),
                 "hot_idle": gpu.hot_idle.is_hot,
             }
             for number, gpu in self.ledger.gpus.items()
@@ -100,4 +106,7 @@ class Monitor:
         samples, now_s = self._sample_gpus(), self._clock()
         self.tracker.refresh(now_s, {sample.gpu.uuid for sample in samples}, in_full)
         self.ledger.add(now_s, samples, self.tracker.engines)
+        self.xids.add(samples)
         self._read_at_s, self._is_read_in_full = self._clock(), in_full
+        for listener in self.on_reading:
+            listener(now_s)

@@ -10,10 +10,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 import msgspec
+from prometheus_client import generate_latest
 
 from guard_telemetry.daemon.collector import Collector
 from guard_telemetry.daemon.monitor import Monitor
-from guard_telemetry.errors import InputError, import_extra
+from guard_telemetry.errors import InputError
 from guard_telemetry.log import log
 
 _JSON, _TEXT = "application/json", "text/plain; charset=utf-8"
@@ -24,7 +25,6 @@ class Server(ThreadingHTTPServer):
     request_queue_size = 64
 
     def __init__(self, monitor: Monitor, host: str, port: int) -> None:
-        self._prometheus = import_extra("prometheus_client", "serve")
         self._monitor, self._collector = monitor, Collector(monitor)
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
@@ -47,7 +47,7 @@ class Server(ThreadingHTTPServer):
         if monitor.is_stalled:
             return HTTPStatus.SERVICE_UNAVAILABLE, _JSON, b'{"status":"stalled"}'
         if path == "/metrics":
-            return HTTPStatus.OK, _METRICS, self._prometheus.generate_latest(self._collector)
+            return HTTPStatus.OK, _METRICS, generate_latest(self._collector)
         if path == "/state":
             with monitor.fresh():
                 return HTTPStatus.OK, _JSON, msgspec.json.encode(monitor.document())

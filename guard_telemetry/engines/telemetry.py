@@ -1,7 +1,7 @@
-"""Wires any engine's guard state to the operator's store, and to the engine's own /metrics.
+"""Wires any engine's state to the operator's store, and to the engine's own /metrics.
 
 The ranks and the HTTP server are separate processes. So the server makes a private directory, its
-children learn of it through the environment, and each rank publishes there as to any file store.
+children learn of it through the environment, and they publish there as to any file store.
 """
 
 from __future__ import annotations
@@ -18,21 +18,26 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
-from guard_telemetry.config import Mode
+from guard_telemetry.config import Mode, Settings
 from guard_telemetry.errors import MissingExtraError
 from guard_telemetry.log import log
 from guard_telemetry.state import (
     EnginePublisher,
+    Fleet,
     GuardPublisher,
     GuardState,
     Key,
     StateReader,
     StateSettings,
     StateWriter,
+    lifeline,
 )
+from guard_telemetry.state.death import LIVE_AGE_S, is_dead
+from guard_telemetry.state.engine_metrics import Reading, engine_families
 from guard_telemetry.state.guard_metrics import guard_families
 from guard_telemetry.state.leftovers import remove_leftovers
-from guard_telemetry.state.store import open_store
+from guard_telemetry.state.metrics import FOR_ROUTERS
+from guard_telemetry.state.uri import open_store
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -40,9 +45,10 @@ if TYPE_CHECKING:
     from guard_telemetry.engines.rank import Rank
 
 _RANKS_URI, _SERVER_URL = "_GUARD_TELEMETRY_RANKS_URI", "_GUARD_TELEMETRY_SERVER_URL"
-_LAUNCH_ID = "_GUARD_TELEMETRY_LAUNCH_ID"
+_LAUNCH_ID, _SERVER_PID = "_GUARD_TELEMETRY_LAUNCH_ID", "_GUARD_TELEMETRY_SERVER_PID"
 _LONGEST_SAFE_PERIOD_S = 1.5  # readers drop a record at 2 s
 _directories: dict[str, tempfile.TemporaryDirectory[str]] = {}  # each is removed at exit
+_deaths: list[str] = []  # in the server: why it has lost its engine
 
 
 def check_settings() -> None:
@@ -66,11 +72,13 @@ def announce_server(host: str | None, port: int | None, tls: bool = False) -> No
     in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     try:
         directory = tempfile.TemporaryDirectory("", "guard-telemetry-", in_memory, True)
+        lifeline.hold(directory.name)
     except OSError as error:
         os.environ.pop(_RANKS_URI, None)
         log.warning("bounds-guard metrics will be missing from /metrics", error=error)
     else:
         _directories[directory.name] = directory
+        os.environ[_SERVER_PID] = str(os.getpid())
         os.environ[_RANKS_URI] = Path(directory.name).as_uri()
 
 
@@ -80,21 +88,34 @@ def private_folder() -> Path | None:
     return Path(unquote(urlsplit(uri).path)) if uri else None
 
 
+def note_death(reason: str) -> None:
+    """Call it in the server, if it outlives an engine that nobody stopped. The last reason wins."""
+    _deaths.append(reason)
+
+
+def is_published(settings: StateSettings) -> bool:
+    """Whether the engine's record has anywhere to go."""
+    return bool(settings.uri or _private_uri())
+
+
 def publish_engine(
     settings: StateSettings, engine_id: str, identity: Mapping[str, Any]
 ) -> EnginePublisher | None:
     """Start publishing the engine's record, as `starting`. None if there is nowhere to."""
-    if settings.uri is None:
+    uris = [uri for uri in (settings.uri, _private_uri()) if uri]
+    try:
+        if settings.uri:
+            open_store(settings.uri).close()
+    except MissingExtraError as error:
+        log.error(f"engine state is NOT published: {error}")
+        del uris[0]
+    if not uris:
         return None
     if settings.period_s > _LONGEST_SAFE_PERIOD_S:
         log.warning("engine state is written so rarely that routers may take the engine for dead")
     url = settings.url or os.environ.get(_SERVER_URL) or None
     server = {"url": url, "launch_id": os.environ.get(_LAUNCH_ID)}
-    try:
-        return EnginePublisher(settings.uri, engine_id, {**server, **identity}, settings)
-    except MissingExtraError as error:
-        log.error(f"engine state is NOT published: {error}")
-        return None
+    return EnginePublisher(uris, engine_id, {**server, **identity}, settings, server=_lifeline())
 
 
 def publish_rank(rank: Rank, settings: StateSettings, engine_id: str) -> None:
@@ -125,24 +146,50 @@ class GuardCollector:
 
     def __init__(self) -> None:
         uri = os.environ.get(_RANKS_URI)
-        self._reader = StateReader(uri, math.inf) if uri else None  # a server ends with its ranks
+        # A server ends with its ranks, so no record is too old.
+        self._reader = StateReader(uri, math.inf, with_dead=True) if uri else None
 
     def collect(self) -> Iterator[Metric]:
-        records = self._reader.read().records if self._reader else {}
-        return guard_families([GuardState.from_record(k, records[k]) for k in sorted(records)])
+        fleet = self._reader.read() if self._reader else Fleet()
+        ranks, engines = [], []
+        for key in sorted(fleet.records, key=lambda key: (key.engine_id, key.rank or 0)):
+            record, is_live = fleet.records[key], fleet.ages_s[key] <= LIVE_AGE_S
+            if key.rank is None:
+                engines.append(Reading(key.engine_id, record, is_live and not is_dead(record)))
+            else:
+                ranks.append(GuardState.from_record(key, record))
+        yield from guard_families(ranks)
+        yield from engine_families(engines, FOR_ROUTERS)
+
+
+def _private_uri() -> str | None:
+    """Where the server reads the engine's record. With the guard off, that takes a store too."""
+    is_wanted = Settings.from_env().mode is not Mode.OFF or StateSettings.from_env().uri
+    return os.environ.get(_RANKS_URI) if is_wanted else None
+
+
+def _lifeline() -> lifeline.Lifeline | None:
+    directory = private_folder()
+    if directory is None or os.environ.get(_SERVER_PID) == str(os.getpid()):
+        return None
+    try:
+        return lifeline.Lifeline(directory)
+    except OSError:  # the server is on another host
+        return None
 
 
 def _clean_up(server_pid: int, uri: str | None, launch_id: str) -> None:
     # On SIGTERM, vLLM's server by default kills its engine at once.
     if uri and os.getpid() == server_pid:
         with contextlib.suppress(MissingExtraError):  # the engine has said so
-            remove_leftovers(uri, launch_id)
+            remove_leftovers(uri, launch_id, _deaths[-1] if _deaths else None)
 
 
 def _guard_state(rank: Rank, engine_id: str) -> GuardState:
     status = rank.status()
     state = GuardState(engine_id, status.rank, None, status.mode, status.gpu_uuid)
     state.sites, state.violations = status.active_sites, status.violations
+    state.stop_message = status.stop_message
     if rank.started:
         state.active = bool(status.active_sites)
         state.polls, state.idle_skips = status.polls, status.idle_skips

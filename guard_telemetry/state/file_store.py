@@ -1,4 +1,4 @@
-"""Records as files in one directory: `<engine_id>.json`, and `<engine_id>.<rank>.guard`."""
+"""Records as files in one directory: `<id>.json`, `<id>.<rank>.guard` and `<id>.last`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ import time
 from collections.abc import Container
 
 from guard_telemetry.state.record import MAX_RECORD_BYTES
-from guard_telemetry.state.store import Entry, Key, StoreError, rank_key
+from guard_telemetry.state.store import LAST, Entry, Key, StoreError, rank_key
+
+_SUFFIXES = {None: ".json", LAST: ".last"}
 
 
 class FileStore:
@@ -33,6 +35,9 @@ class FileStore:
             with contextlib.suppress(OSError):
                 os.unlink(draft)
             raise StoreError(error.strerror) from None
+        if previous is None and key.rank is None:  # a successor has taken the id
+            with contextlib.suppress(OSError):
+                os.unlink(self._path(Key(key.engine_id, LAST)))
         return previous[0] if previous else None
 
     def remove(self, key: Key, payload: bytes) -> None:
@@ -50,10 +55,12 @@ class FileStore:
             return []  # the first engine makes it
         except OSError as error:
             raise StoreError(error.strerror) from None
+        keys = {key: name for name in names if (key := _key(name))}
         entries = []
-        for name in names:
-            key = _key(name)
-            if key and key not in skip and (found := _read(f"{self.directory}/{name}")):
+        for key, name in keys.items():
+            if key.rank == LAST and ((own := Key(key.engine_id)) in keys or own in skip):
+                continue
+            if key not in skip and (found := _read(f"{self.directory}/{name}")):
                 entries.append(Entry(key, *found))
         return entries
 
@@ -61,14 +68,14 @@ class FileStore:
         """Nothing is held open."""
 
     def _path(self, key: Key) -> str:
-        suffix = ".json" if key.rank is None else f".{key.rank}.guard"
+        suffix = _SUFFIXES.get(key.rank) or f".{key.rank}.guard"
         return os.path.join(self.directory, key.engine_id + suffix)
 
 
 def _key(name: str) -> Key | None:
     stem, _, suffix = name.rpartition(".")
-    if suffix == "json" and stem:
-        return Key(stem)
+    if suffix in ("json", "last") and stem:
+        return Key(stem, LAST if suffix == "last" else None)
     return rank_key(stem) if suffix == "guard" else None
 
 

@@ -28,6 +28,7 @@ class GuardPublisher:
         launch_id: str | None = None,
     ) -> None:
         self._read_state, self._launch_id = read_state, launch_id
+        self._started_ts = time.time()  # in a container, every start may have the same pid
         self._violations = 0
         self._last_violation_ts: float | None = None
         self._pump = Pump(StateWriter(uri, key.engine_id, rank=key.rank), self._record, period_s)
@@ -48,8 +49,13 @@ class GuardPublisher:
         state, ts = self._read_state(), time.time()
         if (violations := sum(state.violations.values())) > self._violations:
             self._violations, self._last_violation_ts = violations, ts
-        more = {"launch_id": self._launch_id, "last_violation_ts": self._last_violation_ts}
-        return {"ts": ts, **state.to_record(), **more}
+        return {
+            "ts": ts,
+            **state.to_record(),
+            "launch_id": self._launch_id,
+            "started_ts": self._started_ts,
+            "last_violation_ts": self._last_violation_ts,
+        }
 
 
 def has_fresh_violation(record: Record) -> bool:

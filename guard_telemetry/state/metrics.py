@@ -100,3 +100,7 @@ SCHEDULER = (
 # fmt: on
 
 METRICS = LOAD + SCHEDULER
+
+# On the engine's own /metrics too, which a router may read twenty times a second.
+_RECENT = ("prefill_tokens_per_s", "decode_tokens_per_s", "step_time_s", "busy_frac")
+FOR_ROUTERS = LOAD + tuple(metric for metric in SCHEDULER if metric.field in _RECENT)

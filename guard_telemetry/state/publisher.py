@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import atexit
+import os
+import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from guard_telemetry.log import log
+from guard_telemetry.state.death import dead, reason_of_error
+from guard_telemetry.state.lifeline import Lifeline
 from guard_telemetry.state.pump import Pump
 from guard_telemetry.state.rates import Rates
 from guard_telemetry.state.record import Record, Status, new_record
@@ -30,16 +34,18 @@ class EnginePublisher:
     """Call every method but `close` on the scheduler's thread. None of them waits or raises.
 
     The record says `starting` until the first snapshot. Step figures, and the rates and ratios of
-    `rates`, are filled in where a snapshot leaves them out.
+    `rates`, are filled in where a snapshot leaves them out. Each of several stores gets a thread of
+    its own. With `server`, the engine is out of service once that process has gone.
     """
 
     def __init__(
         self,
-        uri: str,
+        uri: str | Sequence[str],
         engine_id: str,
         identity: Fields | None = None,
         settings: StateSettings | None = None,
         clock: Callable[[], float] = time.monotonic,
+        server: Lifeline | None = None,
     ) -> None:
         self.engine_id = engine_id
         self._identity = dict(identity or {})
@@ -51,7 +57,11 @@ class EnginePublisher:
         self._rates = Rates(clock())
         self._has_failed = False
         self._is_hung = False
-        self._pump = Pump(StateWriter(uri, engine_id), self._make_record, self._settings.period_s)
+        self._server = server
+        self._death: str | None = None
+        self._making = threading.Lock()  # between the writers' threads only
+        writers = [StateWriter(u, engine_id) for u in ([uri] if isinstance(uri, str) else uri)]
+        self._pumps = [Pump(w, self._make_record, self._settings.period_s) for w in writers]
         atexit.register(self.close)
 
     def update(
@@ -79,7 +89,8 @@ class EnginePublisher:
                     engine_id=self.engine_id,
                 )
             self._has_failed = True
-        self._pump.wake()
+        for pump in self._pumps:
+            pump.wake()
 
     def step_began(self) -> None:
         ended, busy_s, open_steps, since_s = self._steps
@@ -100,12 +111,27 @@ class EnginePublisher:
         if self._steps.open:
             self._steps = self._steps._replace(open=0, since_s=self._clock())
 
-    def close(self) -> None:
-        """Remove the record and end the thread."""
+    def close(self, error: BaseException | None = None) -> None:
+        """Remove the record and end the threads. With an `error`, leave word of a death."""
         atexit.unregister(self.close)
-        self._pump.close()
+        if isinstance(error, Exception):
+            self._death = self._death or reason_of_error(error)
+        for pump in self._pumps:
+            pump.close(keep_record=self._death is not None)
 
     def _make_record(self) -> Record | None:
+        with self._making:
+            if self._death is None and self._server and self._server.is_cut():
+                if not self._server.was_killed():
+                    return None
+                self._death = f"its server was killed; the engine's process {os.getpid()} lives on"
+                log.error(f"engine is out of service: {self._death}", engine_id=self.engine_id)
+            record = self._measure()
+        if self._death is None:
+            return record
+        return dead(record or new_record(self.engine_id, Status.DEAD, self._identity), self._death)
+
+    def _measure(self) -> Record | None:
         snapshot, steps, now_s = self._snapshot, self._steps, self._clock()
         if snapshot is None:
             return None

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 
 from guard_telemetry.errors import InputError
 from guard_telemetry.log import log
+from guard_telemetry.state.death import LIVE_AGE_S
 from guard_telemetry.state.record import Record, decode
-from guard_telemetry.state.store import Entry, Key, StoreError, open_store
+from guard_telemetry.state.store import LAST, Entry, Key, StoreError
+from guard_telemetry.state.uri import open_store
 
 
 @dataclass
@@ -34,10 +36,12 @@ class Fleet:
 
 
 class StateReader:
-    def __init__(self, uri: str, max_age_s: float = 2.0) -> None:
+    """`with_dead` adds an engine's last record where it has no other. That is not for routers."""
+
+    def __init__(self, uri: str, max_age_s: float = LIVE_AGE_S, with_dead: bool = False) -> None:
         if not max_age_s >= 0:
             raise InputError(f"max_age_s={max_age_s!r} is not valid: use 0 or more seconds")
-        self.max_age_s = max_age_s
+        self.max_age_s, self._with_dead = max_age_s, with_dead
         self._store = open_store(uri)
         self.name = self._store.name
         self.is_shared = self._store.is_shared
@@ -63,6 +67,10 @@ class StateReader:
             self._was_down = False
         now_s = time.time()
         for entry in entries:
+            if entry.key.rank == LAST:
+                if not self._with_dead:
+                    continue
+                entry = entry._replace(key=Key(entry.key.engine_id))
             try:
                 self._take(entry, now_s, fleet)
             except ValueError as error:

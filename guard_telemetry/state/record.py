@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import json
+import os
 import socket
 import time
 from collections.abc import Mapping
@@ -33,6 +34,7 @@ class Status(str, enum.Enum):
     READY = "ready"
     SLEEPING = "sleeping"
     HUNG = "hung"
+    DEAD = "dead"  # only in an engine's last record, which routers do not read
 
 
 def new_record(engine_id: str, status: Status, fields: Mapping[str, Any]) -> Record:
@@ -43,6 +45,7 @@ def new_record(engine_id: str, status: Status, fields: Mapping[str, Any]) -> Rec
         "schema_version": SCHEMA_VERSION,
         "status": status.value,
         "host": socket.gethostname(),
+        "pid": os.getpid(),
         **_NO_LOAD,
         **_UNKNOWN,
         **fields,

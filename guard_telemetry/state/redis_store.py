@@ -1,20 +1,30 @@
-"""Records as Redis strings: `engine_state:<engine_id>`, and `engine_guard:<engine_id>.<rank>`."""
+"""Records as Redis strings: `engine_state:<id>`, `engine_guard:<id>.<rank>` and `engine_last:<id>`.
+
+Writers list their keys in the sorted set `engine_index`, so that a reading need not scan. They also
+keep a copy of an engine's record as its last, which tells of the engine once its own has expired.
+"""
 
 from __future__ import annotations
 
 import functools
+import math
+import time
 from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
-from urllib.parse import SplitResult, parse_qs, unquote
+from urllib.parse import SplitResult, parse_qs, unquote, urlencode
 
 from guard_telemetry.errors import InputError, import_extra
-from guard_telemetry.state.store import Entry, Key, StoreError, rank_key
+from guard_telemetry.state.death import KEEP_DEAD_S
+from guard_telemetry.state.redis_scan import BATCH, Scanner
+from guard_telemetry.state.store import LAST, Entry, Key, StoreError, rank_key
 
 TTL_MS = 5000
 TIMEOUT_S = 1.0
-_ENGINE, _RANK = "engine_state:", "engine_guard:"
-_BATCH = 5000  # keys per command, so that Redis is never held for long
+LAST_TTL_MS = int(KEEP_DEAD_S * 1000)
+LIST_EVERY_S = 1.0
+_LISTED_FOR_S = 86_400  # by the writers' clocks, so it is far more than they may differ by
+_ENGINE, _RANK, _LAST, _INDEX = "engine_state:", "engine_guard:", "engine_last:", "engine_index"
 
 
 class RedisStore:
@@ -27,10 +37,14 @@ class RedisStore:
         secrets = [unquote(uri.password or ""), *options.get("password", ())]
         self._secrets = list(filter(None, secrets))
         self._errors = (redis.RedisError, OSError, UnicodeError)
+        self._refusal = redis.ResponseError
+        if (scan := options.pop("scan", ["true"])[-1].lower()) not in ("true", "false"):
+            raise InputError(f"{self.name} has scan={scan!r}: use true or false")
+        url = uri._replace(query=urlencode(options, doseq=True)).geturl()
         try:
             # A pool made from a URL does not retry, which suits us: the next record is the retry.
             self._client: Any = redis.Redis.from_url(
-                uri.geturl(), protocol=2, socket_timeout=TIMEOUT_S, socket_connect_timeout=TIMEOUT_S
+                url, protocol=2, socket_timeout=TIMEOUT_S, socket_connect_timeout=TIMEOUT_S
             )
             pool = self._client.connection_pool
             pool.connection_kwargs["decode_responses"] = False
@@ -39,39 +53,79 @@ class RedisStore:
             raise InputError(
                 f"{self.name} has an option that redis-py does not take: {self._scrub(error)}"
             ) from None
+        self._scanner = Scanner(self._client, "engine_*", self._errors) if scan == "true" else None
+        self._list_at_s: dict[Key, float] = {}
 
     def swap(self, key: Key, payload: bytes) -> bytes | None:
-        name = _name(key)
+        name, now_s = _name(key), time.monotonic()
         with self._as_store_error():
             batch = self._client.pipeline(transaction=False)
-            previous, written = batch.get(name).set(name, payload, px=TTL_MS).execute(False)
+            batch.get(name).set(name, payload, px=_ttl_ms(key))
+            if is_due := now_s >= self._list_at_s.get(key, -math.inf):
+                self._list(batch, key, payload)
+            # Only the record has to be written: a user may be refused the rest.
+            previous, written, *_ = batch.execute(raise_on_error=False)
             if isinstance(written, Exception):
                 raise written
-        return previous if isinstance(previous, bytes) else None  # a writer may not be let read
+        if is_due:
+            self._list_at_s[key] = now_s + LIST_EVERY_S
+        return previous if isinstance(previous, bytes) else None
 
     def remove(self, key: Key, payload: bytes) -> None:
+        self._list_at_s.pop(key, None)
         with self._as_store_error():
-            if self._client.get(_name(key)) == payload:
-                self._client.delete(_name(key))
+            if self._client.get(_name(key)) in (payload, None):
+                batch = self._client.pipeline(transaction=False).zrem(_INDEX, _listed_name(key))
+                if key.rank is None:
+                    batch.delete(_LAST + key.engine_id)
+                *_, removed = batch.delete(_name(key)).execute(raise_on_error=False)
+                if isinstance(removed, Exception):
+                    raise removed
 
     def read(self, skip: Container[Key] = ()) -> list[Entry]:
-        entries = []
         with self._as_store_error():
-            found = {name: _key(name) for name in self._client.scan_iter("engine_*", _BATCH)}
+            found = {name: _key(name) for name in self._names()}
             keys = {name: key for name, key in found.items() if key and key not in skip}
-            names = list(keys)
-            for start in range(0, len(names), _BATCH):
-                batch = names[start : start + _BATCH]
-                payloads, ttls_ms = self._values_and_ttls_ms(batch)
-                entries += [
-                    Entry(keys[name], payload, _age_s(ttl_ms))
-                    for name, payload, ttl_ms in zip(batch, payloads, ttls_ms, strict=True)
-                    if payload is not None
-                ]
-        return entries
+            entries = self._entries(keys)
+            gone = set(keys.values()).difference(entry.key for entry in entries)
+            last = [Key(key.engine_id, LAST) for key in gone if key.rank is None]
+            names = (_name(key).encode(errors="surrogateescape") for key in last)
+            with suppress(self._refusal):  # a user who may read only the live records
+                entries += self._entries(dict(zip(names, last, strict=True)))
+            return entries
 
     def close(self) -> None:
+        if self._scanner:
+            self._scanner.close()
         self._client.connection_pool.disconnect()
+
+    def _list(self, batch: Any, key: Key, payload: bytes) -> None:
+        if key.rank is None:
+            batch.set(_LAST + key.engine_id, payload, px=LAST_TTL_MS)
+        batch.zadd(_INDEX, {_listed_name(key): time.time()}).expire(_INDEX, _LISTED_FOR_S)
+        if key not in self._list_at_s:  # what the dead have left
+            batch.zremrangebyscore(_INDEX, "-inf", time.time() - _LISTED_FOR_S)
+
+    def _names(self) -> set[bytes]:
+        try:
+            listed = set(self._client.zrange(_INDEX, 0, -1))
+        except self._refusal:
+            if self._scanner is None:
+                raise
+            listed = set()
+        return listed | self._scanner.names() if self._scanner else listed
+
+    def _entries(self, keys: dict[bytes, Key]) -> list[Entry]:
+        entries, names = [], list(keys)
+        for start in range(0, len(names), BATCH):
+            batch = names[start : start + BATCH]
+            payloads, ttls_ms = self._values_and_ttls_ms(batch)
+            entries += [
+                Entry(keys[name], payload, _age_s(keys[name], ttl_ms))
+                for name, payload, ttl_ms in zip(batch, payloads, ttls_ms, strict=True)
+                if payload is not None
+            ]
+        return entries
 
     def _values_and_ttls_ms(self, names: list[bytes]) -> tuple[list[bytes | None], list[int]]:
         """One round trip, packed here: a pipeline object would triple the cost of a reading."""
@@ -100,13 +154,25 @@ class RedisStore:
         return text
 
 
-def _age_s(ttl_ms: int) -> float | None:
+def _ttl_ms(key: Key) -> int:
+    return LAST_TTL_MS if key.rank == LAST else TTL_MS
+
+
+def _age_s(key: Key, left_ms: int) -> float | None:
     """The time left to a key tells its age on one clock, whatever the hosts' clocks say."""
-    return (TTL_MS - ttl_ms) / 1000 if 0 <= ttl_ms <= TTL_MS else None
+    whole_ms = _ttl_ms(key)
+    return (whole_ms - left_ms) / 1000 if 0 <= left_ms <= whole_ms else None
 
 
 def _name(key: Key) -> str:
-    return _ENGINE + key.engine_id if key.rank is None else f"{_RANK}{key.engine_id}.{key.rank}"
+    if key.rank is None or key.rank == LAST:
+        return (_LAST if key.rank else _ENGINE) + key.engine_id
+    return f"{_RANK}{key.engine_id}.{key.rank}"
+
+
+def _listed_name(key: Key) -> str:
+    """A last record is found through its engine's name."""
+    return _name(Key(key.engine_id) if key.rank == LAST else key)
 
 
 @functools.lru_cache(maxsize=1 << 15)  # every reading meets the same names

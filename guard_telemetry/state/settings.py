@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.state.store import parse_uri
+from guard_telemetry.state.uri import parse_uri
 
 URI = "AGENTIC_ENGINE_STATE_URI"
 ENGINE_ID = "AGENTIC_ENGINE_ID"

@@ -1,13 +1,12 @@
-"""What a store does, and how a URI names one."""
+"""What a store does."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Container
 from typing import NamedTuple, Protocol
-from urllib.parse import SplitResult, unquote, urlsplit
 
-from guard_telemetry.errors import InputError
+# As a key's rank: the place of an engine's last record, where a router does not look.
+LAST = -1
 
 
 class StoreError(OSError):
@@ -35,49 +34,10 @@ class Store(Protocol):
     def remove(self, key: Key, payload: bytes) -> None:
         """Remove a record, unless another writer has replaced `payload`."""
 
-    def read(self, skip: Container[Key] = ()) -> list[Entry]: ...
+    def read(self, skip: Container[Key] = ()) -> list[Entry]:
+        """Every record. An engine's `LAST` is among them only where its own record is not."""
 
     def close(self) -> None: ...
-
-
-def open_store(uri: str) -> Store:
-    """Touches neither disk nor network, so only a bad URI or a missing extra raises."""
-    parts = parse_uri(uri)
-    if parts.scheme == "file":
-        from guard_telemetry.state.file_store import FileStore
-
-        return FileStore(unquote(uri.strip().partition("://")[2].removeprefix(parts.netloc)))
-    from guard_telemetry.state.redis_store import RedisStore
-
-    return RedisStore(parts)
-
-
-def parse_uri(uri: str, name: str = "uri") -> SplitResult:
-    try:
-        parts = urlsplit(uri.strip())
-        if "://" in uri and unquote(uri).isprintable() and _names_a_store(parts):
-            return parts
-    except ValueError:
-        pass
-    # In a URI that does not parse, there is no telling where a password ends.
-    shown = re.sub(r"(?is)^(\w+://)?.*(@|password).*", r"\1...", uri)
-    raise InputError(
-        f"{name}={shown!r} is not valid: use file:///dir, or redis:// or rediss:// and then "
-        "[user:password@]host:port/db, with any of /?#@ in the password percent-encoded"
-    )
-
-
-def _names_a_store(parts: SplitResult) -> bool:
-    if parts.scheme == "file":
-        return parts.netloc in ("", "localhost") and parts.path.startswith("/")
-    return (
-        parts.scheme in ("redis", "rediss")
-        and bool(parts.hostname)
-        and parts.port != 0
-        and re.fullmatch(r"(/\d{0,9})?", parts.path, re.ASCII) is not None
-        and "@" not in parts.query
-        and not parts.fragment
-    )
 
 
 def rank_key(name: str) -> Key | None:

@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from guard_telemetry.log import log
+from guard_telemetry.state.death import is_dead
 from guard_telemetry.state.record import encode
 from guard_telemetry.state.settings import ENGINE_ID, check_id
-from guard_telemetry.state.store import Key, StoreError, open_store
+from guard_telemetry.state.store import LAST, Key, StoreError
+from guard_telemetry.state.uri import open_store
 
 STEADY_AFTER_S = 60.0
 
@@ -30,9 +32,17 @@ class StateWriter:
         self._has_rival = False
 
     def publish(self, record: Mapping[str, Any]) -> bool:
-        """Replace the record, adding `ts` if it has none. False if the store did not take it."""
+        """Replace the record, adding `ts` if it has none. False if the store did not take it.
+
+        A dead engine's record moves to where routers do not look, and outlasts this writer.
+        """
         payload = encode({"ts": time.time(), **record, "engine_id": self.engine_id})
+        is_last = self._key.rank is None and is_dead(record)
         try:
+            if is_last:
+                self.remove()
+                self._store.swap(Key(self.engine_id, LAST), payload)
+                return True
             previous = self._store.swap(self._key, payload)
         except StoreError as error:
             self._failed(error)

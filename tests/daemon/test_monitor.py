@@ -1,63 +1,14 @@
 import os
-import socket
 import time
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from prometheus_client import generate_latest
-from prometheus_client.parser import text_string_to_metric_families
 
-from guard_telemetry.daemon.collector import Collector
-from guard_telemetry.daemon.energy import EnergyLedger
-from guard_telemetry.daemon.engines import EngineTracker
-from guard_telemetry.daemon.monitor import Monitor
 from guard_telemetry.power.record.nvml import Nvml
-from guard_telemetry.state import GuardState, StateWriter, Status
-from guard_telemetry.state.record import new_record
+from guard_telemetry.state import StateWriter, Status
+from tests.daemon.host import Host
 from tests.power.scripted_nvml import BUSY, IDLE, STUCK, driver, state  # noqa: F401
-
-
-class Host:
-    """The daemon's monitor over a file store, on a clock that the test moves."""
-
-    def __init__(self, folder, sample_gpus=list, all_hosts=False):
-        self.folder, self.uri, self.now_s = folder, folder.as_uri(), 0.0
-        tracker = EngineTracker(self.uri, None if all_hosts else socket.gethostname(), 600)
-        self.monitor = Monitor(tracker, EnergyLedger(30), sample_gpus, lambda: self.now_s)
-
-    def engine(self, engine_id="a", status=Status.READY, **fields):
-        StateWriter(self.uri, engine_id).publish(new_record(engine_id, status, fields))
-
-    def rank(self, engine_id="a", rank=0, **fields):
-        record = GuardState(engine_id, rank, True, sites=["token_ids"]).to_record()
-        StateWriter(self.uri, engine_id, rank=rank).publish(record | fields)
-
-    def scrape(self, after_s=1):
-        """{(name, *label values in the order of their names): value}"""
-        self.now_s += after_s
-        text = generate_latest(Collector(self.monitor)).decode()
-        return {
-            (s.name.removeprefix("guard_telemetry_"), *s.labels.values()): s.value
-            for family in text_string_to_metric_families(text)
-            for s in family.samples
-        }
-
-
-@pytest.fixture
-def host(tmp_path):
-    return Host(tmp_path / "store")
-
-
-@pytest.fixture
-def gpu(driver):  # noqa: F811
-    return driver.add(uuid="GPU-a", pids=[1])
-
-
-@pytest.fixture
-def gpu_host(tmp_path, gpu):
-    with Nvml() as nvml:
-        yield Host(tmp_path, nvml.sample)
 
 
 def engines_in(series):
@@ -140,6 +91,55 @@ def test_a_hit_from_before_the_first_reading_is_found_and_survives_a_restart(hos
         assert host.scrape()["violations_total", "a", "0", "token_ids"] == 1 + count
 
 
+@pytest.mark.parametrize("stamp", ["pid", "launch_id", "started_ts"])
+def test_a_restart_keeps_the_old_counts_even_with_the_same_pid(host, stamp):
+    host.rank(violations={"token_ids": 3}, healed=2, **{stamp: 1})
+    host.scrape()
+    host.rank(violations={"token_ids": 4}, healed=2, **{stamp: 2})
+    series = host.scrape()
+    assert series["violations_total", "a", "0", "token_ids"] == 7
+    assert series["requests_healed_total", "a", "0"] == 4
+    assert ("engine_id_shared", "a") not in series
+
+
+def test_a_count_that_falls_is_a_restart_that_left_no_other_trace(host):
+    for count, total in [(3, 3), (0, 3), (1, 4)]:
+        host.rank(violations={"token_ids": count})
+        assert host.scrape()["violations_total", "a", "0", "token_ids"] == total
+
+
+def test_two_writers_of_one_id_give_the_true_count_and_one_warning(host, logged):
+    for pid, count in [(1, 3), (2, 0)] * 5 + [(1, 3), (2, 1)]:
+        host.rank(violations={"token_ids": count}, pid=pid)
+        series = host.scrape()
+    assert series["violations_total", "a", "0", "token_ids"] == 4
+    assert series["engine_id_shared", "a"] == 1
+    assert ["two processes write" in record.msg for record in logged] == [True]
+    assert ("engine_id_shared", "a") not in host.scrape(after_s=61)
+
+
+def test_a_lost_protection_is_not_guarded_and_a_skipped_site_is(host):
+    host.engine()
+    host.rank(off={"logits": "skipped"})
+    assert host.scrape()["engine_guarded", "a"] == 1
+    host.rank(lost={"ending": "a hook failed"})
+    series = host.scrape()
+    assert (series["engine_guarded", "a"], series["rank_guarded", "a", "0"]) == (0, 0)
+    assert series["protection_lost", "a", "ending", "0", "a hook failed"] == 1
+
+
+def test_temperature_memory_and_xids_are_exported(gpu_host, gpu):
+    gpu.set(temperature_c=71, memory_used_mib=3)
+    for xids in ([13, 13], [79], []):
+        for xid in xids:
+            gpu.send_xid(xid)
+        series = gpu_host.scrape()
+    assert series["gpu_temperature_celsius", "0", "GPU-a"] == 71
+    assert series["gpu_memory_used_bytes", "0", "GPU-a"] == 3 << 20
+    assert series["gpu_xids_total", "false", "0", "GPU-a", "13"] == 2
+    assert series["gpu_xids_total", "true", "0", "GPU-a", "79"] == 1
+
+
 def test_an_outage_is_not_an_engines_death(host):
     host.engine()
     host.scrape()
@@ -201,11 +201,12 @@ VALUES = st.recursive(
 )
 ENGINE_FIELDS = ["status", "host", "model", "num_ranks", "idle_s", "generated_tokens_total"]
 RANK_FIELDS = ["gpu_uuid", "host", "sites", "violations", "polls", "active", "mode", "pid"]
+RANK_FIELDS += ["lost", "off", "ended", "stop_message", "launch_id"]
 
 
 def test_no_record_breaks_a_scrape(gpu_host):
     @given(
-        st.dictionaries(st.sampled_from([*ENGINE_FIELDS, "forward_s_total"]), VALUES),
+        st.dictionaries(st.sampled_from([*ENGINE_FIELDS, "forward_s_total", "reason"]), VALUES),
         st.dictionaries(st.sampled_from(RANK_FIELDS), VALUES),
     )
     def check(engine_fields, rank_fields):

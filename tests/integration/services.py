@@ -18,6 +18,12 @@ def program(name):
     return shutil.which(name, path=folders)
 
 
+def promtool(*arguments, text=None):
+    command = [program("promtool"), *arguments]
+    result = subprocess.run(command, input=text, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
 class Service(contextlib.AbstractContextManager):
     def __init__(self, folder, port, command):
         self.folder, self.port, self._command = folder, port, [str(word) for word in command]

@@ -22,7 +22,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
-from guard_telemetry.engines.vllm.state_scheduler import SchedulerWatch
+from guard_telemetry.engines.vllm.state_scheduler import VllmWatch
 from guard_telemetry.state import EnginePublisher, StateSettings, compute_snapshot
 
 BLOCK = 32
@@ -92,7 +92,7 @@ def watch(scheduler):
     publisher = EnginePublisher(
         f"file://{FOLDER.name}/store", f"e{next(_ids)}", {}, StateSettings(), int
     )
-    SchedulerWatch(scheduler, publisher)
+    VllmWatch(scheduler, publisher)
     return publisher._make_record
 
 

@@ -6,7 +6,8 @@ import time
 import pytest
 import redis
 
-from guard_telemetry.state import EnginePublisher, StateReader, StateWriter
+from guard_telemetry.state import EnginePublisher, StateReader, StateWriter, redis_scan
+from guard_telemetry.state.leftovers import remove_leftovers
 from tests.integration.servers import wait_until
 from tests.integration.services import Redis
 from tests.state.conftest import logged  # noqa: F401
@@ -51,6 +52,62 @@ def test_bad_keys_hide_no_other_in_a_fleet_of_several_batches(server, client):
     client.rpush("engine_state:list", "x")
     fleet = StateReader(server.uri, 600).read()
     assert (len(fleet.engines), len(fleet.bad_records)) == (6000, 2)
+
+
+def scans(client):
+    return client.info("commandstats").get("cmdstat_scan", {}).get("calls", 0)
+
+
+def test_other_keys_cost_a_reading_nothing_and_released_writers_are_found(
+    server, client, monkeypatch
+):
+    client.eval("for n = 1, 100000 do redis.call('set', 'other:' .. n, '') end", 0)
+    client.set("engine_state:released", json.dumps({"ts": time.time()}))
+    monkeypatch.setattr(redis_scan, "LEAST_REST_S", 3600)
+    reader = StateReader(server.uri, 600)
+    assert reader.read_all().keys() == {"released"}
+    before = scans(client)
+    StateWriter(server.uri, "new").publish({})
+    assert reader.read_all().keys() == {"released", "new"}
+    assert StateReader(f"{server.uri}?scan=false", 600).read_all().keys() == {"new"}
+    assert scans(client) == before
+
+    monkeypatch.setattr(redis_scan, "LEAST_REST_S", 0)
+    monkeypatch.setattr(redis_scan, "REST_PER_SCAN_S", 0)
+    reader = StateReader(server.uri, 600)
+    reader.read()
+    client.set("engine_state:late", json.dumps({"ts": time.time()}))
+    wait_until(lambda: "late" in reader.read_all(), 30, "the scan on the side")
+    reader.close()
+
+
+def test_a_killed_engine_is_remembered_after_its_record_has_expired(server, client):
+    StateWriter(server.uri, "killed").publish({"model": "m"})
+    client.delete("engine_state:killed")
+    crashed = StateWriter(server.uri, "crashed")
+    for status in ("ready", "dead"):
+        crashed.publish({"status": status})
+    assert client.keys("engine_state:*") == []
+    assert StateReader(server.uri, 600).read_all() == {}
+    found = StateReader(server.uri, 600, with_dead=True).read_all()
+    assert (found["killed"]["model"], found["crashed"]["status"]) == ("m", "dead")
+
+
+def test_a_server_that_stops_slowly_leaves_no_last_record(server, client):
+    StateWriter(server.uri, "a").publish({"launch_id": "ours"})
+    client.delete("engine_state:a")
+    remove_leftovers(server.uri, "ours")
+    assert client.keys() == []
+
+
+def test_a_user_who_may_touch_only_the_released_keys_still_works(server, client):
+    rights = ("on", ">pw", "~engine_state:*", "~engine_guard:*", "+@all")
+    client.execute_command("ACL", "SETUSER", "old", *rights)
+    uri = server.uri.replace("//", "//old:pw@")
+    with StateWriter(uri, "a") as writer:
+        assert writer.publish({})
+        assert list(StateReader(uri, 600).read_all()) == ["a"]
+    assert client.keys() == []
 
 
 def test_two_live_writers_are_an_error(server, logged):  # noqa: F811

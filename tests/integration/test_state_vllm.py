@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from guard_telemetry.sites import ENGINE_SITES
 from guard_telemetry.state import StateReader
-from guard_telemetry.state.guard_metrics import parse_guard_states
+from guard_telemetry.state.guard_metrics import parse_guard_states, samples
 from tests.daemon.serving import Daemon
 from tests.integration.servers import HERE, MODEL, VLLM_V1, VLLM_V2, engine_env, wait_until
 from tests.integration.services import Redis
@@ -61,6 +61,35 @@ def test_with_no_store_the_guard_shows_on_vllms_own_metrics(engine, guarded):
     wait_until(lambda: state().violations == counts and state().polls > before.polls, 30, state)
 
 
+@on_both
+def test_with_no_store_a_router_finds_the_load_on_vllms_own_metrics(engine, guarded):
+    server = guarded(engine)
+
+    def load(name):
+        return [
+            s.value for s in samples(server.get("/metrics")[1], f"guard_telemetry_engine_{name}")
+        ]
+
+    wait_until(lambda: load("ready") == [1], 30, "the engine")
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(server.complete, list(range(2000, 2100)), 20)
+        wait_until(lambda: load("ongoing_decode_tokens") > [100], 60, "the request")
+    assert reply.result()[0] == 200
+    wait_until(
+        lambda: load("pending_prefill_tokens") == load("running_requests") == [0], 30, "rest"
+    )
+
+
+def test_an_engine_whose_http_server_is_killed_leaves_the_routers_sight(launch, tmp_path):
+    uri = (tmp_path / "store").as_uri()
+    with launch(VLLM_V2, {"AGENTIC_ENGINE_STATE_URI": uri, "AGENTIC_ENGINE_ID": "a"}) as server:
+        engine_pid = shows(StateReader(uri), "a", status="ready")["pid"]
+        server.process.kill()
+        last = shows(StateReader(uri, with_dead=True), "a", status="dead")
+        assert f"process {engine_pid} lives on" in last["reason"]
+        assert StateReader(uri, max_age_s=60).read_all() == {}
+
+
 def test_an_engines_life_in_a_redis_that_is_restarted_with_the_guard_off(launch, tmp_path):
     with Redis(tmp_path, "--requirepass", "sesame") as redis:
         uri = redis.uri.replace("//", "//:sesame@")
@@ -83,7 +112,7 @@ def test_an_engines_life_in_a_redis_that_is_restarted_with_the_guard_off(launch,
                 hangs_and_recovers(server, reader, pool, record["ranks"][0]["pid"])
                 server.process.terminate()
                 server.wait_for_exit(60)
-                assert StateReader(uri, max_age_s=60).read().records == {}
+                assert StateReader(uri, max_age_s=60, with_dead=True).read().records == {}
                 assert "sesame" not in server.log
         finally:
             server.kill()
@@ -171,4 +200,5 @@ def test_data_parallel_ranks_have_their_own_records_and_a_fatal_hit_is_seen(laun
         server.wait_for_exit(120)
         assert "two live writers" not in server.log
     with Daemon(uri) as daemon:
+        assert re.search(r'engine_died\{.*reason="the guard stopped it', daemon.get("/metrics")[1])
         assert re.search(r'violations_total\{.*"token_ids"\} 1.0', daemon.get("/metrics")[1])

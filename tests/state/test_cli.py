@@ -2,9 +2,11 @@ import json
 import signal
 import subprocess
 import sys
+import time
 
 from guard_telemetry.cli.main import main
 from guard_telemetry.state import GuardState, StateWriter, Status
+from guard_telemetry.state.death import FELL_SILENT
 from guard_telemetry.state.record import new_record
 
 
@@ -23,6 +25,32 @@ def test_the_table_shows_load_guard_and_what_is_unknown(uri, folder, capsys):
         "old {} 1" + " -" * 10,
         "left out a record of torn: it is not a JSON object",
     ]
+
+
+def test_an_engine_that_has_just_died_keeps_its_row_with_the_reason(uri, capsys):
+    load = {"num_running": 3}
+    StateWriter(uri, "crashed").publish(new_record("", Status.DEAD, load | {"reason": "a\x1b[2J"}))
+    for engine_id, age_s in [("killed", 30), ("long-gone", 700)]:
+        StateWriter(uri, engine_id).publish({"ts": time.time() - age_s, **load})
+    assert main(["state", "--uri", uri]) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()[2:]]
+    assert [line.split()[:3] for line in lines[:2]] == [
+        ["crashed", "dead", "-"],
+        ["killed", "dead", "-"],
+    ]
+    assert [line.partition(" s ago: ")[2] for line in lines[2:]] == [r"a\x1b[2J", FELL_SILENT]
+    for flags, ids in [([], []), (["--dead"], ["crashed", "killed"])]:
+        assert main(["state", "--uri", uri, "--json", *flags]) == 0
+        assert list(json.loads(capsys.readouterr().out)) == ids
+
+
+def test_a_lost_protection_shows_with_its_reason(uri, capsys):
+    StateWriter(uri, "a").publish({})
+    rank = GuardState("a", 0, True, lost={"ending": "a hook failed"})
+    StateWriter(uri, "a", rank=0).publish(rank.to_record())
+    assert main(["state", "--uri", uri, "--max-age", "60"]) == 0
+    out = capsys.readouterr().out
+    assert " partial " in out and "a has lost ending: a hook failed" in out
 
 
 def test_json_is_the_records_by_id_from_the_engines_store(uri, capsys, monkeypatch):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from guard_telemetry.errors import InputError
 from guard_telemetry.state import StateSettings
 from guard_telemetry.state.settings import DEFAULT_URI, uri_to_read
-from guard_telemetry.state.store import open_store
+from guard_telemetry.state.uri import open_store
 
 
 def test_empty_values_mean_the_defaults():

@@ -1,39 +1,118 @@
+# Severity critical is for harm, and worth a page. A drill fires nothing.
 groups:
   - name: guard-telemetry
     rules:
-      - alert: GuardViolation
-        # The second half catches a count that is above 0 at its first scrape, as a fatal hit may be.
-        expr: |
-          increase(guard_telemetry_violations_total[10m]) > 0
-          or (guard_telemetry_violations_total > 0 unless guard_telemetry_violations_total offset 10m)
+      - alert: EngineDied
+        expr: guard_telemetry_engine_died == 1
+        for: 30s
         labels:
           severity: critical
         annotations:
-          summary: "{{ $labels.engine_id }} rank {{ $labels.rank }} had a value out of range at {{ $labels.site }}"
+          summary: "{{ $labels.engine_id }} died: {{ $labels.reason }}"
           remedy: >-
-            Search the engine's log for "bounds-guard violation", which names the index, the value
-            and the request, or run guard-telemetry incidents on its VLLM_E2_GUARD_LOG. In warn mode
-            that request got wrong text; VLLM_E2_GUARD_MODE=abort fails it instead. Report the line
-            to the engine's maintainers.
+            Start the engine again if nothing else has. Then run guard-telemetry incidents --report
+            on its VLLM_E2_GUARD_LOG, which shows what it was doing.
+          runbook_url: "docs/on-call.md#enginedied"
+
+      - alert: EngineHung
+        # From the daemon, or else from the engine's own /metrics: one hang is one alert.
+        expr: |
+          (guard_telemetry_engine_status{status="hung"} == 1 and on (instance) guard_telemetry_store_up)
+          or on (engine_id) guard_telemetry_engine_status{status="hung"} == 1
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.engine_id }} began a step and has not ended it"
+          remedy: >-
+            Restart the engine. Then run guard-telemetry incidents --report on its VLLM_E2_GUARD_LOG,
+            which has each rank's stack. If its steps really take that long, raise
+            AGENTIC_ENGINE_HUNG_AFTER_S.
+          runbook_url: "docs/on-call.md#enginehung"
+
+      - alert: RequestsKeepEnding
+        # Three scrapes saw the count rise. One bad batch, however large, is one rise.
+        expr: |
+          max by (engine_id) (
+            changes(guard_telemetry_requests_ended_total[15m])
+            - resets(guard_telemetry_requests_ended_total[15m])
+          ) >= 3
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.engine_id }} keeps ending requests with an error"
+          remedy: >-
+            Run guard-telemetry incidents on its VLLM_E2_GUARD_LOG. If one client sent them all, stop
+            that client; otherwise restart the engine. If the requests were healthy, name the site in
+            VLLM_E2_GUARD_SKIP_SITES.
+          runbook_url: "docs/on-call.md#requestskeepending"
+
+      - alert: GpuLost
+        expr: guard_telemetry_gpu_up == 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} does not answer"
+          remedy: >-
+            Take the host out of service. Look for "NVRM: Xid" in the kernel's log, then reset the
+            GPU or reboot.
+          runbook_url: "docs/on-call.md#gpulost"
+
+      - alert: GpuFatalXid
+        # The second half catches a count that is above 0 at its first scrape.
+        expr: |
+          increase(guard_telemetry_gpu_xids_total{fatal="true"}[10m]) > 0
+          or (
+            guard_telemetry_gpu_xids_total{fatal="true"} > 0
+            unless last_over_time(guard_telemetry_gpu_xids_total[1h] offset 10m)
+          )
+        labels:
+          severity: critical
+        annotations:
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} had Xid {{ $labels.xid }}"
+          remedy: >-
+            Stop the engines on that GPU, save the output of nvidia-bug-report.sh, then reset the GPU
+            or reboot.
+          runbook_url: "docs/on-call.md#gpufatalxid"
+
+      - alert: GuardViolation
+        # The second half catches a count that is above 0 at its first scrape, as a fatal hit may be.
+        expr: |
+          increase(guard_telemetry_violations_total{site!="drill"}[10m]) > 0
+          or (
+            guard_telemetry_violations_total{site!="drill"} > 0
+            unless last_over_time(guard_telemetry_violations_total[1h] offset 10m)
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.engine_id }} rank {{ $labels.rank }} had a bad value at {{ $labels.site }}"
+          remedy: >-
+            The guard has repaired the value, and healed or ended the request. Run guard-telemetry
+            incidents --report on the engine's VLLM_E2_GUARD_LOG, or search its log for
+            "bounds-guard violation", and send that to the engine's maintainers.
+          runbook_url: "docs/on-call.md#guardviolation"
 
       - alert: GuardNotActive
         # The first series is the daemon's. The others also come from an engine's own /metrics.
         expr: |
           max by (instance, engine_id) (
             guard_telemetry_engine_guarded == bool 0
-            or guard_telemetry_guard_active == bool 0
+            or guard_telemetry_rank_guarded == bool 0
           ) > 0
-          or max by (instance, engine_id) (guard_telemetry_protection_lost) > 0
+          or max by (instance, engine_id) (guard_telemetry_guard_active == bool 0) > 0
           or max by (instance, engine_id) (guard_telemetry_reader_failing) > 0
         for: 10m
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.engine_id }} has a rank that is not guarded"
+          summary: "{{ $labels.engine_id }} has a rank that is not fully guarded"
           remedy: >-
-            Run guard-telemetry doctor --url with the engine's address, and search its log for
-            "bounds-guard". Check that VLLM_E2_GUARD_MODE is not off and that every node has the
-            package. VLLM_E2_GUARD_REQUIRE=1 keeps an unguarded engine from starting.
+            Run guard-telemetry doctor --url with the engine's address, which says what is lost and
+            why. Check that VLLM_E2_GUARD_MODE is not off and that every node has the package.
+            VLLM_E2_GUARD_REQUIRE=1 keeps an unguarded engine from starting.
+          runbook_url: "docs/on-call.md#guardnotactive"
 
       - alert: GpuHotWhileIdle
         expr: guard_telemetry_gpu_hot_idle == 1
@@ -45,17 +124,19 @@ groups:
           remedy: >-
             Run powerlog diagnose on that host. Check that VLLM_E2_GUARD_IDLE_TAIL is finite, that
             no health probe generates tokens, and that the clocks are not locked.
+          runbook_url: "docs/on-call.md#gpuhotwhileidle"
 
-      - alert: EngineHung
-        expr: guard_telemetry_engine_status{status="hung"} == 1
-        for: 1m
+      - alert: EngineIdShared
+        expr: guard_telemetry_engine_id_shared == 1
+        for: 2m
         labels:
-          severity: critical
+          severity: warning
         annotations:
-          summary: "{{ $labels.engine_id }} began a step and has not ended it"
+          summary: "{{ $labels.engine_id }} is the id of two running engines"
           remedy: >-
-            Look in every rank's log for the first error, then restart the engine. If its steps
-            really take that long, raise AGENTIC_ENGINE_HUNG_AFTER_S.
+            Give each engine its own AGENTIC_ENGINE_ID, or end the processes that an earlier server
+            has left behind.
+          runbook_url: "docs/on-call.md#engineidshared"
 
       - alert: EngineStateStoreDown
         expr: guard_telemetry_store_up == 0
@@ -66,4 +147,17 @@ groups:
           summary: "The daemon on {{ $labels.instance }} cannot read the engines' store"
           remedy: >-
             Run guard-telemetry state on that host, which prints the cause. Until the store is back,
-            routers see no engine and violations show only in the engines' own logs and /metrics.
+            routers see no engine, and no death is reported.
+          runbook_url: "docs/on-call.md#enginestatestoredown"
+
+      - alert: GuardTargetDown
+        expr: up == 0 and on (job, instance) last_over_time(guard_telemetry_build_info[1h])
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The daemon or the engine at {{ $labels.instance }} no longer answers Prometheus"
+          remedy: >-
+            Check that its host is up. While a daemon is down, nobody is paged for its engines and
+            GPUs.
+          runbook_url: "docs/on-call.md#guardtargetdown"

@@ -1,16 +1,19 @@
-"""The guard's series on vLLM's own /metrics, and the server's address for its records."""
+"""The part in vLLM's HTTP server: our series on its /metrics, its address, and its engine's end."""
 
 from __future__ import annotations
 
 import functools
 import importlib
+import signal
 import sys
 from typing import Any
 
 from guard_telemetry.engines import telemetry
 from guard_telemetry.engines.hooks import Hooks
 from guard_telemetry.log import log
+from guard_telemetry.state.death import reason_of_exit
 
+_PROCESSES_MODULE = "vllm.v1.engine.utils"
 _REGISTRY_MODULE = "vllm.v1.metrics.prometheus"
 _ROUTE_MODULE = "vllm.entrypoints.serve.instrumentator.metrics"
 
@@ -45,6 +48,19 @@ def _announce(args: Any) -> None:
     if "port" in given:
         port = None if any(map(given.get, ("uds", "headless", "grpc"))) else given["port"]
         telemetry.announce_server(given.get("host"), port, bool(given.get("ssl_certfile")))
+        _watch_engine_cores()
+
+
+@functools.cache
+def _watch_engine_cores() -> None:
+    """The server exits alike whether it was stopped or lost its engine, so ask the processes."""
+    Hooks().before(importlib.import_module(_PROCESSES_MODULE), "shutdown", _note_deaths)
+
+
+def _note_deaths(processes: Any, *_: Any, **__: Any) -> None:
+    for process in processes:
+        if process.exitcode not in (None, 0, -signal.SIGTERM, -signal.SIGINT):
+            telemetry.note_death(reason_of_exit(process.name, process.exitcode))
 
 
 def _add_collector(registry: Any, *_: Any, **__: Any) -> None:

@@ -15,7 +15,7 @@ from guard_telemetry.engines.vllm.state_scheduler import (
     REQUEST,
     SCHEDULER,
     STEP,
-    SchedulerWatch,
+    VllmWatch,
 )
 from guard_telemetry.log import log
 from guard_telemetry.state import EnginePublisher, StateSettings
@@ -39,7 +39,7 @@ def register() -> None:
 
 
 def attach_scheduler(scheduler: Any) -> None:
-    if (settings := StateSettings.from_env()).uri is None:
+    if not telemetry.is_published(settings := StateSettings.from_env()):
         return
     config = getattr(scheduler, "vllm_config", None)
     was_started, publisher = id(config) in _starting, _starting.pop(id(config), None)
@@ -47,7 +47,7 @@ def attach_scheduler(scheduler: Any) -> None:
         if missing := SCHEDULER.missing_from(scheduler):
             raise AttributeError(f"this vLLM has no {', '.join(missing)}")
         if publisher := publisher if was_started else _start(settings, config):
-            SchedulerWatch(scheduler, publisher)
+            VllmWatch(scheduler, publisher)
     except Exception as error:
         log.error("engine state is NOT published", error=repr(error))
         if publisher:
@@ -78,9 +78,9 @@ def _hook_classes() -> None:
         publisher = Hooks().contained("the executor", _before_executor)(self, vllm_config)
         try:
             original(self, vllm_config, *args, **kwargs)
-        except BaseException:
+        except BaseException as error:
             if publisher:
-                publisher.close()
+                publisher.close(error)
             raise
 
     executor.__init__ = __init__
@@ -90,7 +90,7 @@ def _before_executor(executor: Any, config: Any) -> EnginePublisher | None:
     settings = StateSettings.from_env()
     os.environ[_ID_FOR_WORKERS] = settings.id_of(_dp_rank(config))
     node_rank = getattr(config.parallel_config, "node_rank_within_dp", 0)
-    if settings.uri is None or node_rank:
+    if node_rank or not telemetry.is_published(settings):
         return None  # a further node of an engine has workers, and no scheduler
     publisher = _starting[id(config)] = _start(settings, config)
     if publisher and not EXECUTOR.missing_from(executor):
@@ -98,7 +98,8 @@ def _before_executor(executor: Any, config: Any) -> EnginePublisher | None:
 
         def shut_down(*_: Any, **__: Any) -> None:
             hooks.remove()
-            publisher.close()
+            has_failed = getattr(executor, "is_failed", False)  # by a thread, with no exception
+            publisher.close(ChildProcessError("a worker died") if has_failed else sys.exc_info()[1])
 
         # A data-parallel rank with no request of its own keeps step with the others, or hangs.
         hooks.before(executor, "execute_dummy_batch", lambda *_: publisher.step_began())

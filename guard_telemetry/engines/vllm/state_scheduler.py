@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from guard_telemetry.engines.hooks import Hooks, Seam
+from guard_telemetry.engines.hooks import Seam
+from guard_telemetry.engines.scheduler_watch import SchedulerWatch
 from guard_telemetry.state import EnginePublisher
 from guard_telemetry.state.snapshot import (
     QueuedTokens,
@@ -44,52 +45,49 @@ STEP = Seam(
 )
 OUTPUT = Seam("vllm.v1.engine:EngineCoreOutput", fields=("new_token_ids", "prefill_stats"))
 
-_TOTALS = ("computed_tokens_total", "cached_tokens_total", "generated_tokens_total")
-_SPEC_TOTALS = ("spec_drafts_total", "spec_draft_tokens_total", "spec_accepted_tokens_total")
 
-
-class SchedulerWatch:
+class VllmWatch(SchedulerWatch):
     def __init__(self, scheduler: Any, publisher: EnginePublisher) -> None:
-        self._scheduler, self._publisher = scheduler, publisher
-        self._totals = dict.fromkeys((*_TOTALS, "preemptions_total"), 0)
+        is_speculative = scheduler.vllm_config.speculative_config is not None
+        super().__init__(scheduler, publisher, is_speculative)
         self._queued = QueuedTokens()
-        self._largest_shown = 0
         self._shown: object = None
-        self._failure: Exception | None = None
-        self._hooks = hooks = Hooks(self._on_hook_failure)
+        hooks = self.hooks
         hooks.after(scheduler, "schedule", self._after_schedule)
         hooks.after(scheduler, "update_from_output", self._after_output)
         for name in ("add_request", "finish_requests"):
             hooks.after(scheduler, name, self._settle)
-        hooks.after(scheduler, "set_pause_state", lambda *_, **__: self._update(urgent=True))
-        hooks.before(scheduler, "shutdown", self._close)
-        if scheduler.vllm_config.speculative_config is not None:
-            self._totals |= dict.fromkeys(_SPEC_TOTALS, 0)
+        hooks.after(scheduler, "set_pause_state", lambda *_, **__: self.update(urgent=True))
+        hooks.before(scheduler, "shutdown", self.close)
+        if is_speculative:
             hooks.before(scheduler, "make_spec_decoding_stats", self._count_draft)
-        self._update(urgent=True)
+        self.update(urgent=True)
+
+    def fields(self) -> dict[str, Any]:
+        self._shown = self._outline()
+        return scheduler_fields(self.scheduler, self._queued)
+
+    def is_sleeping(self) -> bool:
+        return is_paused(self.scheduler)
 
     def _after_schedule(self, step: Any, *_: Any, **__: Any) -> None:
-        self._publisher.step_began()
-        self._totals["preemptions_total"] += len(step.preempted_req_ids or ())
-        # This thread is about to block for the whole step, so a long prefill is shown now or never.
+        self.totals["preemptions_total"] += len(step.preempted_req_ids or ())
         admitted = [new.req_id for new in step.scheduled_new_reqs]
         admitted += getattr(step.scheduled_cached_reqs, "resumed_req_ids", ())  # the V1 runner's
-        requests = [self._scheduler.requests[request_id] for request_id in admitted]
+        requests = [self.scheduler.requests[request_id] for request_id in admitted]
         for request in requests:
             self._queued.pop(request, None)
-        largest = max([left for _, left in lengths_and_tokens_to_run(requests)], default=0)
-        self._update(urgent=largest > self._largest_shown)
+        self.step_began(max([left for _, left in lengths_and_tokens_to_run(requests)], default=0))
 
     def _after_output(self, by_client: Any, scheduler_output: Any, *_: Any, **__: Any) -> None:
-        totals = self._totals
-        for outputs in by_client.values():
-            totals["generated_tokens_total"] += sum([len(o.new_token_ids) for o in outputs.outputs])
-            for prefill in [o.prefill_stats for o in outputs.outputs if o.prefill_stats]:
-                totals["computed_tokens_total"] += prefill.num_computed_tokens
-                totals["cached_tokens_total"] += prefill.num_cached_tokens
-        self._publisher.step_ended(ran_model=scheduler_output.total_num_scheduled_tokens > 0)
-        if not self._scheduler.has_requests():
-            self._publisher.idle()
+        for client in by_client.values():
+            outputs = client.outputs
+            self.totals["generated_tokens_total"] += sum([len(o.new_token_ids) for o in outputs])
+            for prefill in [o.prefill_stats for o in outputs if o.prefill_stats]:
+                self.count_prompt(prefill.num_computed_tokens, prefill.num_cached_tokens)
+        self.publisher.step_ended(ran_model=scheduler_output.total_num_scheduled_tokens > 0)
+        if not self.scheduler.has_requests():
+            self.publisher.idle()
         self._settle()
 
     def _count_draft(
@@ -102,34 +100,14 @@ class SchedulerWatch:
     ) -> None:
         if num_draft_tokens:
             ruled_out = more.get("num_invalid_spec_tokens") or {}  # by a grammar, through 0.31
-            num_draft_tokens -= ruled_out.get(more.get("request_id"), 0)
-            self._totals["spec_drafts_total"] += 1
-            self._totals["spec_draft_tokens_total"] += num_draft_tokens
-            self._totals["spec_accepted_tokens_total"] += num_accepted_tokens
+            proposed = num_draft_tokens - ruled_out.get(more.get("request_id"), 0)
+            self.count_drafts(1, proposed, num_accepted_tokens)
 
     def _settle(self, *_: Any, **__: Any) -> None:
         """With nothing left to run, no step may follow to show a change."""
-        if not self._scheduler.has_unfinished_requests() and self._outline() != self._shown:
-            self._update(urgent=True)
+        if not self.scheduler.has_unfinished_requests() and self._outline() != self._shown:
+            self.update(urgent=True)
 
     def _outline(self) -> object:
-        free_blocks = self._scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
-        return self._scheduler.get_request_counts(), free_blocks, *self._totals.values()
-
-    def _update(self, urgent: bool) -> None:
-        self._publisher.update(self._snapshot, urgent=urgent, sleeping=is_paused(self._scheduler))
-
-    def _snapshot(self) -> dict[str, Any]:
-        if self._failure:
-            raise self._failure
-        fields = scheduler_fields(self._scheduler, self._queued)
-        self._largest_shown, self._shown = fields["max_prefill_remaining"], self._outline()
-        return fields | self._totals
-
-    def _on_hook_failure(self, _: str, error: Exception) -> None:
-        self._failure = error  # with a hook off the record would go wrong, so it goes away
-        self._publisher.update(self._snapshot, urgent=True)
-
-    def _close(self, *_: Any, **__: Any) -> None:
-        self._hooks.remove()
-        self._publisher.close()
+        free_blocks = self.scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+        return self.scheduler.get_request_counts(), free_blocks, *self.totals.values()

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from guard_telemetry.engines.sglang.state import SchedulerWatch
+from guard_telemetry.engines.sglang.state_scheduler import SglangWatch
 from guard_telemetry.state.metrics import METRICS
 from tests.engines.sglang.stand_in import Scheduler, batch_of
 
@@ -82,7 +82,7 @@ def scheduler():
 
 @pytest.fixture
 def snapshots(scheduler):
-    SchedulerWatch(scheduler, publisher := Publisher())
+    SglangWatch(scheduler, publisher := Publisher())
     return publisher.snapshots
 
 

@@ -1,0 +1,120 @@
+"""The alerts of assets/alerts.yml, judged by the daemon itself for those who run no Prometheus."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
+
+from guard_telemetry.daemon import xids
+from guard_telemetry.daemon.monitor import Monitor
+from guard_telemetry.reports.reporter import DRILL_TOTAL
+from guard_telemetry.state.record import Status
+
+RECENT_S = 600.0
+ENDING_WINDOW_S, ENDING_TIMES = 900.0, 3
+ONE_RISE_S = 15.0  # rises this close together are one, as they are between two scrapes
+
+
+class Rule(NamedTuple):
+    severity: str
+    for_s: float  # how long its condition must hold
+
+
+RULES = {
+    "EngineDied": Rule("critical", 30),
+    "EngineHung": Rule("critical", 60),
+    "RequestsKeepEnding": Rule("critical", 0),
+    "GpuLost": Rule("critical", 60),
+    "GpuFatalXid": Rule("critical", 0),
+    "GuardViolation": Rule("warning", 0),
+    "GuardNotActive": Rule("warning", 600),
+    "GpuHotWhileIdle": Rule("warning", 300),
+    "EngineIdShared": Rule("warning", 120),
+    "EngineStateStoreDown": Rule("warning", 120),
+}
+
+
+class Alert(NamedTuple):
+    name: str
+    labels: tuple[tuple[str, str], ...]
+
+
+class Event(NamedTuple):
+    alert: Alert
+    summary: str
+    is_firing: bool
+
+
+class Alerts:
+    """Call `judge` after each of the monitor's readings. It tells `notify` of every change."""
+
+    def __init__(self, monitor: Monitor, notify: Callable[[Event], None]) -> None:
+        self._monitor, self._notify = monitor, notify
+        self._since_s: dict[Alert, float] = {}
+        self._firing: dict[Alert, str] = {}
+        self._counts: dict[Hashable, tuple[int, deque[float]]] = {}  # with the times of its rises
+        self._counts_before = self._counts
+
+    def judge(self, now_s: float) -> None:
+        self._counts_before, self._counts = self._counts, {}
+        holding = dict([*self._of_engines(now_s), *self._of_gpus(now_s)])
+        self._since_s = {alert: self._since_s.get(alert, now_s) for alert in holding}
+        for alert in [alert for alert in self._firing if alert not in holding]:
+            self._notify(Event(alert, self._firing.pop(alert), is_firing=False))
+        for alert, summary in holding.items():
+            if (
+                now_s - self._since_s[alert] >= RULES[alert.name].for_s
+                and alert not in self._firing
+            ):
+                self._firing[alert] = summary
+                self._notify(Event(alert, summary, is_firing=True))
+
+    def _of_engines(self, now_s: float) -> Iterator[tuple[Alert, str]]:
+        tracker = self._monitor.tracker
+        if tracker.error:
+            yield _alert("EngineStateStoreDown"), f"the store cannot be read: {tracker.error}"
+        for id_, engine in tracker.engines.items():
+            status = engine.record.get("status") if engine.record and engine.is_live else None
+            is_unguarded = engine.is_local and engine.is_guarded is False
+            is_unguarded |= any(rank.guarded is False for rank in engine.ranks)
+            ended = max((rank.ended or 0 for rank in engine.ranks), default=0)
+            endings = self._rises(id_, ended, now_s, ENDING_WINDOW_S)
+            for name, holds, what in (
+                ("EngineDied", engine.death, f"died: {engine.death}"),
+                ("EngineHung", engine.is_local and status == Status.HUNG, "has a step that hangs"),
+                ("RequestsKeepEnding", endings >= ENDING_TIMES, "keeps ending requests"),
+                ("GuardNotActive", is_unguarded, "has a rank that is not fully guarded"),
+                ("EngineIdShared", engine.has_rivals, "is the id of two running engines"),
+            ):
+                if holds:
+                    yield _alert(name, engine_id=id_), f"{id_} {what}"
+            for rank in engine.ranks:
+                for site, count in rank.violations.items():
+                    alert = _alert("GuardViolation", engine_id=id_, rank=rank.rank, site=site)
+                    if site != DRILL_TOTAL and count and self._rises(alert, count, now_s, RECENT_S):
+                        yield alert, f"{id_} rank {rank.rank} had a bad value at {site}"
+
+    def _of_gpus(self, now_s: float) -> Iterator[tuple[Alert, str]]:
+        for number, gpu in self._monitor.ledger.gpus.items():
+            labels = {"gpu": number, "gpu_uuid": gpu.sample.gpu.uuid or ""}
+            if gpu.sample.status == "lost":
+                yield _alert("GpuLost", **labels), f"GPU {number} does not answer"
+            if gpu.hot_idle.is_hot:
+                yield _alert("GpuHotWhileIdle", **labels), f"GPU {number} is hot, though idle"
+            for xid, count in self._monitor.xids.counts.get(number, {}).items():
+                alert = _alert("GpuFatalXid", **labels, xid=xid)
+                if xid in xids.FATAL and self._rises(alert, count, now_s, RECENT_S):
+                    yield alert, f"GPU {number} had Xid {xid}, and needs a reset"
+
+    def _rises(self, key: Hashable, count: int, now_s: float, window_s: float) -> int:
+        """How often `count` has risen within the window. One that is first seen above 0 has."""
+        before, rises_s = self._counts_before.get(key) or (0, deque(maxlen=ENDING_TIMES))
+        if count > before and (not rises_s or now_s - rises_s[-1] >= ONE_RISE_S):
+            rises_s.append(now_s)
+        self._counts[key] = count, rises_s
+        return sum(now_s - rise_s < window_s for rise_s in rises_s)
+
+
+def _alert(name: str, **labels: object) -> Alert:
+    return Alert(name, tuple((label, str(value)) for label, value in labels.items()))

@@ -1,0 +1,63 @@
+import time
+
+from guard_telemetry.state import Status
+from guard_telemetry.state.death import FELL_SILENT
+
+
+def deaths(series):
+    return [key[1:] for key in series if key[0] == "engine_died"]
+
+
+def ago(seconds):
+    return time.time() - seconds
+
+
+def test_a_death_outlasts_a_restart_and_is_then_forgotten(host, logged):
+    host.engine(status=Status.DEAD, reason="CUDA error", launch_id="1")
+    series = host.scrape()
+    assert (deaths(series), series["engine_up", "a"]) == ([("a", "CUDA error")], 0)
+    host.engine(launch_id="2")
+    series = host.scrape(after_s=500)
+    assert (deaths(series), series["engine_ready", "a"]) == ([("a", "CUDA error")], 1)
+    host.engine(launch_id="2")
+    assert not deaths(host.scrape(after_s=101))
+    assert [record.msg for record in logged] == ['engine died engine_id=a reason="CUDA error"']
+
+
+def test_a_clean_stop_is_no_death_even_if_it_is_slow(host):
+    for silent_s in (0, 5, 20):
+        host.engine(ts=ago(silent_s), launch_id=silent_s)
+        host.scrape()
+        (host.folder / "a.json").unlink()
+        assert not deaths(host.scrape())
+
+
+def test_silence_is_a_death_until_the_same_engine_is_back(host):
+    host.engine(status=Status.STARTING, ts=ago(20))
+    assert not deaths(host.scrape())
+    host.engine(ts=ago(20))
+    assert deaths(host.scrape()) == [("a", FELL_SILENT)]
+    host.engine()
+    assert not deaths(host.scrape())
+
+
+def test_an_engine_that_is_replaced_as_it_falls_silent_has_died(host):
+    host.engine(status=Status.STARTING, ts=ago(5), launch_id="1")
+    host.scrape()
+    host.engine(launch_id="2")
+    assert deaths(host.scrape()) == [("a", FELL_SILENT)]
+
+
+def test_the_guards_own_stop_is_the_reason(host):
+    host.engine(ts=ago(20), launch_id="1")
+    host.rank(ts=ago(20), launch_id="1", stop_message="site=token_ids")
+    assert deaths(host.scrape()) == [("a", "the guard stopped it: site=token_ids")]
+
+
+def test_engines_get_time_to_come_back_after_an_outage_of_the_store(host):
+    host.folder.touch()
+    host.scrape()
+    host.folder.unlink()
+    host.engine(ts=ago(20))
+    assert not deaths(host.scrape())
+    assert deaths(host.scrape(after_s=20))

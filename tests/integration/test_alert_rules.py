@@ -1,0 +1,126 @@
+"""The alert rules and the dashboard's counts, on made-up series, by the real promtool."""
+
+import json
+
+import pytest
+
+from guard_telemetry.daemon.service import RUNBOOK, asset
+from tests.integration.servers import HERE
+from tests.integration.services import promtool
+
+HIT = 'violations_total{site="token_ids"}'
+HUNG = 'engine_status{status="hung",engine_id="a",instance="%s"}'
+PAGE, WARNING = "critical", "warning"
+# {series: its value each minute}, the one alert that fires, its severity, when, and when not
+ALERTS = [
+    ({"engine_died": "_x4 1x10 stale"}, "EngineDied", PAGE, 6, [3, 17]),
+    ({HUNG % "engine": "0x5 1x5"}, "EngineHung", PAGE, 8, [4]),
+    (
+        {HUNG % "engine": "1x9", HUNG % "daemon": "1x9", 'store_up{instance="daemon"}': "1x9"},
+        *("EngineHung", PAGE, 8, []),
+    ),
+    ({"requests_ended_total": "0x5 1x2 2x2 3x30"}, "RequestsKeepEnding", PAGE, 13, [10, 30]),
+    ({"gpu_up": "1x5 0x5"}, "GpuLost", PAGE, 8, [5]),
+    ({'gpu_xids_total{fatal="true"}': "_x5 1x20"}, "GpuFatalXid", PAGE, 6, [4, 20]),
+    ({'gpu_xids_total{fatal="true"}': "1x15 2x20"}, "GpuFatalXid", PAGE, 17, [14, 30]),
+    (
+        {HIT: "0x15 1x20", "requests_healed_total": "0+1x30"},
+        "GuardViolation",
+        WARNING,
+        17,
+        [14, 30],
+    ),
+    ({HIT: "_x5 1x12 stale 1x20"}, "GuardViolation", WARNING, 6, [20, 28]),  # a failed scrape
+    ({"engine_guarded": "1x5 0x20"}, "GuardNotActive", WARNING, 17, [5, 10]),
+    ({"rank_guarded": "1x5 0x20", "guard_active": "1x25"}, "GuardNotActive", WARNING, 17, [10]),
+    ({"guard_active": "1x15 0x20"}, "GuardNotActive", WARNING, 27, [14]),
+    ({"reader_failing": "0x15 1x20"}, "GuardNotActive", WARNING, 27, [14]),
+    ({"gpu_hot_idle": "0 1 1 0 1x10"}, "GpuHotWhileIdle", WARNING, 10, [2, 5]),
+    ({"engine_id_shared": "_x4 1x10"}, "EngineIdShared", WARNING, 8, [5]),
+    ({"store_up": "1x5 0x5"}, "EngineStateStoreDown", WARNING, 9, [4]),
+    ({"build_info": "1x5 stale", "up": "1x5 0x9"}, "GuardTargetDown", WARNING, 9, [5]),
+]
+HARMLESS = {
+    'violations_total{site="drill"}': "0+1x30",
+    "drills_ended_total": "0+1x30",
+    "requests_ended_total": "0x5 40x5 0x5 1x15",  # one bad batch, a restart, and one more request
+    'gpu_xids_total{fatal="false"}': "0+1x30",
+    "engine_up": "1x5 0x25",  # a clean stop
+    "up": "0x30",  # someone else's target
+}
+
+
+@pytest.fixture
+def check(tmp_path):
+    """check([(series, [(query, minute, {labels: value})])])"""
+    (tmp_path / "alerts.yml").write_text(asset("alerts", RUNBOOK))
+
+    def run(cases):
+        tests = [
+            {
+                "interval": "1m",
+                "input_series": [
+                    {
+                        "series": name if name == "up" else f"guard_telemetry_{name}",
+                        "values": values,
+                    }
+                    for name, values in series.items()
+                ],
+                "promql_expr_test": [
+                    {
+                        "expr": query,
+                        "eval_time": f"{minute}m",
+                        "exp_samples": [{"labels": k, "value": v} for k, v in expected.items()],
+                    }
+                    for query, minute, expected in questions
+                ],
+            }
+            for series, questions in cases
+        ]
+        (tmp_path / "t.yml").write_text(json.dumps({"rule_files": ["alerts.yml"], "tests": tests}))
+        promtool("test", "rules", tmp_path / "t.yml")
+
+    return run
+
+
+def test_each_alert_fires_once_when_it_should_and_only_harm_pages(check):
+    firing = 'count by (alertname, severity) (ALERTS{alertstate="firing"})'
+    cases = [(HARMLESS, [(firing, minute, {}) for minute in range(30)])]
+    for series, name, severity, minute, quiet in ALERTS:
+        alert = {f'{{alertname="{name}",severity="{severity}"}}': 1}
+        cases.append((series, [(firing, minute, alert), *((firing, m, {}) for m in quiet)]))
+    check(cases)
+    rules = asset("alerts", RUNBOOK)
+    assert rules.count("remedy:") == rules.count("- alert:") == len({case[1] for case in ALERTS})
+
+
+def test_the_dashboard_counts_each_hit_once(check):
+    panels = json.loads(asset("dashboard", RUNBOOK))["panels"]
+    (query,) = (p["targets"][0]["expr"] for p in panels if p["title"] == "Violations in this range")
+    variables = {"$instance": ".*", "$engine": ".*", "$__interval": "1m", "$__range": "20m"}
+    for variable, value in variables.items():
+        query = query.replace(variable, value)
+
+    def hits(instance, site="token_ids"):
+        return f'violations_total{{engine_id="a",rank="0",site="{site}",instance="{instance}"}}'
+
+    elevens = [
+        {
+            hits("engine"): "0x15 4 11x14",
+            hits("daemon"): "0x16 11x14",
+            hits("a", "drill"): "0+1x30",
+        },
+        {hits("engine"): "5x15 16x15"},  # 5 came before the range
+        {hits("engine"): "_x20 11x10"},  # above 0 at its first scrape
+        {hits("engine"): "0x12 6x3 stale _ 6x12", hits("engine", "positions"): "0x20 5x10"},
+        {hits("engine"): "0x12 6x3 0x3 5x10", hits("daemon"): "0x12 6x7 11x10"},  # a restart
+        {hits("engine"): "0x12 6x3 0x3 5x10"},
+    ]
+    check([(series, [(query, 30, {"{}": 11})]) for series in elevens])
+
+
+def test_the_scrape_config_is_valid_with_the_rules_beside_it(tmp_path):
+    (tmp_path / "guard-telemetry.rules.yml").write_text(asset("alerts", RUNBOOK))
+    config = tmp_path / "prometheus.yml"
+    config.write_text((HERE.parents[1] / "deploy" / "prometheus.yml").read_text())
+    promtool("check", "config", config)

@@ -1,0 +1,51 @@
+import os
+import time
+
+import pytest
+
+from guard_telemetry.state import EnginePublisher, StateReader, StateWriter
+from guard_telemetry.state.leftovers import remove_leftovers
+from tests.integration.servers import wait_until
+
+
+def everything(uri):
+    return StateReader(uri, 600, with_dead=True).read_all()
+
+
+def published(uri):
+    publisher = EnginePublisher(uri, "a", {"launch_id": "ours"})
+    wait_until(lambda: everything(uri), 10, "the record")
+    return publisher
+
+
+def test_an_error_leaves_its_first_line_where_no_router_looks_until_a_successor(uri, folder):
+    published(uri).close(RuntimeError("CUDA error\nmore"))
+    assert (os.listdir(folder), StateReader(uri, 600).read_all()) == (["a.last"], {})
+    last = everything(uri)["a"]
+    assert (last["status"], last["reason"]) == ("dead", "RuntimeError: CUDA error")
+    with StateWriter(uri, "a") as successor:
+        successor.publish({})
+    assert os.listdir(folder) == []
+
+
+@pytest.mark.parametrize("error", [None, SystemExit(), KeyboardInterrupt()])
+def test_a_stop_that_was_asked_for_leaves_nothing(uri, folder, error):
+    published(uri).close(error)
+    assert os.listdir(folder) == []
+
+
+def test_a_server_that_lost_its_engine_says_why_unless_the_engine_has(uri):
+    published(uri).close(RuntimeError("CUDA error"))
+    StateWriter(uri, "b").publish({"launch_id": "ours"})
+    remove_leftovers(uri, "ours", "it was killed")
+    reasons = {id_: record["reason"] for id_, record in everything(uri).items()}
+    assert reasons == {"a": "RuntimeError: CUDA error", "b": "it was killed"}
+    assert StateReader(uri, 600).read_all() == {}
+
+
+def test_the_guards_own_stop_outlasts_its_ranks_record(uri):
+    StateWriter(uri, "a").publish({"launch_id": "ours"})
+    rank = {"launch_id": "ours", "stop_message": "site=x", "last_violation_ts": time.time()}
+    StateWriter(uri, "a", rank=0).publish(rank)
+    remove_leftovers(uri, "ours", "it exited")
+    assert everything(uri)["a"]["reason"] == "the guard stopped it: site=x"
