@@ -6,6 +6,8 @@ x-guarded: &guarded
   environment:
     AGENTIC_ENGINE_STATE_URI: file:///state
     AGENTIC_ENGINE_ID: vllm-0
+    VLLM_E2_GUARD_HISTORY_DIR: /history
+    VLLM_E2_GUARD_LOG: /logs/incidents.jsonl
   deploy:
     resources:
       reservations:
@@ -17,14 +19,21 @@ services:
     command: ["${MODEL:?set MODEL to the model to serve}"]
     ipc: host
     ports: ["127.0.0.1:8000:8000"]
-    volumes: ["state:/state", "~/.cache/huggingface:/root/.cache/huggingface"]
+    volumes:
+      - state:/state
+      - history:/history
+      - logs:/logs
+      - ~/.cache/huggingface:/root/.cache/huggingface
 
   daemon:
     <<: *guarded
     entrypoint: [guard-telemetry, serve, --host, 0.0.0.0]
     ports: ["127.0.0.1:9840:9840"]
-    volumes: ["state:/state:ro"]
+    volumes: ["state:/state:ro", "history:/history", "logs:/logs"] # it writes a killed engine's incident
 
 volumes:
   state:
     driver_opts: { type: tmpfs, device: tmpfs }
+  history:
+    driver_opts: { type: tmpfs, device: tmpfs }
+  logs:
