@@ -14,13 +14,14 @@ import redis
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from guard_telemetry.sites import ENGINE_SITES
-from guard_telemetry.state import GuardState, StateReader, Status
+from guard_telemetry.state import GuardState, StateReader, StateWriter, Status
 from guard_telemetry.state.record import encode, new_record
 from tests.daemon.serving import Daemon
 from tests.integration.services import Redis
 from tests.power.scripted_nvml import ScriptedDriver
 
 ENGINES, GPUS, REST_S = 1000, 8, 12
+OTHER_KEYS = 1_000_000
 EXAMPLE = Path(__file__).resolve().parents[1] / "tests" / "data" / "state-v1" / "example.json"
 
 
@@ -62,6 +63,34 @@ def reading(server, client, with_ranks):
     print(
         f"read_all, {'with' if with_ranks else 'without'} ranks: {ours * 1e3:.0f} ms, "
         f"{theirs / ours:.1f} times as fast as one GET per key ({theirs * 1e3:.0f} ms)"
+    )
+
+
+def crowded(server, client):
+    """A router's reading, before and after Redis gains a million keys that are not ours."""
+    writers = [StateWriter(server.uri, f"e{number}") for number in range(100)]
+    record = json.loads(EXAMPLE.read_text())
+
+    def median_s(read):
+        times_s = []
+        for _ in range(5):
+            for writer in writers:
+                writer.publish(record)
+            times_s.append(elapsed_s(read))
+        return statistics.median(times_s)
+
+    client.flushall()
+    with contextlib.closing(StateReader(server.uri, 60)) as reader:
+        alone_s = median_s(reader.read_all)
+        for start in range(0, OTHER_KEYS, 100_000):
+            script = "for n = ARGV[1], ARGV[1] + 99999 do redis.call('set', 'k' .. n, '') end"
+            client.eval(script, 0, start)
+        first_s = elapsed_s(reader.read_all)
+        crowded_s = median_s(reader.read_all)
+        assert len(reader.read_all()) == len(writers)
+    print(
+        f"read_all of {len(writers)} engines: {alone_s * 1e3:.1f} ms; beside {OTHER_KEYS:,} keys, "
+        f"{crowded_s / alone_s:.2f} times that, after a first reading of {first_s:.2f} s"
     )
 
 
@@ -111,6 +140,7 @@ def main():
         scraping(server, client)
         for engines, hosts in [(GPUS, 1), (ENGINES, ENGINES // GPUS), (ENGINES, 1)]:
             resting(server, client, engines, hosts)
+        crowded(server, client)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from collections.abc import Container
 from dataclasses import dataclass, field, replace
 
 from guard_telemetry.daemon.deaths import Deaths
-from guard_telemetry.daemon.writers import Writers, writer_of
+from guard_telemetry.daemon.writers import Writers
 from guard_telemetry.log import log
 from guard_telemetry.state import Fleet, GuardState, Key, StateReader
 from guard_telemetry.state.death import LIVE_AGE_S, is_dead
@@ -27,7 +27,6 @@ class Seen:
     is_live: bool
     is_local: bool
     writers: Writers
-    rank: GuardState | None
 
 
 @dataclass
@@ -107,22 +106,21 @@ class EngineTracker:
 
     def _note(self, key: Key, record: Record, now_s: float, age_s: float, is_local: bool) -> None:
         writers = before.writers if (before := self._seen.get(key)) else Writers()
-        rank = None if key.rank is None else GuardState.from_record(key, record)
         were_rivals = writers.are_rivals(now_s)
-        writers.note(writer_of(record), now_s, rank)
+        writers.note(record, now_s)
         if writers.are_rivals(now_s) and not were_rivals:
             log.warning(
                 f"two processes write one record: give each its own {ENGINE_ID}", **key._asdict()
             )
         is_live = age_s <= LIVE_AGE_S and not is_dead(record)
-        self._seen[key] = Seen(record, now_s - age_s, is_live, is_local, writers, rank)
+        self._seen[key] = Seen(record, now_s - age_s, is_live, is_local, writers)
 
     def _note_deaths(self, fleet: Fleet, now_s: float, local: set[Key], unread: set[Key]) -> None:
         if fleet.error:
             self._deaths.note_outage(now_s)
         stopping: dict[str, list[Record]] = {}
         for key, seen in self._seen.items():
-            if seen.rank and seen.rank.stop_message:
+            if seen.record.get("stop_message"):
                 stopping.setdefault(key.engine_id, []).append(seen.record)
         engines = {key for key in local if key.rank is None}
         for key in engines:
@@ -137,13 +135,13 @@ class EngineTracker:
             if (engine := engines.get(key.engine_id)) is None:
                 engine = engines[key.engine_id] = Engine(key.engine_id)
             engine.has_rivals |= seen.writers.are_rivals(now_s)
-            if seen.rank is None:
+            if key.rank is None:
                 engine.record, engine.is_live = seen.record, seen.is_live
                 engine.is_local = seen.is_local
                 if death := self._deaths.by_id.get(key.engine_id):
                     engine.death = death.reason
                 continue
-            rank = seen.writers.with_totals(seen.rank)
+            rank = seen.writers.with_totals(GuardState.from_record(key, seen.record))
             if seen.is_live:
                 engine.live_ranks.append(rank)
             else:  # only its counts outlive it

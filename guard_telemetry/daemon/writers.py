@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import replace
 
 from guard_telemetry.state import GuardState
-from guard_telemetry.state.record import Record
+from guard_telemetry.state.record import Record, as_counts, as_number
 
 RIVALRY_LASTS_S = 60.0
 MOST_WRITERS = 64  # those before them are taken to have gone for good
@@ -25,19 +25,21 @@ class Writers:
     """A restart must not wipe out the hit that caused it, and two writers must not repeat one."""
 
     def __init__(self) -> None:
-        self._latest: dict[str, Counts] = {}  # by writer, in the order in which they last wrote
+        self._latest: dict[str, Record] = {}  # by writer, in the order in which they last wrote
         self._retired = Counts()
         self._rivalry_s = -math.inf
 
-    def note(self, writer: str, now_s: float, rank: GuardState | None = None) -> None:
+    def note(self, record: Record, now_s: float) -> None:
+        writer = writer_of(record)
         if writer in self._latest and writer != next(reversed(self._latest)):
             self._rivalry_s = now_s  # a writer that was replaced is back
-        before, counts = self._latest.pop(writer, Counts()), _counts(rank) if rank else Counts()
-        if before - counts:  # a count fell, so this is a new process that looks like the old
-            self._retired += before
-        self._latest[writer] = counts
+        before = self._latest.pop(writer, record)
+        has_changed = any(before.get(f) != record.get(f) for f in ("violations", *_REQUEST_COUNTS))
+        if has_changed and _counts(before) - _counts(record):
+            self._retired += _counts(before)  # a count fell: a new process that looks like the old
+        self._latest[writer] = record
         if len(self._latest) > MOST_WRITERS:
-            self._retired += self._latest.pop(next(iter(self._latest)))
+            self._retired += _counts(self._latest.pop(next(iter(self._latest))))
 
     def are_rivals(self, now_s: float) -> bool:
         return now_s - self._rivalry_s < RIVALRY_LASTS_S
@@ -48,7 +50,7 @@ class Writers:
             return rank
         violations = dict(rank.violations)
         rank = replace(rank, violations=violations)
-        for (field, site), count in sum(self._latest.values(), self._retired).items():
+        for (field, site), count in sum(map(_counts, self._latest.values()), self._retired).items():
             if field == "violations":
                 violations[site] = count
             else:
@@ -56,6 +58,7 @@ class Writers:
         return rank
 
 
-def _counts(rank: GuardState) -> Counts:
-    requests = {(field, ""): getattr(rank, field) or 0 for field in _REQUEST_COUNTS}
-    return +Counts(requests | {("violations", site): n for site, n in rank.violations.items()})
+def _counts(record: Record) -> Counts:
+    counts = {(field, ""): as_number(record.get(field)) for field in _REQUEST_COUNTS}
+    counts |= {("violations", site): n for site, n in as_counts(record.get("violations")).items()}
+    return +Counts({key: int(count or 0) for key, count in counts.items()})
