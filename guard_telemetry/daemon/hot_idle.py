@@ -67,8 +67,13 @@ def _looks_hot(sample: Sample, baseline: Sample | None, engines: int) -> bool | 
 
 def _essentials(sample: Sample) -> Sample:
     """Without what changes all the time, an idle card's samples repeat and are judged once."""
-    unused = dict.fromkeys(("power_instant_w", "power_average_w", "energy_j", "temperature_c"))
-    return sample._replace(power_w=sample.power_w and round(sample.power_w), xids=(), **unused)
+    return sample._replace(
+        power_w=sample.power_w and round(sample.power_w),
+        power_instant_w=None,
+        power_average_w=None,
+        energy_j=None,
+        temperature_c=None,
+    )
 
 
 def _power_w(sample: Sample) -> float:

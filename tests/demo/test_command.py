@@ -81,7 +81,7 @@ def test_measured_watts_come_from_the_card_that_cuda_uses(driver, cuda, monkeypa
     monkeypatch.setattr(runs, "READERS", (runs.IDLE_AWARE,))
     build = sys.modules["guard_telemetry.demo.model"].build_decoder
     on_cpu = lambda _: build(torch.device("cpu"))  # noqa: E731
-    monkeypatch.setattr("guard_telemetry.demo.model.build_decoder", on_cpu)
+    monkeypatch.setattr("guard_telemetry.demo.runs.build_decoder", on_cpu)
 
     assert main(["demo", "--json"]) == 1
     document = json.loads(capsys.readouterr().out)

@@ -52,6 +52,12 @@ def test_the_energy_counter_is_shown_where_it_disagrees_and_survives_a_restart(p
     assert "counter gives 30 J" in powerlog("report", record(tmp_path / "a", *counts)).out
 
 
+@pytest.mark.parametrize("command", ["report", "verify", "diagnose"])
+def test_a_recording_names_a_lost_card_as_lost(powerlog, tmp_path, command):
+    path = record(tmp_path / "a", *WORK, (1, {"status": "lost"}))
+    assert "the card is lost" in powerlog(command, path).out
+
+
 def test_verify_exits_by_its_verdict(powerlog, stuck, recovered):
     assert powerlog("verify", recovered).status == 0
     assert powerlog("verify", recovered, "--within", 5).status == 1

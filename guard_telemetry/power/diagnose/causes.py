@@ -31,8 +31,8 @@ class Finding:
 CAUSES = {
     "periodic_device_work": (
         "small periodic device work, such as a polling reader, keeps the card awake",
-        "set VLLM_E2_GUARD_SAVE=on and no infinite VLLM_E2_GUARD_IDLE_TAIL, or upgrade a fork "
-        "whose reader has no idle tail",
+        "unset VLLM_E2_GUARD_IDLE_TAIL and set VLLM_E2_GUARD_SAVE=on, or upgrade a fork whose "
+        "reader has no idle tail",
     ),
     "health_probe": (
         "a health probe that generates a token wakes the card each time",

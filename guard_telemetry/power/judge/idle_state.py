@@ -166,7 +166,8 @@ def _is_raised(card: Card) -> Mask:
         return gpu["sm_clock_mhz"] > IDLE_SM_CLOCK_MHZ
     if own and own.context_cost_w:
         return gpu["power_w"] > allowance_w(own.power_w - own.context_cost_w)
-    return (gpu["pstate"] == 0) & is_workstation(gpu)
+    is_raised: Mask = (gpu["pstate"] == 0) & is_workstation(gpu)
+    return is_raised
 
 
 def _may_be_the_context(card: Card, bar: Bar, idle: Mask) -> bool:

@@ -53,7 +53,8 @@ def burst_starts_s(gpu: Series, states: States) -> Values:
     firsts, lasts = firsts[is_new], lasts[np.append(is_new[1:], True)]
     # Work that takes up much of the time until the next is a load.
     room = np.diff(firsts, append=firsts[-1] + (np.diff(firsts[-2:]).sum() or len(gpu)))
-    return time_s[firsts[lasts - firsts + 1 <= 0.4 * room]]
+    starts_s: Values = time_s[firsts[lasts - firsts + 1 <= 0.4 * room]]
+    return starts_s
 
 
 def fixed_period(
@@ -74,8 +75,9 @@ def fixed_period(
                 continue
             beats = _beats(times_s[: last + 1], period_s, slack_s)
             share = len(beats) / sum(time_s >= beats[-1] for time_s in times_s)
-            is_whole = beats[-1] - from_s <= period_s + slack_s and share >= 0.75
-            is_sure = (len(beats) >= 3 and is_whole) or (len(beats) >= 6 and share >= 0.6)
+            is_whole = beats[-1] - from_s <= period_s + slack_s
+            is_sure = len(beats) >= 6 and share >= 0.6
+            is_sure |= is_whole and len(beats) >= 3 and share >= 0.8
             if is_sure and len(beats) > len(best):
                 best = beats
     return Period(round((best[0] - best[-1]) / (len(best) - 1), 1), len(best)) if best else None

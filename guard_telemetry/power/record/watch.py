@@ -3,11 +3,11 @@
 An open session keeps a laptop GPU from suspending, and blocks a reset or a reload of the driver.
 It covers all cards or none, and Xids are only seen while it is open. So it is held, except:
 
-    a card is lost                      open for each sample alone, so that it can be reset
-    no card is in use, samples are      the same, unless persistence mode is off: each new session
-    slow                                would then start the cards up
-    a laptop GPU is at rest             closed until something else wakes it, or keeps it awake
-    there is no driver                  tried again every few seconds
+    a card is lost            open for each sample alone, so that the card can be reset
+    no card is in use         the same, if samples are slow and persistence mode is on: with it
+                              off, each new session would start the cards up
+    a laptop GPU is at rest   closed until something else wakes it, or keeps it awake
+    there is no driver        tried again every few seconds
 """
 
 from __future__ import annotations
@@ -122,5 +122,5 @@ class GpuWatch:
 
 
 def _is_at_rest(sample: Sample) -> bool:
-    is_down = sample.pstate is None or sample.pstate >= IDLE_PSTATE
+    is_down = not sample.utilization_pct or (sample.pstate or 0) >= IDLE_PSTATE
     return is_down and not sample.compute_processes

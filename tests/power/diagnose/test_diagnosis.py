@@ -220,6 +220,15 @@ def test_a_bare_context_is_told_from_a_loaded_model(powerlog, tmp_path, name, fi
     assert (signatures(result), result.json["gpus"][0]["context_cost_w"]) == ([expected], 40)
 
 
+@pytest.mark.parametrize(("memory_pct", "expected"), [(0, ["spinning_kernel"]), (60, [])])
+def test_a_spin_needs_no_power_limit_where_no_memory_moves(
+    powerlog, tmp_path, memory_pct, expected
+):
+    header = "power.draw,utilization.gpu,utilization.memory,memory.used\n"
+    (tmp_path / "log").write_text(header + f"130,100,{memory_pct},70000\n" * 40)
+    assert signatures(powerlog("diagnose", tmp_path / "log", "--interval", 1, "--json")) == expected
+
+
 def test_a_geforce_in_p0_with_no_sign_of_an_engine_may_be_a_desktop(powerlog, tmp_path):
     desktop = level(0, 48, 2500, 10501, memory_used_mib=1900) | {"compute_processes": None}
     path = record(tmp_path / "log", (60, desktop))

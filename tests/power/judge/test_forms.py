@@ -7,7 +7,7 @@ import pytest
 JUDGED = (
     *("desktop_blips.csv", "freed_after_idle.csv", "l40s_bare_context.csv"),
     *("late_wake_no_load.csv", "load_then_idle.csv", "no_probe.csv"),
-    *("one_gpu_stops_answering.csv", "probe_every_30s.csv"),
+    *("one_gpu_stops_answering.csv", "probe_every_30s.csv", "handrolled_util_name.csv"),
 )
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from guard_telemetry.power.record.watch import GpuWatch
-from tests.power.scripted_nvml import DRIVER_NOT_LOADED, LAPTOP, RESET_REQUIRED, STUCK
+from tests.power.scripted_nvml import BUSY, DRIVER_NOT_LOADED, LAPTOP, RESET_REQUIRED
 
 
 @pytest.fixture
@@ -86,7 +86,7 @@ def test_a_laptop_gpu_at_rest_is_left_to_suspend_and_not_woken(driver, watch, ru
     runtime_status.write_text("suspended")
     assert (gpus.statuses(1), gpus.statuses(600), driver.sessions) == (["asleep"], ["asleep"], 1)
     runtime_status.write_text("active")
-    gpu.set(**STUCK)
+    gpu.set(**BUSY)
     assert (gpus.statuses(1), gpus.statuses(60), driver.open_sessions) == (["ok"], ["ok"], 1)
 
 
