@@ -7,26 +7,34 @@ counters again. Under the GIL one of the two sees the other, so no wake-up is lo
 
 from __future__ import annotations
 
+import contextlib
+import queue
 import sys
 import threading
 from collections.abc import Callable
+from weakref import ref
 
 from guard_telemetry.errors import GuardError
 
 
 class Activity:
-    """What the engine has done so far. Entering it is a step."""
+    """What the engine has done so far. Entering it is a step, for code that Ctrl-C ends."""
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self.steps = 0
         self.other_marks = 0
-        self.open_steps = 0
+        self.open_blocks: list[ref[StepBlock]] = []
+        self._open_work = 0
         self.expects_steps = False
         self.parked = False
         self.stop_message: str | None = None
         self.wake = wake
         # Each notes the stream that a device's work was just queued on, for the reader's fence.
         self.stream_notes: tuple[Callable[[], None], ...] = ()
+
+    @property
+    def open_steps(self) -> int:
+        return self._open_work + len(self.open_blocks)
 
     def check_pending(self) -> None:
         """Count a step, and raise `GuardError` if a stop is armed. Call it first in every step."""
@@ -36,9 +44,11 @@ class Activity:
         if self.stop_message is not None:
             raise GuardError(self.stop_message)
 
-    def step(self) -> Activity:
+    def step(self) -> StepBlock:
         """`with step():` is `check_pending()`, and keeps the reader awake for the block's work."""
-        return self
+        block = StepBlock()
+        block.activity = self
+        return block
 
     def __enter__(self) -> None:
         self.check_pending()
@@ -49,7 +59,7 @@ class Activity:
 
     def begin_work(self) -> None:
         """Keep the reader awake until `end_work`, without counting a step."""
-        self.open_steps += 1
+        self._open_work += 1
         if self.parked:
             self.wake()
 
@@ -60,7 +70,8 @@ class Activity:
         finally:
             # Marked before it is closed, so the reader never sees neither.
             self.mark()
-            self.open_steps -= 1
+            if self._open_work:  # else it began before a fork
+                self._open_work -= 1
 
     def mark(self) -> None:
         """Say that checked work has just been launched."""
@@ -74,7 +85,67 @@ class Activity:
         return self.steps + self.other_marks, busy
 
     def after_fork(self) -> None:
-        self.stream_notes = ()
+        """The threads that were inside a step are gone, and will never end it."""
+        self.stream_notes, self._open_work = (), 0
+        self.open_blocks.clear()
+
+
+class StepBlock:
+    """One `with step():`.
+
+    Ctrl-C can land where no `finally` sees it, such as before the first line of `__exit__`. So an
+    open block is held by a weak reference, which removes itself once the `with` has let go.
+    """
+
+    __slots__ = ("__weakref__", "activity")
+    activity: Activity
+
+    def __enter__(self) -> None:
+        activity = self.activity
+        try:
+            activity.open_blocks.append(ref(self, activity.open_blocks.remove))
+            activity.check_pending()
+        except BaseException:
+            self._close()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            activity = self.activity
+            for note_stream in activity.stream_notes:
+                note_stream()
+            activity.mark()  # before it is closed, so the reader never sees neither
+            if (opened := ref(self)) in activity.open_blocks:  # else it began before a fork
+                activity.open_blocks.remove(opened)
+        except BaseException:
+            self.activity.mark()
+            self._close()
+            raise
+
+    def _close(self) -> None:
+        with contextlib.suppress(ValueError):
+            self.activity.open_blocks.remove(ref(self))
+
+
+class Wakeup:
+    """A `threading.Event` for one waiter, but with no lock that Ctrl-C could leave held."""
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def set(self) -> None:
+        self._calls.put(None)
+
+    def is_set(self) -> bool:
+        return not self._calls.empty()
+
+    def clear(self) -> None:
+        while self.is_set():
+            self._calls.get()
+
+    def wait(self, timeout_s: float | None) -> None:
+        with contextlib.suppress(queue.Empty):
+            self._calls.get(timeout=None if timeout_s is None else max(0.0, timeout_s))
 
 
 class LockedActivity(Activity):

@@ -38,6 +38,7 @@ class Settings:
     log_path: str | None = None
     drill: bool = False
     save: Save = Save.OFF
+    history_dir: str | None = None  # else /dev/shm
     # These two come from a fork of vLLM that shares our prefix.
     may_park: bool = True
     transport: str | None = None  # has no effect: the reader always copies
@@ -110,6 +111,7 @@ VARIABLES: dict[str, tuple[str, Callable[[str], Any], str]] = {
         "a finite number of seconds, or 0 for no stats line",
     ),
     PREFIX + "LOG": ("log_path", os.path.expanduser, "the path of a file"),
+    PREFIX + "HISTORY_DIR": ("history_dir", os.path.expanduser, "the path of a folder"),
     PREFIX + "DRILL": ("drill", _switch, "0 or 1"),
     PREFIX + "SAVE": ("save", _save, "off, on or max"),
     PREFIX + "IDLE": ("may_park", _switch, "0 or 1"),

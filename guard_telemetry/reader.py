@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from guard_telemetry.activity import Activity
+from guard_telemetry.activity import Activity, Wakeup
 from guard_telemetry.config import Settings
 from guard_telemetry.idle import Action, IdlePolicy, State
 from guard_telemetry.log import log
@@ -32,7 +32,7 @@ class Reader:
         now_s = clock()
         self.policy = IdlePolicy(settings.interval_s, settings.idle_tail_s, now_s)
         self.reporter = reporter
-        self.wakeup = threading.Event()
+        self.wakeup = Wakeup()
         self.reported_mark = -1
         self._settings = settings
         self._activity = activity

@@ -15,7 +15,7 @@ from guard_telemetry.activity import new_activity
 from guard_telemetry.config import Mode, Settings
 from guard_telemetry.log import log, make_visible
 from guard_telemetry.reader import Reader
-from guard_telemetry.reports.incident_log import IncidentLog
+from guard_telemetry.reports.incident_log import Details, IncidentLog
 from guard_telemetry.reports.reporter import Reporter, Subscribers
 from guard_telemetry.sites import Sites
 from guard_telemetry.violations import Violation
@@ -46,13 +46,14 @@ class Guard:
         self.sites = Sites()
         self.subscribers = Subscribers()
         self.incident_context: dict[str, Any] = {}
+        self.incident_details: list[Details] = []
         self._settings: Settings | None = None
         self._counters: dict[torch.device, Counters] = {}
         self._sources: list[Counters] = []
         self._reader: Reader | None = None  # kept after it stops, for stats()
         self._running = False
         self._restart_on_wake = False
-        self._suspensions = 0
+        self._suspensions: list[int] = []  # the thread that asked for each
         self._lock = threading.RLock()
         self._counters_lock = threading.Lock()  # a check must not wait behind a drain
 
@@ -146,13 +147,20 @@ class Guard:
                 self._prepare_current_gpu()
                 if self._running:
                     self.drain()
-            self._suspensions += 1
-            if self._reader and not self._reader.wait_off_device(DRAIN_TIMEOUT_S):
+            own = threading.get_ident()
+            try:
+                self._suspensions.append(own)
+                is_off_device = not self._reader or self._reader.wait_off_device(DRAIN_TIMEOUT_S)
+            except BaseException:  # Ctrl-C, and the caller will not resume
+                self.resume()
+                raise
+            if not is_off_device:
                 log.error("bounds-guard reader is stuck in a device call and cannot be suspended")
 
     def resume(self) -> None:
         with self._lock:
-            self._suspensions -= 1
+            own = threading.get_ident()  # an engine may be woken on another thread
+            self._suspensions.remove(own if own in self._suspensions else self._suspensions[0])
             if self._reader:
                 self._reader.wakeup.set()
 
@@ -182,6 +190,7 @@ class Guard:
         for counters in self._sources:
             counters.after_fork()
         self.activity.after_fork()
+        self._suspensions = [own for own in self._suspensions if own == threading.get_ident()]
         self._restart_on_wake |= self._running
         self.activity.parked = self._restart_on_wake
         self._reader, self._running = None, False
@@ -191,11 +200,11 @@ class Guard:
         if self._reader:  # a drain with no reader running adds to the same totals
             reporter = self._reader.reporter
         else:
-            path, context = settings.log_path, self.incident_context
-            write = IncidentLog(path, settings.mode.value, context).write if path else None
+            path, extras = settings.log_path, (self.incident_context, self.incident_details)
+            write = IncidentLog(path, settings.mode.value, *extras).write if path else None
             reporter = Reporter(settings, self.sites, self.subscribers, self._arm_stop, write)
         reader = self._reader = Reader(
-            settings, self.activity, self._sources, reporter, lambda: self._suspensions > 0
+            settings, self.activity, self._sources, reporter, lambda: bool(self._suspensions)
         )
         self._running = True
         self._drain_at_exit()
@@ -207,8 +216,9 @@ class Guard:
         self._running = self.activity.parked = False
 
     def _drain_with(self, reader: Reader, timeout_s: float) -> bool:
-        self.activity.begin_work()
-        self.activity.end_work()
+        for note_stream in self.activity.stream_notes:
+            note_stream()
+        self.activity.mark()
         mark, _ = self.activity.read()
         reader.ask_for(mark)
         if not (drained := reader.wait_for(mark, timeout_s)):
@@ -219,11 +229,15 @@ class Guard:
         return drained
 
     def _wake(self) -> None:
-        self.activity.parked = False
-        if self._restart_on_wake:
-            self.start_reader(self._settings)
-        elif self._reader:
-            self._reader.wakeup.set()
+        try:
+            self.activity.parked = False
+            if self._restart_on_wake:
+                self.start_reader(self._settings)
+            elif self._reader:
+                self._reader.wakeup.set()
+        except BaseException:  # after Ctrl-C, the next mark has to wake it
+            self.activity.parked = True
+            raise
 
     def _arm_stop(self, message: str) -> None:
         self.activity.stop_message = message

@@ -1,50 +1,92 @@
-"""Merge the incident logs that VLLM_E2_GUARD_LOG writes, and summarize them by site.
+"""Merge the incident logs that VLLM_E2_GUARD_LOG writes: violations, crashes and hangs.
 
 examples:
-  guard-telemetry incidents /var/log/guard/incidents.jsonl*
+  guard-telemetry incidents /var/log/guard/incidents.jsonl* --since 12h
   guard-telemetry incidents host1.jsonl host2.jsonl.gz --request cmpl-4711
+  guard-telemetry incidents incidents.jsonl --report > issue.md
 """
 
 from __future__ import annotations
 
 import argparse
+import json
 import sys
-from collections.abc import Iterable, Sequence
+import textwrap
+from collections.abc import Iterable
 
 import msgspec
 
 from guard_telemetry.cli import display
-from guard_telemetry.cli.common import Exit, print_json
-from guard_telemetry.reports.summary import Incident, SiteSummary, read_incidents, summarize
+from guard_telemetry.cli.common import Exit
+from guard_telemetry.reports.bug_report import bug_report
+from guard_telemetry.reports.incident import Incident
+from guard_telemetry.reports.reading import Skipped, read_incidents, sorted_as_json
+from guard_telemetry.reports.since import parse_since
+from guard_telemetry.reports.summary import Latest, SiteSummary, Summary, latest, select
 
-LATEST_SHOWN = 10
 TIME = "%Y-%m-%d %H:%M:%S"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", metavar="FILE", help="an incident log, or - for stdin")
     parser.add_argument("--request", metavar="ID", help="only requests whose id holds this text")
-    parser.add_argument("--json", action="store_true", help="print every incident, as JSON")
+    parser.add_argument(
+        "--since",
+        metavar="TIME",
+        help="only from this time on: 30m, 12h, 7d, or 2026-03-01 14:00 (UTC unless it has a zone)",
+    )
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print every incident, as JSON")
+    form.add_argument(
+        "--report",
+        nargs="?",
+        const="",
+        metavar="ID",
+        help="print the latest incident, or the one with this id, as Markdown for a bug report",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    merged = read_incidents(args.files)
-    incidents = [i for i in merged.incidents if (args.request or "") in (i.request_id or "")]
-    sites = summarize(incidents)
-    if merged.skipped:
-        first = display.printable(merged.skipped[0])
-        print(f"skipped {len(merged.skipped)} unreadable lines, first {first}", file=sys.stderr)
-    if args.json:
-        document = {"sites": sites, "incidents": incidents, "skipped_lines": len(merged.skipped)}
-        print_json(msgspec.to_builtins(document))
-    elif incidents:
-        _show(sites, incidents)
+    since = None if args.since is None else parse_since(args.since)
+    skipped, summary = Skipped(), Summary()
+    incidents = select(read_incidents(args.files, skipped), since, args.request)
+    if args.report is not None:
+        incident = latest(incidents, args.report)
+        print(bug_report(incident) if incident else "no incidents\n", end="")
+    elif args.json:
+        _print_json(sorted_as_json(map(summary.add, incidents)), summary, skipped)
     else:
-        print("no incidents")
+        for each in incidents:
+            summary.add(each)
+        _show(summary)
+    if skipped.first:
+        first = display.printable(skipped.first)
+        print(f"skipped {skipped.count} unreadable lines, first {first}", file=sys.stderr)
     return Exit.OK
 
 
-def _show(sites: Sequence[SiteSummary], incidents: Sequence[Incident]) -> None:
+def _print_json(incidents: Iterable[bytes], summary: Summary, skipped: Skipped) -> None:
+    """One incident at a time, and each on one line: there may be a million."""
+    sites = textwrap.indent(json.dumps(msgspec.to_builtins(summary.sites()), indent=2), "  ")
+    print(f'{{\n  "sites": {sites.lstrip()},\n  "incidents": [', end="")
+    for number, line in enumerate(incidents):
+        text = line.decode().rstrip() if line.isascii() else json.dumps(json.loads(line))
+        sys.stdout.write(f"{',' if number else ''}\n    {text}")
+    print(f'\n  ],\n  "skipped_lines": {skipped.count}\n}}')
+
+
+def _show(summary: Summary) -> None:
+    if summary.violations.count:
+        _show_sites(summary.sites())
+        _show_violations(summary.violations)
+    if summary.failures.count:
+        print("\n" if summary.violations.count else "", end="")
+        _show_failures(summary.failures)
+    elif not summary.violations.count:
+        print("no incidents")
+
+
+def _show_sites(sites: list[SiteSummary]) -> None:
     console = display.console()
     headers = ("site", "entries", "reports", "requests", "first (UTC)", "last", "hosts", "ranks")
     rows = (
@@ -61,21 +103,36 @@ def _show(sites: Sequence[SiteSummary], incidents: Sequence[Incident]) -> None:
             features = _listed(each.common_features)
             console.print(display.printable(f"{each.site}: on in every engine hit: {features}"))
 
-    latest = incidents[-LATEST_SHOWN:]
-    console.print(f"\nlatest {len(latest)} of {len(incidents)} reports")
-    headers = ("time (UTC)", "site", "index", "value", "legal", "step", "phase", "request")
-    details = (
+
+def _show_violations(violations: Latest) -> None:
+    print(f"\nlatest {len(violations.incidents)} of {violations.count} reports")
+    headers = ("time (UTC)", "site", "index", "value", "legal", "step", "phase", "request", "id")
+    rows = (
         (
             *(f"{each.time:{TIME}}", _name(each), each.index, each.value),
             None if each.low is None else f"[{each.low}, {each.high})",
-            *(each.step, each.phase, each.request_id),
+            *(each.step, each.phase, each.request_id, each.id),
         )
-        for each in latest
+        for each in violations.incidents
     )
-    console.print(display.table(headers, details))
+    display.console().print(display.table(headers, rows))
 
 
-def _name(each: Incident | SiteSummary) -> str:
+def _show_failures(failures: Latest) -> None:
+    print(f"latest {len(failures.incidents)} of {failures.count} crashes and hangs")
+    headers = ("time (UTC)", "kind", "host", "rank", "step", "requests", "reason", "id")
+    rows = (
+        (
+            *(f"{each.time:{TIME}}", each.kind, each.host, each.rank, each.step),
+            *(each.request_id or len(each.requests), each.reason, each.id),
+        )
+        for each in failures.incidents
+    )
+    display.console().print(display.table(headers, rows))
+    print("\n--report ID prints one as a bug report.")
+
+
+def _name(each: Incident | SiteSummary) -> str | None:
     return f"{each.site} (drill)" if each.drill else each.site
 
 

@@ -1,53 +1,16 @@
-"""Reads incident logs, from any number of ranks and hosts, and merges them by site."""
+"""Sums incidents up as they are read: violations by site, and the latest of each kind."""
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from datetime import datetime, timezone
-from typing import Annotated, TextIO
-
-import msgspec
+from dataclasses import dataclass
+from datetime import datetime
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.inputs.text import open_text
-from guard_telemetry.reports.incident_log import FORMAT_VERSION
+from guard_telemetry.reports.incident import Incident
 
-MAX_LINE_CHARS = 2**16
-MAX_LINES = 1_000_000
-
-
-class Incident(msgspec.Struct):
-    format: int
-    time: Annotated[datetime, msgspec.Meta(tz=True)]
-    site: str
-    count: Annotated[int, msgspec.Meta(ge=1)]
-    index: int | None = None
-    value: int | None = None
-    low: int | None = None
-    high: int | None = None
-    step: int | None = None
-    phase: str | None = None
-    rank: int | None = None
-    request_id: str | None = None
-    drill: bool = False
-    mode: str | None = None
-    host: str | None = None
-    pid: int | None = None
-    gpu_uuid: str | None = None
-    engine: str | None = None
-    features: tuple[str, ...] = ()
-    versions: dict[str, str | None] = {}
-
-
-class _Versioned(msgspec.Struct):
-    format: int
-
-
-@dataclass
-class Merged:
-    incidents: list[Incident] = field(default_factory=list)  # oldest first
-    skipped: list[str] = field(default_factory=list)  # FILE:LINE of each unreadable line
+LATEST_KEPT = 10
 
 
 @dataclass(frozen=True)
@@ -66,75 +29,97 @@ class SiteSummary:
     common_features: list[str]  # on in every engine that was hit
 
 
-def read_incidents(paths: Iterable[str]) -> Merged:
-    """Merge the files. A line that several of them hold, as copies of one log do, counts once."""
-    merged, seen = Merged(), set()
-    for path in paths:
-        skipped, is_log = [], False
-        with open_text(path) as file:
-            for number, line in _lines(file, path):
-                if (incident := _parse(line, path, number)) is None:
-                    skipped.append(f"{path}:{number}")
-                    continue
-                is_log = True
-                if line not in seen:
-                    seen.add(line)
-                    merged.incidents.append(incident)
-        if skipped and not is_log:
-            raise InputError(
-                f"{path} holds no incident: give a file as VLLM_E2_GUARD_LOG wrote it, with one "
-                "JSON object a line (jq -c '.[]' makes that of an array)"
-            )
-        merged.skipped += skipped
-    merged.incidents.sort(key=lambda incident: incident.time)
-    return merged
+class Latest:
+    """How many incidents were added, and the latest of them, oldest first."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.incidents: list[Incident] = []
+
+    def add(self, incident: Incident) -> None:
+        self.count += 1
+        bisect.insort(self.incidents, incident, key=lambda each: each.time)
+        del self.incidents[:-LATEST_KEPT]
 
 
-def summarize(incidents: Iterable[Incident]) -> list[SiteSummary]:
-    """One entry a site, with drills apart and last."""
-    groups: dict[tuple[bool, str], list[Incident]] = {}
+class Summary:
+    def __init__(self) -> None:
+        self.violations, self.failures = Latest(), Latest()  # failures: crashes and hangs
+        self._sites: dict[tuple[bool, str], _SiteTally] = {}
+
+    def add(self, incident: Incident) -> Incident:
+        if incident.kind != "violation":
+            self.failures.add(incident)
+            return incident
+        self.violations.add(incident)
+        key = (incident.drill, str(incident.site))
+        if key not in self._sites:
+            self._sites[key] = _SiteTally(incident)
+        self._sites[key].add(incident)
+        return incident
+
+    def sites(self) -> list[SiteSummary]:
+        """One entry a site, with drills apart and last."""
+        return [
+            self._sites[drill, site].summary(site, drill) for drill, site in sorted(self._sites)
+        ]
+
+
+def select(
+    incidents: Iterable[Incident], since: datetime | None, request_id_part: str | None
+) -> Iterator[Incident]:
     for incident in incidents:
-        groups.setdefault((incident.drill, incident.site), []).append(incident)
-    return [
-        SiteSummary(
+        is_recent = since is None or incident.time >= since
+        if is_recent and (not request_id_part or incident.concerns(request_id_part)):
+            yield incident
+
+
+def latest(incidents: Iterable[Incident], wanted_id: str = "") -> Incident | None:
+    """The latest of all, or of those with this id or with a request that has it."""
+    found = None
+    for incident in incidents:
+        is_wanted = incident.id.startswith(wanted_id) or wanted_id in (
+            request.id for request in incident.requests
+        )
+        if is_wanted and (found is None or incident.time >= found.time):
+            found = incident
+    if wanted_id and found is None:
+        raise InputError(f"no incident has the id {wanted_id!r}: list them without --report")
+    return found
+
+
+class _SiteTally:
+    def __init__(self, first: Incident) -> None:
+        self._reports = self._count = 0
+        self._first = self._last = first.time
+        self._request_hashes: set[int] = set()
+        self._places: set[tuple[str | None, int | None, str | None, str | None]] = set()
+        self._features = set(first.features)
+
+    def add(self, incident: Incident) -> None:
+        self._reports += 1
+        self._count += incident.count or 0
+        self._first, self._last = min(self._first, incident.time), max(self._last, incident.time)
+        if incident.request_id:
+            self._request_hashes.add(hash(incident.request_id))
+        self._places.add((incident.host, incident.rank, incident.gpu_uuid, incident.phase))
+        self._features.intersection_update(incident.features)
+
+    def summary(self, site: str, drill: bool) -> SiteSummary:
+        hosts, ranks, gpu_uuids, phases = (
+            sorted(set(column) - {None, ""}) for column in zip(*self._places, strict=True)
+        )
+        return SiteSummary(
             site,
             drill,
-            reports=len(group),
-            count=sum(each.count for each in group),
-            requests=len({each.request_id for each in group if each.request_id}),
-            first=min(each.time for each in group),
-            last=max(each.time for each in group),
-            hosts=sorted({each.host for each in group if each.host}),
-            ranks=sorted({each.rank for each in group if each.rank is not None}),
-            gpu_uuids=sorted({each.gpu_uuid for each in group if each.gpu_uuid}),
-            phases=sorted({each.phase for each in group if each.phase}),
-            common_features=sorted(
-                set(group[0].features).intersection(*(e.features for e in group))
-            ),
+            reports=self._reports,
+            count=self._count,
+            requests=len(self._request_hashes),
+            first=self._first,
+            last=self._last,
+            hosts=hosts,
+            ranks=ranks,
+            gpu_uuids=gpu_uuids,
+            phases=phases,
+            common_features=sorted(self._features),
         )
-        for (drill, site), group in sorted(groups.items())
-    ]
-
-
-def _lines(file: TextIO, path: str) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS), ""), start=1):
-        if len(line) == MAX_LINE_CHARS or number > MAX_LINES:
-            raise InputError(
-                f"{path}:{number} is past the limits of an incident log ({MAX_LINES:,} lines of "
-                f"{MAX_LINE_CHARS:,} characters): split it, or check that it is one"
-            )
-        if stripped := line.strip().lstrip("\ufeff").rstrip(","):  # joined files keep their BOMs
-            yield number, stripped
-
-
-def _parse(line: str, path: str, number: int) -> Incident | None:
-    try:
-        if (
-            version := msgspec.json.decode(line, type=_Versioned, strict=False).format
-        ) <= FORMAT_VERSION:
-            incident = msgspec.json.decode(line, type=Incident, strict=False)
-            incident.time = incident.time.astimezone(timezone.utc)
-            return incident
-    except (msgspec.DecodeError, OverflowError, RecursionError):
-        return None
-    raise InputError(f"{path}:{number} has format {version}: upgrade guard-telemetry to read it")

@@ -1,0 +1,130 @@
+"""An incident as Markdown for an engine's issue tracker. It leaves out the host and its ids."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from guard_telemetry.reports.incident import Incident
+from guard_telemetry.reports.redact import redacted
+
+UNKNOWN = "-"
+REQUESTS_SHOWN = 32
+MAX_STACKS_CHARS = 32_000  # GitHub takes twice this for a whole issue
+_ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
+
+
+def bug_report(incident: Incident) -> str:
+    parts = (_what_happened, _environment, _requests, _steps, _ranks)
+    return "\n\n".join(block for part in parts for block in part(incident)) + "\n"
+
+
+def _what_happened(incident: Incident) -> Iterator[str]:
+    engine = _ENGINES.get(incident.engine or "", "The program")
+    if incident.kind == "violation":
+        drill = " (a drill: it was put there on purpose)" if incident.drill else ""
+        yield f"# {engine} produced a bad value at {_text(incident.site)}{drill}"
+        legal = None if incident.low is None else f"{incident.low} <= x < {incident.high}"
+        facts: dict[str, object] = {
+            "Bad entries": incident.count,
+            "Value": incident.value,
+            "Legal range": legal,
+            "Index": incident.index,
+        }
+    else:
+        yield f"# {engine} {'crashed' if incident.kind == 'crash' else 'hung'}"
+        facts = {"Reason": incident.reason}
+        if incident.parting:
+            facts["Ranks parted"] = f"at step {incident.parted_at_step}: {incident.parting}"
+        facts["Xids"] = ", ".join(str(each.xid) for each in incident.xids) or "none seen"
+    facts |= {
+        "Time": f"{incident.time:%Y-%m-%d %H:%M:%S} UTC",
+        "Rank": incident.rank,
+        "Step": incident.step,
+        "Phase": incident.phase,
+        "Incident": incident.id,
+    }
+    yield "## What happened"
+    yield _list(facts)
+
+
+def _environment(incident: Incident) -> Iterator[str]:
+    versions = (f"{name} {number}" for name, number in incident.versions.items() if number)
+    yield "## Environment"
+    yield _list(
+        {
+            "Model": incident.model and redacted(incident.model),
+            "Versions": ", ".join(versions),
+            "GPU": incident.gpu,
+            "Driver": incident.driver,
+            "Features": ", ".join(incident.features),
+            "Arguments in force": " ".join(incident.arguments),
+            "Guard mode": incident.mode,
+        }
+    )
+
+
+def _requests(incident: Incident) -> Iterator[str]:
+    if requests := incident.requests:
+        yield "## Requests"
+        rows = ((each.id, each.tokens, each.computed_tokens) for each in requests[:REQUESTS_SHOWN])
+        yield _table(("request", "tokens in this step", "computed before"), rows)
+        if len(requests) > REQUESTS_SHOWN:
+            yield f"The incident log lists {len(requests) - REQUESTS_SHOWN} more."
+
+
+def _steps(incident: Incident) -> Iterator[str]:
+    yield "## Last steps"
+    if not incident.steps:
+        yield "None were recorded with this incident."
+        return
+    headers = (
+        *("step", "began (UTC)", "ms", "state", "phase", "requests"),
+        *("tokens", "computed", "drafts", "graph", "padded"),
+    )
+    rows = (
+        (
+            *(each.step, f"{each.began:%H:%M:%S.%f}"[:-3], each.duration_ms, each.state),
+            *(each.phase, each.request_count, each.tokens, each.computed_tokens),
+            *(each.draft_tokens, each.graph, each.padded_tokens),
+        )
+        for each in incident.steps
+    )
+    yield _table(headers, rows)
+
+
+def _ranks(incident: Incident) -> Iterator[str]:
+    if not incident.ranks:
+        return
+    yield "## Ranks"
+    rows = ((each.rank, each.step, each.state) for each in incident.ranks)
+    yield _table(("rank", "step", "state"), rows)
+    sharing: dict[str, list[str]] = {}
+    for each in incident.ranks:
+        if each.stack:
+            sharing.setdefault(each.stack, []).append(str(each.rank))
+    for stack, ranks in sharing.items():
+        yield f"### Python stack of rank {', '.join(ranks)}"
+        lines = stack[: MAX_STACKS_CHARS // len(sharing)].splitlines()
+        yield "\n".join(["```text", *map(_harmless, lines), "```"])
+
+
+def _list(facts: dict[str, object]) -> str:
+    return "\n".join(f"- **{name}:** {_text(value)}" for name, value in facts.items())
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [headers, ["---"] * len(headers), *([*map(_text, row)] for row in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _text(value: object) -> str:
+    """In a code span, nothing is a link, a mention, an image or HTML."""
+    if value is None or value == "":
+        return UNKNOWN
+    return f"`{_harmless(value)}`" if isinstance(value, str) else str(value)
+
+
+def _harmless(text: str) -> str:
+    """Spell out what could end a code span, a cell or a line."""
+    spelt = (c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return "".join(spelt).replace("`", r"\x60").replace("|", r"\x7c")

@@ -1,0 +1,64 @@
+"""The Xids that an engine's GPUs have lately raised. NVML keeps none, so we listen throughout."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from guard_telemetry.errors import InputError
+from guard_telemetry.reports.incident import Xid
+
+if TYPE_CHECKING:
+    from guard_telemetry.power.record.nvml import Nvml
+
+KEPT_S = 600.0  # engines give up on a stuck step after five minutes
+_PATIENCE_S = 1.0  # a driver in trouble may not answer, and the incident must not wait for it
+
+
+class XidWatch:
+    """It only waits for the driver's events, and never queries a card: that would wake it."""
+
+    def __init__(self) -> None:
+        self._sessions: dict[str, Nvml | None] = {}
+        self._seen_s: dict[Xid, float] = {}
+        self._in_use = threading.Lock()
+
+    def listen(self, gpu_uuids: Iterable[str | None]) -> None:
+        for uuid in gpu_uuids:
+            if uuid and uuid not in self._sessions:
+                from guard_telemetry.power.record.nvml import Nvml
+
+                self._sessions[uuid] = None
+                with contextlib.suppress(InputError):  # no driver, or a slice of a card
+                    self._sessions[uuid] = Nvml([uuid])
+
+    def facts(self, gpu_uuid: str | None) -> dict[str, str | None]:
+        self.listen([gpu_uuid])
+        nvml = self._sessions.get(gpu_uuid or "")
+        return {"gpu": nvml.gpus[0].name, "driver": nvml.driver_version} if nvml else {}
+
+    def recent(self) -> list[Xid]:
+        if any(self._sessions.copy().values()):
+            asking = threading.Thread(target=self.take, name="bounds-guard-xids", daemon=True)
+            with contextlib.suppress(RuntimeError):  # Python starts no thread while it exits
+                asking.start()
+                asking.join(_PATIENCE_S)
+        return [xid for xid, s in self._seen_s.copy().items() if time.monotonic() - s < KEPT_S]
+
+    def take(self) -> None:
+        """An event has no time of its own, so call this now and then."""
+        with self._in_use:
+            for uuid, nvml in self._sessions.copy().items():
+                for numbers in nvml.take_xids().values() if nvml else ():
+                    self._seen_s |= {Xid(uuid, number): time.monotonic() for number in numbers}
+
+    def close(self) -> None:
+        """An open session would keep a card from being reset."""
+        self.take()
+        with self._in_use:
+            while self._sessions:
+                if nvml := self._sessions.popitem()[1]:
+                    nvml.close()

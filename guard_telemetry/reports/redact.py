@@ -1,0 +1,35 @@
+"""Takes out of an engine's own words what a public bug report must not hold."""
+
+from __future__ import annotations
+
+import re
+
+MAX_CHARS = 300
+_PRIVATE = [
+    (r"(?<=://)[^/\s]*@", ""),  # a URL's user and password
+    (r"(://[^\s?]*)\?\S+", r"\1"),  # its query, which may be a signature
+    (r"\b(?:hf_|sk-)[\w-]{16,}", "..."),
+    (r"(?i)\b(bearer )\S+", r"\1..."),
+    (r"(?i)((?:key|token|secret|password)['\"]?\s*[=:]\s*)[^\s,]+", r"\1..."),
+    (r"(?i)((?:prompt|text|content|messages|token_ids|input_ids)['\"]?\s*[=:]\s*).*", r"\1..."),
+    (r"(?i)(token[ _]id[ =:]+)-?\d+", r"\1..."),
+    (r"\[(?:\s*-?\d+\s*,){5,}[^\]]*\]?", "[...]"),  # longer than a tensor's shape
+]
+# A quoted word is a name in the code. Anything else in quotes may be a user's.
+_QUOTED = re.compile(r"""(?<!\w)(['"])(.*?)(\1(?!\w)|$)""")
+_NAME = re.compile(r"[\w.:<>-]{0,64}", re.ASCII)
+_INSTALLED = re.compile(r'(?<=File ")[^"]*/(?:(?:site|dist)-packages|lib/python[\d.t]+)/')
+
+
+def redacted(text: str) -> str:
+    """The first line, without credentials, quoted text and lists of ids."""
+    line = text.strip().partition("\n")[0][: 4 * MAX_CHARS]
+    for pattern, replacement in _PRIVATE:
+        line = re.sub(pattern, replacement, line)
+    line = _QUOTED.sub(lambda quoted: quoted[0] if _NAME.fullmatch(quoted[2]) else "'...'", line)
+    return line[:MAX_CHARS]
+
+
+def with_short_paths(stack: str) -> str:
+    """Where a package is installed says nothing of the bug, and may name the user."""
+    return _INSTALLED.sub("", stack)

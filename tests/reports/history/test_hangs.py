@@ -1,0 +1,50 @@
+import os
+import signal
+import time
+
+import pytest
+
+from tests.integration.servers import wait_until
+
+SOON = {"AGENTIC_ENGINE_HUNG_AFTER_S": "1"}
+
+
+def test_a_hang_is_one_incident_with_each_ranks_stack_and_where_they_parted(engine, incidents):
+    server = engine("wait", "absent", "wait", **SOON)
+    incidents(wait=True)
+    time.sleep(2.5)  # each process looks again meanwhile
+    server.end(signal.SIGTERM)
+    [hang] = incidents()
+    assert (hang["kind"], hang["step"], hang["parted_at_step"]) == ("hang", 3, 3)
+    assert hang["parting"] == "ranks 0, 2 stayed in it; rank 1 never began it"
+    assert [request["id"] for request in hang["steps"][-1]["requests"]] == ["a", "b3"]
+    assert hang["steps"][-1]["duration_ms"] >= 1000
+    innermost = [rank["stack"].splitlines()[1].split()[-1] for rank in hang["ranks"]]
+    assert innermost == ["wait_for_peer", "run_rank", "wait_for_peer"]
+
+
+def test_a_rank_that_holds_its_interpreters_lock_still_gives_its_stack(engine, incidents):
+    engine("hold", **SOON)
+    assert "in hold_the_interpreter" in incidents(wait=True)[0]["ranks"][0]["stack"]
+
+
+def test_a_stopped_rank_is_a_hang_and_its_death_a_second_incident(engine, incidents):
+    server = engine("wait", AGENTIC_ENGINE_HUNG_AFTER_S="2").until("third step")
+    os.kill(server.pids[0], signal.SIGSTOP)
+    incidents(wait=True)
+    os.kill(server.pids[0], signal.SIGKILL)
+    server.end()
+    assert [each["kind"] for each in incidents()] == ["hang", "crash"]
+
+
+def test_a_rank_finds_its_own_hang_when_its_server_is_gone(engine):
+    server = engine("wait", VLLM_E2_GUARD_LOG="", **SOON).until("third step").end(signal.SIGKILL)
+    wait_until(lambda: "in wait_for_peer" in server.log, 60, "the stack")
+    assert "bounds-guard hang engine_id=small rank=0 step=3 phase=decode" in server.log
+
+
+@pytest.mark.parametrize("deed", ["nothing", "survive"])
+def test_an_idle_engine_does_not_hang(engine, incidents, deed):
+    engine(deed, **SOON).until("idle")
+    time.sleep(2.5)
+    assert not incidents()
