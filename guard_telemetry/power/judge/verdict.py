@@ -140,9 +140,8 @@ class _Case:
         rows = np.zeros(len(gpu), bool)
         rows[self._start : self._end] = states.judged[self._start : self._end]
         stretches = IdleRuns(gpu, states.idle, rows)
-        result.awake_s = round(
-            float(gpu.steps_s()[(rows & ~states.idle & ~states.busy)[:-1]].sum()), 3
-        )
+        awake = rows & ~states.idle & ~states.busy
+        result.awake_s = round(float(gpu.steps_s()[awake[:-1]].sum()), 3)
         after = self._start if self._had_load else -1
         (back,) = stretches.recoveries(np.array([after]), np.array([self._end]))
         since = "after the load" if self._had_load else "with no load"
@@ -152,13 +151,15 @@ class _Case:
         if back >= 0:
             self._back, took_s = back, round(float(gpu.time_s[back] - gpu.time_s[self._start]), 3)
             result.recovery_s = took_s if self._had_load else None
-            if self._had_load and took_s <= self._within_s:
+            # A wake-up with no load has no deadline but its length, which a gap could hide.
+            unseen_s = max(gpu.interval_s, took_s - gpu.steps_s(slice(back + 1)).sum())
+            is_brief = not self._had_load and overdue_s is None and unseen_s <= self._within_s
+            if took_s <= self._within_s or is_brief:
                 self._settle_at((back + self._end) // 2)
-                return "recovered", f"idle {took_s:.1f} s {since}, at {result.idle_state}"
-            if not self._had_load and overdue_s is None:
-                self._settle_at((back + self._end) // 2)
-                awake = f"no load; awake for {result.awake_s:.1f} s"
-                return "recovered", f"{awake}, and then at {result.idle_state}"
+                when = f"{took_s:.1f} s {since}"
+                if not self._had_load:
+                    when = f"after {result.awake_s:.1f} s awake {since}"
+                return "recovered", f"idle {when}, at {result.idle_state}"
         if overdue_s is not None:
             return self._stuck(overdue_s, since)
         if stretches.lasting.size and (back < 0 or stretches.lasting[0] < back):

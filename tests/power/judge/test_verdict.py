@@ -185,6 +185,10 @@ def test_a_wake_with_no_load_is_timed_from_its_own_start(verdict, idle_s, awake_
     assert (result.verdict, result.awake_s) == (expected, awake_s)
 
 
+def test_a_gap_may_hide_how_long_a_wake_with_no_load_lasted(verdict):
+    assert verdict((9, P8), (5, P2), (600, GAP), (9, P8)).verdict == "inconclusive"
+
+
 @pytest.mark.parametrize(("loaded_s", "is_noted"), [(20, False), (0, True)])
 def test_freed_memory_matters_only_if_the_card_had_not_idled_by_then(verdict, loaded_s, is_noted):
     model = {"memory_used_mib": 16_000, "compute_processes": None}
