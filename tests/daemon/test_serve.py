@@ -38,6 +38,21 @@ def test_it_shows_engines_and_gpus_and_sigterm_ends_it_despite_a_silent_client(t
         assert "Traceback" not in daemon.log
 
 
+def test_it_picks_up_a_late_driver_and_lets_go_of_a_lost_card(tmp_path, driver):  # noqa: F811
+    gpu, driver.init_error = driver.add(uuid="GPU-a", name=b"\xff", pids=[1]), DRIVER_NOT_LOADED
+    with Daemon(tmp_path.as_uri()) as daemon:
+
+        def is_up(value):
+            return f'gpu_up{{gpu="0",gpu_uuid="GPU-a"}} {value}' in daemon.get("/metrics")[1]
+
+        driver.init_error = 0
+        wait_until(lambda: is_up(1), 60, "the GPU")
+        gpu.set(error=999)
+        wait_until(lambda: is_up(0) and not driver.open_sessions, 60, "NVML to be let go")
+        gpu.set(error=0)
+        wait_until(lambda: is_up(1), 60, "the GPU again")
+
+
 def test_a_port_in_use_is_a_clear_error(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("signal.signal", lambda *_: None)
     with socket.create_server(("127.0.0.1", 0)) as taken:
