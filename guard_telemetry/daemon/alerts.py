@@ -74,6 +74,8 @@ class Alerts:
         tracker = self._monitor.tracker
         if tracker.error:
             yield _alert("EngineStateStoreDown"), f"the store cannot be read: {tracker.error}"
+        for id_, reason in self._monitor.deaths.items():
+            yield _alert("EngineDied", engine_id=id_), f"{id_} died: {reason}"
         for id_, engine in tracker.engines.items():
             status = engine.record.get("status") if engine.record and engine.is_live else None
             is_unguarded = engine.is_local and engine.is_guarded is False
@@ -81,7 +83,6 @@ class Alerts:
             ended = max((rank.ended or 0 for rank in engine.ranks), default=0)
             endings = self._rises(id_, ended, now_s, ENDING_WINDOW_S)
             for name, holds, what in (
-                ("EngineDied", engine.death, f"died: {engine.death}"),
                 ("EngineHung", engine.is_local and status == Status.HUNG, "has a step that hangs"),
                 ("RequestsKeepEnding", endings >= ENDING_TIMES, "keeps ending requests"),
                 ("GuardNotActive", is_unguarded, "has a rank that is not fully guarded"),

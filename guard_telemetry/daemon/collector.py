@@ -52,6 +52,7 @@ class Collector:
                 ),
                 known_values("store_bad_records", "Records left out", [({}, tracker.bad_records)]),
                 *_identity_families(engines, store_is_up=tracker.error is None),
+                _death_family(self._monitor.deaths),
                 *engine_families(local, METRICS),
                 *guard_families([rank for engine in engines for rank in engine.ranks]),
                 *_energy_families(ledger.engines),
@@ -75,11 +76,6 @@ def _identity_families(every: Sequence[Engine], store_is_up: bool) -> Iterator[M
         ],
     )
     yield known_values(
-        "engine_died",
-        "1 for some minutes after the engine has died, also if it has been started again",
-        [(labels | {"reason": engine.death}, 1) for engine, _, labels in rows if engine.death],
-    )
-    yield known_values(
         "engine_id_shared",
         "1 if two processes write the engine's record, or that of one of its ranks",
         [({"engine_id": engine.engine_id}, 1) for engine in every if engine.has_rivals],
@@ -88,6 +84,14 @@ def _identity_families(every: Sequence[Engine], store_is_up: bool) -> Iterator[M
         "engine_guarded",
         "1 if all that should protect each of its ranks does",
         [(labels, engine.is_guarded) for engine, _, labels in rows],
+    )
+
+
+def _death_family(deaths: Mapping[str, str]) -> Metric:
+    return known_values(
+        "engine_died",
+        "1 for some minutes after the engine has died, also if it has been started again",
+        [({"engine_id": id_, "reason": reason}, 1) for id_, reason in deaths.items()],
     )
 
 

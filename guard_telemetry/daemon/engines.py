@@ -37,7 +37,6 @@ class Engine:
     is_local: bool = False
     ranks: list[GuardState] = field(default_factory=list)  # this host's, live or not
     live_ranks: list[GuardState] = field(default_factory=list)  # on any host
-    death: str | None = None  # why it died, if it did so lately; it may be live again
     has_rivals: bool = False  # two processes write its record, or that of one of its ranks
 
     def number(self, name: str) -> float | None:
@@ -64,7 +63,7 @@ class EngineTracker:
         self.bad_records = 0
         self._host = host
         self._seen: dict[Key, Seen] = {}
-        self._deaths = Deaths(keep_dead_s)
+        self.deaths = Deaths(keep_dead_s)
         self._foreign: set[Key] = set()
         self._off_our_gpus: set[Key] = set()
         self._recheck_at_s = 0.0
@@ -117,7 +116,7 @@ class EngineTracker:
 
     def _note_deaths(self, fleet: Fleet, now_s: float, local: set[Key], unread: set[Key]) -> None:
         if fleet.error:
-            self._deaths.note_outage(now_s)
+            self.deaths.note_outage(now_s)
         stopping: dict[str, list[Record]] = {}
         for key, seen in self._seen.items():
             if seen.record.get("stop_message"):
@@ -125,8 +124,8 @@ class EngineTracker:
         engines = {key for key in local if key.rank is None}
         for key in engines:
             ranks = stopping.get(key.engine_id, ())
-            self._deaths.note(key.engine_id, fleet.records[key], now_s, fleet.ages_s[key], ranks)
-        self._deaths.prune(now_s, None if fleet.error else {k.engine_id for k in engines | unread})
+            self.deaths.note(key.engine_id, fleet.records[key], now_s, fleet.ages_s[key], ranks)
+        self.deaths.prune(now_s, None if fleet.error else {k.engine_id for k in engines | unread})
 
     def _join(self, keys: list[Key], now_s: float) -> dict[str, Engine]:
         engines: dict[str, Engine] = {}
@@ -138,8 +137,6 @@ class EngineTracker:
             if key.rank is None:
                 engine.record, engine.is_live = seen.record, seen.is_live
                 engine.is_local = seen.is_local
-                if death := self._deaths.by_id.get(key.engine_id):
-                    engine.death = death.reason
                 continue
             rank = seen.writers.with_totals(GuardState.from_record(key, seen.record))
             if seen.is_live:

@@ -10,6 +10,7 @@ from dataclasses import asdict
 
 from guard_telemetry.daemon.energy import EnergyLedger
 from guard_telemetry.daemon.engines import EngineTracker
+from guard_telemetry.daemon.history import History
 from guard_telemetry.daemon.xids import Xids
 from guard_telemetry.power.sample import Sample
 from guard_telemetry.state.record import SCHEMA_VERSION, Record
@@ -30,6 +31,8 @@ class Monitor:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.tracker, self.ledger, self.xids = tracker, ledger, Xids()
+        self.deaths: dict[str, str] = {}  # why each engine died lately; it may be live again
+        self._history = History()
         # Each is called with the time after every reading, which is then in full. None may block.
         self.on_reading: list[Callable[[float], None]] = []
         self._sample_gpus, self._clock = sample_gpus, clock
@@ -74,7 +77,6 @@ class Monitor:
                 **(engine.record or {"engine_id": engine_id}),
                 "ranks": [asdict(rank) for rank in engine.ranks],
                 "guarded": engine.is_guarded,
-                "death": engine.death,
                 "id_shared": engine.has_rivals,
                 "energy_j": account and account.energy_j,
                 "idle_energy_j": account and account.idle_energy_j,
@@ -99,6 +101,7 @@ class Monitor:
             "error": self.tracker.error,
             "engines": live,
             "gone": gone,
+            "deaths": self.deaths,
             "gpus": gpus,
         }
 
@@ -107,6 +110,8 @@ class Monitor:
         self.tracker.refresh(now_s, {sample.gpu.uuid for sample in samples}, in_full)
         self.ledger.add(now_s, samples, self.tracker.engines)
         self.xids.add(samples)
+        self._history.look(now_s, samples)
+        self.deaths = self.tracker.deaths.reasons(now_s, self._history.crashes)
         self._read_at_s, self._is_read_in_full = self._clock(), in_full
         for listener in self.on_reading:
             listener(now_s)

@@ -10,13 +10,15 @@ from __future__ import annotations
 import signal
 from collections.abc import Iterable, Mapping
 
+from guard_telemetry.reports.redact import redacted
 from guard_telemetry.state.record import Record, Status, as_text
 
 LIVE_AGE_S = 2.0
 KEEP_DEAD_S = 600.0
 SILENT_S = 10.0
 SILENT_WHILE_STARTING_S = 60.0  # loading a model can hold up the writer's thread for long
-MAX_REASON_CHARS = 300
+MAX_REASON_CHARS = 300  # a reason may quote an exception, and goes out with every scrape
+BY_THE_GUARD = "the guard stopped it"
 FELL_SILENT = "it stopped publishing with no clean exit: killed, frozen or cut off from the store"
 
 
@@ -36,12 +38,13 @@ def why_dead(record: Record, age_s: float, ranks: Iterable[Record] = ()) -> str 
         return None
     for rank in ranks:
         if rank.get("launch_id") == record.get("launch_id") and (hit := rank.get("stop_message")):
-            return f"the guard stopped it: {hit}"[:MAX_REASON_CHARS]
+            return f"{BY_THE_GUARD}: {hit}"[:MAX_REASON_CHARS]
     return (as_text(record.get("reason")) or FELL_SILENT)[:MAX_REASON_CHARS]
 
 
 def reason_of_error(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".partition("\n")[0]
+    """An exception may quote a prompt or a key, and a reason goes to metrics and to chats."""
+    return f"{type(error).__name__}: {redacted(str(error))}"
 
 
 def reason_of_exit(name: str, exit_code: int) -> str:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from guard_telemetry.state.death import MAX_REASON_CHARS
 from guard_telemetry.state.guard import GuardState
 from guard_telemetry.state.store import Key
 from guard_telemetry.version import __version__
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
 
 PREFIX = "guard_telemetry_"
 BUILD_INFO = PREFIX + "build_info"
-MAX_REASON_CHARS = 300  # a reason may quote an exception, and goes out with every scrape
 _INFO = PREFIX + "guard_info"
 _GUARDED = PREFIX + "rank_guarded"
 _VIOLATIONS = PREFIX + "violations_total"

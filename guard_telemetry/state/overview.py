@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import socket
 from dataclasses import dataclass, replace
 
+from guard_telemetry.state.crashes import best_reason, recent_crashes
 from guard_telemetry.state.death import KEEP_DEAD_S, dead, is_dead, why_dead
 from guard_telemetry.state.guard import Guarding, GuardState, engine_guarding
 from guard_telemetry.state.reader import Fleet, StateReader
@@ -62,6 +64,8 @@ class Overview:
             age_s, ranks = fleet.ages_s[Key(engine_id)], _ranks_in(record)
             if engine_id not in live:
                 reason = why_dead(record, age_s, ranks)
+                if reason and record.get("host") == socket.gethostname():
+                    reason = best_reason(reason, age_s, recent_crashes().get(engine_id))
                 record = dead(record, reason) if reason else record | {"status": SILENT}
             states = [GuardState.from_record(Key(engine_id, 0), rank) for rank in ranks]
             rows.append(Row(engine_id, record, age_s, states, engine_id in live))

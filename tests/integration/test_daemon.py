@@ -10,6 +10,7 @@ from tests.daemon.serving import Daemon
 from tests.integration.servers import wait_until
 from tests.integration.services import Prometheus, Redis, promtool
 from tests.power.scripted_nvml import STUCK, driver  # noqa: F401
+from tests.state.conftest import no_crashes  # noqa: F401
 
 
 @pytest.fixture

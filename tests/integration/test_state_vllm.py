@@ -15,6 +15,7 @@ from guard_telemetry.state.guard_metrics import parse_guard_states, samples
 from tests.daemon.serving import Daemon
 from tests.integration.servers import HERE, MODEL, VLLM_V1, VLLM_V2, engine_env, wait_until
 from tests.integration.services import Redis
+from tests.state.conftest import no_crashes  # noqa: F401
 
 on_both = pytest.mark.parametrize("engine", [VLLM_V1, VLLM_V2], ids=str)
 

@@ -5,6 +5,12 @@ import pytest
 from guard_telemetry.log import LOGGER_NAME
 
 
+@pytest.fixture(autouse=True)
+def no_crashes(default_settings, monkeypatch, tmp_path_factory):
+    """A step history of the test's own, so that this machine's crashes stay out of it."""
+    monkeypatch.setenv("VLLM_E2_GUARD_HISTORY_DIR", str(tmp_path_factory.mktemp("history")))
+
+
 @pytest.fixture
 def uri(tmp_path):
     return f"file://{tmp_path}/store"

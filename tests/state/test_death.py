@@ -34,6 +34,11 @@ def test_a_stop_that_was_asked_for_leaves_nothing(uri, folder, error):
     assert os.listdir(folder) == []
 
 
+def test_a_reason_does_not_quote_a_prompt(uri):
+    published(uri).close(ValueError("cannot serve 'my private words'"))
+    assert "private" not in everything(uri)["a"]["reason"]
+
+
 def test_a_server_that_lost_its_engine_says_why_unless_the_engine_has(uri):
     published(uri).close(RuntimeError("CUDA error"))
     StateWriter(uri, "b").publish({"launch_id": "ours"})
