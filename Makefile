@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/ready
 
-.PHONY: demo test engines test-integration test-emulated test-gpu lint bench bench-engine soak pins
+.PHONY: demo test engines test-integration test-emulated test-gpu card-report lint bench bench-engine soak pins
 
 demo: $(READY)
 	$(BIN)/guard-telemetry demo
@@ -26,6 +26,9 @@ test-emulated:
 
 test-gpu: $(READY)
 	$(BIN)/pytest tests/gpu
+
+card-report: $(READY)
+	$(BIN)/python tools/card_report.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

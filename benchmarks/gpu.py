@@ -14,13 +14,15 @@ import torch
 from support.targets import Figure, show
 
 from guard_telemetry.config import Settings
+from guard_telemetry.demo import model
 from guard_telemetry.demo.engine import PAD_SLOT, Engine
 from guard_telemetry.demo.model import BLOCK_TOKENS, build_decoder
 from guard_telemetry.runtime import guard
 from guard_telemetry.violations import NO_STEP
+from tests.gpu.support import IS_EMULATED, sized
 
-ROUNDS = 30
-CALLS = 100  # few enough that the launch queue never fills and blocks the host
+ROUNDS = sized(30, 2)
+CALLS = sized(100, 5)  # few enough that the launch queue never fills and blocks the host
 FIGURES = {
     "on": Figure("throughput, guards on / off", None, at_least=0.995),
     "control": Figure("throughput, off / off", None),
@@ -131,7 +133,12 @@ def main():
     if not torch.cuda.is_available():
         return show("No GPU: torch finds none, or is built without CUDA.", FIGURES.values())
     heading = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
-    return show(heading, (FIGURES | measure(torch.device("cuda"))).values())
+    model.GPU_SHAPE = sized(model.GPU_SHAPE, model.CPU_SHAPE)
+    figures = (FIGURES | measure(torch.device("cuda"))).values()
+    if IS_EMULATED:
+        heading += ": the benchmark runs, but only a card gives figures."
+        figures = FIGURES.values()
+    return show(heading, figures)
 
 
 if __name__ == "__main__":
