@@ -26,7 +26,7 @@ def branch(thread, instruction):
 
 @rule("trap")
 def trap(thread, instruction):
-    return f't->launch->fail(t->launch, "a trap", "{instruction.source_line}");'
+    return _fail("a trap", instruction)
 
 
 @rule("fence", "membar", "createpolicy", "griddepcontrol", "prefetch")
@@ -81,20 +81,19 @@ def atomic(thread, instruction):
 def shuffle(thread, instruction):
     _, value, lane, clamp, members = instruction.operands
     mode, lane = instruction.modifiers[1], thread.read(lane, "u32")
-    _require(clamp == ("0" if mode == "up" else "31") and _is_whole_warp(members))
+    _require(clamp == ("0" if mode == "up" else "31"))
     source = {
         "idx": lane,
         "bfly": f"{_LANE} ^ {lane}",
         "up": f"{_LANE} < {lane} ? {_LANE} : {_LANE} - {lane}",
     }[mode]
     taken = thread.result(instruction, f"t->lanes[({source}) % WARP_SIZE]")
-    return thread.exchange(thread.bits(value)) + taken
+    return _whole_warp(thread, instruction, members) + thread.exchange(thread.bits(value)) + taken
 
 
 @rule("redux", "vote")
 def reduce(thread, instruction):
     _, value, members = instruction.operands
-    _require(_is_whole_warp(members))
     operation, offered = instruction.modifiers[1], thread.read(value, instruction.type)
     if operation == "ballot":
         offered = f"(uint32_t){thread.read(value, 'pred')} << {_LANE}"
@@ -102,7 +101,8 @@ def reduce(thread, instruction):
     total, kind = thread.read("total", instruction.type), instruction.type
     step = thread.write("total", kind, fold.format(total, f"({c_integer(kind)})t->lanes[lane]"))
     return (
-        thread.exchange(offered)
+        _whole_warp(thread, instruction, members)
+        + thread.exchange(offered)
         + thread.write("total", kind, "t->lanes[0]")
         + f"for (int lane = 1; lane < WARP_SIZE; lane++) {step}"
         + thread.result(instruction, total)
@@ -140,8 +140,13 @@ def _is_removed(kind, instruction):
     return f't->launch->is_removed("{kind} {instruction.source_line}")'
 
 
-def _is_whole_warp(members):
-    return members.lower() in ("-1", "0xffffffff")
+def _whole_warp(thread, instruction, members):
+    fail = _fail("an exchange within part of a warp is not emulated", instruction)
+    return f"if ({thread.read(members, 's32')} != -1) {fail}"
+
+
+def _fail(what, instruction):
+    return f't->launch->fail(t->launch, "{what}", "{instruction.source_line}");'
 
 
 def _require(is_supported):

@@ -33,11 +33,12 @@ _STATEMENT = re.compile(
       | (?:@(?P<guard>\S+)\s+)? (?P<opcode>[a-z][\w.:]*) (?P<operands>[^;]*);""",
     re.VERBOSE,
 )
+_FAILED_ASSERTION = re.compile(r"\{[^{}]*call\.uni\s+__assertfail[^{}]*\}")
 _OPERAND = re.compile(r"\s*(\{[^}]*\}|[^,]+)")
 
 
 def parse(ptx):
-    ptx = re.sub(r"//.*", "", ptx)
+    ptx = _FAILED_ASSERTION.sub("trap;", re.sub(r"//.*", "", ptx))
     files = dict(re.findall(r'\.file\s+(\d+)\s+"(.*?)"', ptx))
     name, parameters, text = _ENTRY.search(ptx).groups()
     body, source_line = [], "?"
