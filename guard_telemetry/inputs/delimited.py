@@ -12,14 +12,14 @@ import re
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 
+import numpy as np
 import pandas as pd
 
 from guard_telemetry.errors import InputError
 from guard_telemetry.inputs.layout import SPACES, Layout, is_mostly_numbers, without_entity
-from guard_telemetry.inputs.lines import HEAD_LINES, Block, Lines
+from guard_telemetry.inputs.lines import Block, Lines
 from guard_telemetry.inputs.table import BLANK, Chunk, Subject, Table
 
-_STARTS_WITH_NO_DIGIT = re.compile(r"\n *[^\d ]")
 _PLAIN_NUMBER = re.compile(r"\d+(\.\d+)?")
 _SENSOR_SOURCES = re.compile(r"[,;]{2}.*\[#\d+\]")  # HWiNFO's last line
 _ROWS_COMPARED = 32
@@ -32,9 +32,9 @@ class DelimitedTable(Table):
         self._is_spaced = layout.separator == SPACES
         # Files with other separators have been through a spreadsheet, where 1.695 may be 1695.
         self.decimal = "." if layout.separator in (",", SPACES) else None
-        self._headings = set(head.lines[: layout.first_row][-1:])
-        self._recent: list[str] = []
-        below = [without_entity(line) for line in self._head.lines[:HEAD_LINES]]
+        self._headings = set(head.head[: layout.first_row][-1:])
+        self._previous = Block(0, "")
+        below = [without_entity(line) for line in self._head.head]
         if self._is_spaced and below and not re.search(r"\d", below[0]):
             self._headings.add(" ".join(below[0].split()))  # a line of units
         rows = (layout.split(line) for line in below if re.search(r"\d", line))
@@ -43,16 +43,15 @@ class DelimitedTable(Table):
     def chunks(
         self, texts: Collection[int], quantities: Collection[int] = (), raw: Collection[int] = ()
     ) -> Iterator[Chunk]:
-        # A category is parsed once, however often a log repeats it.
-        types: dict[int, object] = {
-            place: "category"
-            for place in quantities
-            if not (self.decimal and _PLAIN_NUMBER.fullmatch(self.first_row[place]))
-        }
-        types |= dict.fromkeys((*texts, *raw), object)
+        types: dict[int, object] = dict.fromkeys((*texts, *raw), object)
+        for place in set(quantities) - types.keys():
+            cell = self.first_row[place]
+            if not (self.decimal and _PLAIN_NUMBER.fullmatch(cell)):
+                # A category is the quicker where there are few spellings, as without decimals.
+                types[place] = object if "." in cell else "category"
         for block in itertools.chain([self._head], self.lines):
             numbers, rows = self._sift(block)
-            if rows:
+            if numbers:
                 yield self._parse(numbers, rows, {*texts, *quantities, *raw}, types)
 
     def reject(self, number: int, line: str, problem: str) -> None:
@@ -72,10 +71,10 @@ class DelimitedTable(Table):
         super().reject(number, line, problem)
 
     def _parse(
-        self, numbers: Sequence[int], rows: list[str], places: set[int], types: dict[int, object]
+        self, numbers: Sequence[int], rows: Block, places: set[int], types: dict[int, object]
     ) -> Chunk:
         frame = pd.read_csv(
-            io.BytesIO("\n".join(rows).encode()),
+            io.BytesIO(rows.text.encode()),
             sep=r"\s+" if self._is_spaced else self._layout.separator,
             quoting=csv.QUOTE_NONE if self._is_spaced else csv.QUOTE_MINIMAL,
             header=None,
@@ -85,14 +84,19 @@ class DelimitedTable(Table):
             na_filter=False,
             low_memory=False,
         )
-        return Chunk(numbers, rows, dict(frame.items()), lambda at: self._layout.split(rows[at]))
 
-    def _sift(self, block: Block) -> tuple[Sequence[int], list[str]]:
+        def line(at: int) -> str:
+            return rows.lines[at]
+
+        return Chunk(numbers, line, dict(frame.items()), lambda at: self._layout.split(line(at)))
+
+    def _sift(self, block: Block) -> tuple[Sequence[int], Block]:
         """The lines that have a cell for each column, and their numbers."""
-        lines = self._without_cut_line(block)
-        if self._is_regular(lines, block.text):
-            self.count(len(lines), 0)
-            return range(block.first_number, block.first_number + len(lines)), lines
+        block = self._without_cut_line(block)
+        if count := self._count_if_regular(block.text):
+            self.count(count, 0)
+            return range(block.first_number, block.first_number + count), block
+        lines = block.lines
         self.count(0, lines.count(""))
         numbers, rows, others = [], [], []
         for number, line, cells in self._split(block.first_number, lines):
@@ -107,14 +111,19 @@ class DelimitedTable(Table):
         for number, line, width in others:
             problem = f"it has {width} cells, not {len(self.labels)}: mend or remove it"
             self.reject(number, line, problem if width else "this is not CSV: check its quotes")
-        return numbers, rows
+        return numbers, Block(block.first_number, "\n".join(rows))
 
-    def _is_regular(self, lines: list[str], text: str) -> bool:
-        """A quick test that passes most blocks of a large log."""
-        if self._is_spaced or '"' in text or _STARTS_WITH_NO_DIGIT.search(text):
-            return False
-        counts = set(map(str.count, lines, itertools.repeat(self._layout.separator)))
-        return counts == {len(self.labels) - 1} and not self._is_filler(lines[0])
+    def _count_if_regular(self, text: str) -> int:
+        """The number of lines, if each begins with a digit and has its separators; otherwise 0."""
+        if self._is_spaced or '"' in text:
+            return 0
+        codes, width = np.frombuffer(f"{text}\n".encode(), np.uint8), len(self.labels)
+        is_end = codes == ord("\n")
+        marks = np.flatnonzero(is_end | (codes == ord(self._layout.separator)))
+        ends = marks[width - 1 :: width]
+        is_even = len(marks) == width * np.count_nonzero(is_end) and is_end[ends].all()
+        firsts = codes[np.append(0, ends[:-1] + 1)]
+        return len(ends) if is_even and firsts.tobytes().isdigit() else 0
 
     def _split(self, first_number: int, lines: list[str]) -> Iterator[tuple[int, str, list[str]]]:
         if self._is_spaced:
@@ -155,15 +164,18 @@ class DelimitedTable(Table):
     def _is_filler(self, line: str) -> bool:
         return line in self._headings or bool(BLANK.fullmatch(line))
 
-    def _without_cut_line(self, block: Block) -> list[str]:
-        lines, last_number = block.lines, block.first_number + len(block.lines) - 1
-        self._recent = [*self._recent, *lines[-_ROWS_COMPARED:]][-_ROWS_COMPARED:]
-        if lines and self.subject.skips_bad_rows and self.lines.unfinished_at == last_number:
-            *others, ending = ("".join(self._layout.split(row)[-1:]) for row in self._recent)
-            if _is_cut(ending, [other for other in others if re.search(r"\d", other)]):
-                self.reject(last_number, lines[-1], "the last cell is cut short")
-                return lines[:-1]
-        return lines
+    def _without_cut_line(self, block: Block) -> Block:
+        previous, self._previous = self._previous, block
+        if not (self.subject.skips_bad_rows and self.lines.unfinished_at):
+            return block
+        if self.lines.unfinished_at != block.first_number + block.text.count("\n"):
+            return block
+        recent = f"{previous.text}\n{block.text}".rsplit("\n", _ROWS_COMPARED)[1:]
+        *others, ending = ("".join(self._layout.split(row)[-1:]) for row in recent)
+        if not _is_cut(ending, [other for other in others if re.search(r"\d", other)]):
+            return block
+        self.reject(self.lines.unfinished_at, recent[-1], "the last cell is cut short")
+        return Block(block.first_number, block.text.rpartition("\n")[0])
 
 
 def _is_cut(ending: str, endings: list[str]) -> bool:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 from guard_telemetry.errors import InputError
 from guard_telemetry.inputs.text import open_text
@@ -16,13 +17,24 @@ _BLOCK_CHARS = 1 << 22
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
-class Block(NamedTuple):
+@dataclass
+class Block:
+    """Most blocks of a large log go to pandas whole, and are never split into lines."""
+
     first_number: int
-    lines: list[str]
-    text: str  # holds every line, for a quick search
+    text: str  # with no last line end
+
+    @cached_property
+    def lines(self) -> list[str]:
+        return self.text.split("\n")
+
+    @property
+    def head(self) -> list[str]:
+        return self.text.split("\n", HEAD_LINES)[:HEAD_LINES]
 
     def after(self, count: int) -> Block:
-        return Block(self.first_number + count, self.lines[count:], self.text)
+        rest = self.text.split("\n", count)[count:]
+        return Block(self.first_number + count, "".join(rest))
 
 
 class Lines:
@@ -55,29 +67,35 @@ class Lines:
                 self._check_size(0, _count_lines(self._path))
             while more:
                 chars += len(more)
-                text = _COLOUR.sub("", rest + more).replace("\ufeff", "")
-                lines = self._split(text, number)
-                more, rest = file.read(_BLOCK_CHARS), lines.pop()
+                text = self._cleaned(rest + more, number)
+                self._check_line_lengths(text)
+                more, lines = file.read(_BLOCK_CHARS), text.count("\n")
+                whole, _, rest = text.rpartition("\n")
                 if rest and not more:
-                    self.unfinished_at = number + len(lines)
-                    lines.append(rest)
-                self._check_size(chars, number + len(lines) - 1)
+                    self.unfinished_at = number + lines
+                    whole, lines = text, lines + 1
+                self._check_size(chars, number + lines - 1)
                 if lines:
-                    yield Block(number, lines, text)
-                number += len(lines)
+                    yield Block(number, whole)
+                number += lines
 
-    def _split(self, text: str, first_number: int) -> list[str]:
-        lines = text.split("\n")
+    def _cleaned(self, text: str, first_number: int) -> str:
+        if "\x1b" in text:
+            text = _COLOUR.sub("", text)
         if "\0" in text:
             # A power cut leaves zeros where data was due, and the line before them is cut short.
             self.zeros_at = self.zeros_at or first_number + text.count("\n", 0, text.index("\0"))
-            lines = [line.rpartition("\0")[2] for line in lines]
-        if max(map(len, lines)) > self._max_line_chars:
-            raise InputError(
-                f"{self.source} has a line of over {self._max_line_chars:,} characters; give a "
-                "text file with one row to a line"
-            )
-        return lines
+            text = "\n".join(line.rpartition("\0")[2] for line in text.split("\n"))
+        return text.replace("\ufeff", "")  # where files were joined
+
+    def _check_line_lengths(self, text: str) -> None:
+        start, most = 0, self._max_line_chars
+        while len(text) - start > most:
+            if not (start := text.rfind("\n", start, start + most + 1) + 1):
+                raise InputError(
+                    f"{self.source} has a line of over {most:,} characters; give a text file "
+                    "with one row to a line"
+                )
 
     def _check_size(self, size: int, lines: int) -> None:
         if size > MAX_FILE_BYTES:

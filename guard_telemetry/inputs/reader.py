@@ -7,7 +7,7 @@ import re
 from guard_telemetry.errors import InputError
 from guard_telemetry.inputs import layout
 from guard_telemetry.inputs.delimited import DelimitedTable
-from guard_telemetry.inputs.lines import HEAD_LINES, Block, Lines
+from guard_telemetry.inputs.lines import Block, Lines
 from guard_telemetry.inputs.names import listed
 from guard_telemetry.inputs.records import RecordTable, parse_json
 from guard_telemetry.inputs.table import BLANK, COMMENT, Subject, Table
@@ -20,7 +20,7 @@ def open_table(path: str, subject: Subject, columns: list[str] | None = None) ->
             f"--columns names nothing that can be read; write it as in --columns {subject.example}"
         )
     lines = Lines(path, subject.max_rows, subject.max_line_chars)
-    table = _find_table(lines, next(lines, Block(1, [], "")), subject, columns)
+    table = _find_table(lines, next(lines, Block(1, "")), subject, columns)
     if not table.labels:
         raise table.no_rows() if table.skipped_rows else _no_columns(lines, subject, [])
     if columns:
@@ -31,13 +31,12 @@ def open_table(path: str, subject: Subject, columns: list[str] | None = None) ->
 
 
 def _find_table(lines: Lines, block: Block, subject: Subject, columns: list[str] | None) -> Table:
-    filled = (n for n, line in enumerate(block.lines) if not BLANK.fullmatch(line))
-    if (start := next(filled, None)) is None:
+    if (blank := BLANK.match(block.text)) is None or blank.end() == len(block.text):
         if lines.zeros_at:
             raise _no_columns(lines, subject, [])
         raise InputError(f"{lines.source} is empty: it holds no {subject.row_noun}")
-    block = block.after(start)
-    head = block.lines[:HEAD_LINES]
+    block = block.after(blank[0].count("\n"))
+    head = block.head
     first = next((line for line in head if not COMMENT.match(line)), "")
     if re.match(r"\s*\[\s*(\{|$)", first):
         problem = "this is a JSON array: make JSON lines of it with jq -c '.[]'"

@@ -44,7 +44,7 @@ class RecordTable(Table):
         for place in {*texts, *raw}:
             values = [record.get(self.labels[place]) for record in records]
             cells[place] = pd.Series(values if place in raw else map(_text, values), dtype=object)
-        return Chunk(numbers, lines, cells, lambda at: self._row(records[at]))
+        return Chunk(numbers, lines.__getitem__, cells, lambda at: self._row(records[at]))
 
     def _row(self, record: dict[str, Any]) -> list[str]:
         return [_text(record.get(label)) for label in self.labels]

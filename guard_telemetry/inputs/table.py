@@ -45,9 +45,13 @@ class Subject:
 
 class Chunk(NamedTuple):
     line_numbers: Sequence[int]
-    lines: list[str]
+    line: Callable[[int], str]
     cells: Mapping[int, pd.Series]  # by place
     row: Callable[[int], list[str]]  # every cell of one row
+
+    @property
+    def size(self) -> int:
+        return len(self.line_numbers)
 
     def texts(self, place: int) -> Texts:
         texts: Texts = self.cells[place].to_numpy(object)

@@ -9,7 +9,7 @@ import unicodedata
 import numpy as np
 import pandas as pd
 
-from guard_telemetry.inputs.numbers import Floats, read_numbers
+from guard_telemetry.inputs.numbers import Floats, Texts, read_numbers
 from guard_telemetry.power.logs.columns import LOST, UNREADABLE, Field
 
 _QUANTITY = re.compile(r"(?:p|gpu[ _]?|cuda:)?([+.]?\d[\d.,' ]*?(?:e[+-]?\d+)?) *([a-z%°]*)")
@@ -29,13 +29,15 @@ class Cells:
         if cells.dtype.kind in "iuf":
             values = cells.to_numpy(np.float64)
             return np.where(values < 0, UNREADABLE, values * self._scale)
-        codes, spellings = pd.factorize(cells)
-        texts = list(map(str, spellings.tolist()))
+        codes, spellings = pd.factorize(cells.values)
         if len(self._known) > _MOST_CELLS_REMEMBERED:
             self._known.clear()
-        if new := [text for text in texts if text not in self._known]:
-            self._known.update(zip(new, self._parse(new), strict=True))
-        return np.asarray(np.array([self._known[text] for text in texts])[codes])
+        texts = spellings.tolist()
+        values = np.array([self._known.get(text, np.inf) for text in texts])
+        if new := [texts[place] for place in np.flatnonzero(values == np.inf).tolist()]:
+            values[values == np.inf] = parsed = self._parse(list(map(str, new)))
+            self._known.update(zip(new, parsed, strict=True))
+        return np.asarray(values[codes])
 
     def read_one(self, cell: str) -> float:
         return self._parse([cell])[0]
@@ -45,11 +47,7 @@ class Cells:
         if self._field.words is not None:
             return [self._field.words.get(text, 0.0) for text in texts]
         parts = [match.groups() if (match := _QUANTITY.fullmatch(t)) else ("", "") for t in texts]
-        point, comma = read_numbers(np.array([digits for digits, _ in parts], object), None)
-        values = np.fmin(point, comma)
-        if self._field.is_whole or self._scale < 1:
-            is_settled = (point % 1 == 0) & (self._decimal == ".")
-            values = np.where(is_settled, point, np.fmax(point, comma))
+        values = self._numbers(np.array([digits for digits, _ in parts], object))
         values *= [
             self._field.units.get(unit, np.nan) if unit else self._scale for _, unit in parts
         ]
@@ -58,3 +56,13 @@ class Cells:
                 unknown = math.nan if _PLACEHOLDER.fullmatch(text) else UNREADABLE
                 values[place] = LOST if _LOST.search(text) else unknown
         return list(values.tolist())
+
+    def _numbers(self, digits: Texts) -> Floats:
+        """`1.695` and `1,695` have a decimal mark, unless the reading comes in whole units."""
+        is_whole = self._field.is_whole or self._scale < 1
+        if not is_whole and "," not in "".join(digits):
+            return read_numbers(digits, ".")[0]
+        point, comma = read_numbers(digits, None)
+        if not is_whole:
+            return np.asarray(np.fmin(point, comma))
+        return np.where((point % 1 == 0) & (self._decimal == "."), point, np.fmax(point, comma))

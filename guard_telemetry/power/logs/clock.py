@@ -8,49 +8,51 @@ import numpy as np
 import pandas as pd
 
 from guard_telemetry.inputs import times
-from guard_telemetry.inputs.numbers import Floats
+from guard_telemetry.inputs.numbers import Floats, Texts
 from guard_telemetry.inputs.table import Chunk, Found
 from guard_telemetry.inputs.times import DAY_S, HOUR_S, Spelling
-from guard_telemetry.power.series import Mask
+from guard_telemetry.power.series import Indices, Mask
 
 _SPREADSHEET_DAYS = (36_500, 73_000)  # the years 2000 to 2099
 _LONGEST_STEP_DAYS = 0.004  # about 6 minutes; as seconds, it is faster than any sensor
 
 
 class Clock:
-    def __init__(self, found: Found) -> None:
+    def __init__(self, found: Found, first_row: list[str]) -> None:
         self.notes: list[str] = []
-        self._stamp = found["time"][0] if "time" in found else None
-        self._column = (
-            found["elapsed_s"][0]._replace(scale=1) if "elapsed_s" in found else self._stamp
-        )
-        self._date = found["date"][0] if "date" in found and self._column is self._stamp else None
+        self._column = self._stamp = self._date = None
+        if "elapsed_s" in found:
+            self._column = found["elapsed_s"][0]._replace(scale=1)
+            self._stamp = found["time"][0] if "time" in found else None
+        elif "time" in found:
+            self._column = found["time"][0]
+            self._date = found["date"][0] if "date" in found else None
         self._spelling: Spelling | None = None
         self._latest: list[Floats] = []
         self._kept: list[list[Floats]] = []
-        self.meanings = {self._date.place: "date"} if self._date else {}
-        self.meanings |= {c.place: "time" for c in (self._stamp, self._column) if c is not None}
+        columns = {"time": self._column, "date": self._date}
+        self.meanings = {column.place: name for name, column in columns.items() if column}
+        spelling = self._column and times.spelling_of([first_row[self._column.place]])
+        self.quantities = set(self.meanings) if spelling is Spelling.NUMBER else set()
+        self.texts = set(self.meanings) - self.quantities
 
     def read(self, chunk: Chunk) -> Mask:
         """Which rows have a time. `keep` must follow."""
         if self._column is None:
-            self._latest = [np.zeros(len(chunk.lines))]
-            return np.ones(len(chunk.lines), bool)
-        dates = chunk.texts(self._date.place) if self._date else None
-        cells = times.with_dates(chunk.texts(self._column.place), dates)
-        codes, cells = pd.factorize(cells) if self._repeats(cells) else (slice(None), cells)
-        self._spelling = self._spelling or times.spelling_of(cells)
-        readings = times.read_times(cells, self._spelling or Spelling.NUMBER, None)
-        if self._spelling is Spelling.NUMBER:  # 1.500 and 1,500 are both a second and a half
-            readings = [np.fmin(*readings)]
-        elif np.array_equal(*readings, equal_nan=True):
-            readings = readings[:1]
-        self._latest = [reading[codes] for reading in readings]
+            self._latest = [np.zeros(chunk.size)]
+        elif (cells := chunk.cells[self._column.place]).dtype.kind in "iuf":
+            self._spelling = Spelling.NUMBER
+            self._latest = [np.where(np.isfinite(cells), cells, np.nan)]
+        else:
+            dates = chunk.texts(self._date.place) if self._date and self.texts else None
+            self._latest = self._parse(times.with_dates(chunk.texts(self._column.place), dates))
         has_time = ~(np.isnan(self._latest[0]) & np.isnan(self._latest[-1]))
-        if self._stamp is not None and self._stamp is not self._column:
-            # A spreadsheet's row of totals has a sum of elapsed seconds, but no timestamp.
-            codes, stamps = pd.factorize(chunk.texts(self._stamp.place))
-            has_time &= np.array([bool(re.search(r"\d", stamp)) for stamp in stamps])[codes]
+        if self._stamp is not None:
+            # A spreadsheet's row of totals has a leap in elapsed seconds, and no timestamp.
+            steps_s = np.nan_to_num(np.diff(self._latest[0], prepend=np.inf))
+            usual_s = np.median(steps_s[steps_s > 0]) if np.any(steps_s > 0) else 0
+            for row in np.flatnonzero((steps_s < 0) | (steps_s > 2 * usual_s))[1:].tolist():
+                has_time[row] &= bool(re.search(r"\d", chunk.row(row)[self._stamp.place]))
         return np.asarray(has_time)
 
     def keep(self, is_row: Mask) -> None:
@@ -70,10 +72,18 @@ class Clock:
             )
         return seconds
 
-    @staticmethod
-    def _repeats(cells: Floats) -> bool:
-        """Whether the GPUs of one round share a timestamp, which is then parsed only once."""
-        return len(set(cells[:32])) <= 16
+    def _parse(self, cells: Texts) -> list[Floats]:
+        rows: Indices | slice = slice(None)
+        if len(set(cells[:32])) <= 16:  # the GPUs of a round share a timestamp
+            rows, cells = pd.factorize(cells)
+        cells = np.array(list(map(str, cells)), object) if self.quantities else cells
+        self._spelling = self._spelling or times.spelling_of(cells)
+        readings = times.read_times(cells, self._spelling or Spelling.NUMBER, None)
+        if self._spelling is Spelling.NUMBER:  # 1.500 and 1,500 are both a second and a half
+            readings = [np.fmin(*readings)]
+        elif np.array_equal(readings[0], readings[1], equal_nan=True):
+            readings = readings[:1]
+        return [reading[rows] for reading in readings]
 
     def _nearer(self, day_first: Floats, month_first: Floats) -> Floats:
         best, other = sorted(

@@ -10,10 +10,10 @@ from collections import defaultdict
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from guard_telemetry.errors import InputError
 from guard_telemetry.inputs.names import listed
+from guard_telemetry.inputs.numbers import Texts
 from guard_telemetry.inputs.reader import open_table
 from guard_telemetry.inputs.table import Chunk, Subject, Table
 from guard_telemetry.power.logs import smi
@@ -22,7 +22,7 @@ from guard_telemetry.power.logs.columns import FIELDS, find_columns
 from guard_telemetry.power.logs.rows import GpuRows, RowParser
 from guard_telemetry.power.logs.timeline import set_times
 from guard_telemetry.power.record.recording import FORMAT_VERSION
-from guard_telemetry.power.series import Indices, Log, Series
+from guard_telemetry.power.series import Log, Series
 
 MAX_GPUS = 64
 POWER_LOG = Subject(
@@ -40,7 +40,7 @@ POWER_LOG = Subject(
 )
 # Any other reading is a float32, whose seven digits the energy counter would pass.
 _TYPES = {"row": np.int32, "lost": np.uint8, "energy_j": np.float64}
-_REMARKS = ("xids", "workload", "source")  # a recording's columns that are no readings
+_REMARKS = ("source", "workload", "xids")  # a recording's columns that are no readings
 
 
 def read_log(
@@ -72,15 +72,19 @@ class _Reader:
     def read(self) -> Log:
         remarks = {self._places[name] for name in _REMARKS if name in self._places}
         parser = self._parser
-        for chunk in self._table.chunks(parser.clock.meanings, parser.quantities | remarks):
+        for chunk in self._table.chunks(parser.clock.texts, parser.quantities | remarks):
+            sources, workloads, xids = (self._spellings(chunk, name) for name in _REMARKS)
+            self._log.simulated |= any(source.strip().lower() == "simulated" for source in sources)
+            for cell in workloads:
+                self._log.workload = _workload(cell) or self._log.workload
             for rows in parser.parse(chunk):
                 if rows.number not in self._gpus:
                     self._meet(rows, chunk.row(rows.in_chunk[0]))
                 for name, values in (*rows.readings.items(), ("row", rows.in_log)):
                     column = values.astype(_TYPES.get(name, np.float32))
                     self._buffers[rows.number][name] += column.tobytes()
-                if remarks:
-                    self._keep_remarks(chunk, rows)
+                if xids:
+                    self._keep_xids(chunk.texts(self._places["xids"])[rows.in_chunk], rows.number)
         if not self._gpus:
             raise self._table.no_rows()
         return self._finish()
@@ -142,21 +146,14 @@ class _Reader:
             power_limit_w=limit_w if 0 < limit_w <= FIELDS["power_limit_w"].highest else None,
         )
 
-    def _keep_remarks(self, chunk: Chunk, rows: GpuRows) -> None:
-        def cells(name: str) -> list[str]:
-            column = chunk.cells.get(self._places.get(name, -1))
-            return [] if column is None else _filled(column, rows.in_chunk)
+    def _spellings(self, chunk: Chunk, name: str) -> list[str]:
+        if name not in self._places:
+            return []
+        return [str(cell) for cell in chunk.cells[self._places[name]].unique() if cell]
 
-        sources = set(cells("source"))
-        self._log.simulated |= any(source.strip().lower() == "simulated" for source in sources)
-        for cell in cells("workload"):
-            self._log.workload = _workload(cell) or self._log.workload
-        for cell in cells("xids"):
-            self._gpus[rows.number].xids += map(int, re.findall(r"(?<![.,\d])[0-9]{1,9}", cell))
-
-
-def _filled(column: pd.Series, rows: Indices) -> list[str]:
-    return list(map(str, filter(None, np.asarray(column.array[rows], object).tolist())))
+    def _keep_xids(self, cells: Texts, number: int | None) -> None:
+        text = " ".join(map(str, filter(None, cells)))
+        self._gpus[number].xids += map(int, re.findall(r"(?<![.,\d])[0-9]{1,9}", text))
 
 
 def _workload(cell: str) -> dict[str, Any] | None:

@@ -36,7 +36,7 @@ class RowParser:
     def __init__(self, table: Table) -> None:
         self.found = table.find_columns()
         self.cards = find_cards(self.found)
-        self.clock = Clock(self.found)
+        self.clock = Clock(self.found, table.first_row)
         self.unreadable_cells = 0
         self.notes: list[str] = []
         self._table, self._rows = table, 0
@@ -45,7 +45,7 @@ class RowParser:
         self._identities: dict[str, int] = {}
         self.meanings = dict(self.clock.meanings)
         self.meanings |= {c.place: "gpu" for c in (self._index, self._identity) if c is not None}
-        self.quantities = set(self.meanings) - set(self.clock.meanings)
+        self.quantities = set(self.meanings) - set(self.clock.meanings) | self.clock.quantities
         for number, card in self.cards.items():
             for name, columns in card.items():
                 meaning = name if number is None else f"{name} of GPU {number}"
@@ -59,14 +59,14 @@ class RowParser:
             )
 
     def parse(self, chunk: Chunk) -> Iterator[GpuRows]:
-        unreadable = np.zeros(len(chunk.lines), np.int32)
-        has_reading = np.zeros(len(chunk.lines), bool)
+        unreadable = np.zeros(chunk.size, np.int32)
+        has_reading = np.zeros(chunk.size, bool)
         readings: dict[int | None, dict[str, NDArray[Any]]] = {}
         for number, card in self.cards.items():
-            is_lost = np.zeros(len(chunk.lines), bool)
+            is_lost = np.zeros(chunk.size, bool)
             readings[number] = {"lost": is_lost.view(np.uint8)}
             for name in card.keys() & READINGS.keys():
-                values = np.full(len(chunk.lines), np.nan)
+                values = np.full(chunk.size, np.nan)
                 for column in card[name]:
                     cells = self._read(chunk, name, column)
                     is_lost |= cells == LOST
@@ -96,7 +96,7 @@ class RowParser:
         others = np.flatnonzero(~is_row).tolist()
         self._table.count(-len(others), len(others))
         for row in others:
-            self._table.reject(chunk.line_numbers[row], chunk.lines[row], _NO_ROW)
+            self._table.reject(chunk.line_numbers[row], chunk.line(row), _NO_ROW)
         self.clock.keep(is_row)
 
     def _read(self, chunk: Chunk, name: str, column: Column) -> Floats:

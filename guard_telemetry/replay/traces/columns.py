@@ -116,15 +116,14 @@ class Columns:
     def _rows(self, chunk: Chunk) -> list[int]:
         """A line that begins like a comment is a row if it has a time, as `#general,5,100` has."""
         rows, cells = [], chunk.texts(self.found["time"].place)
-        for row, (line, cell) in enumerate(zip(chunk.lines, cells, strict=True)):
-            is_comment = COMMENT.match(line) and (self.found["time"].place == 0)
-            if not is_comment and (cell[:1].isdigit() or spelling_of([cell])):
+        for row, cell in enumerate(cells):
+            if cell[:1].isdigit() or (not COMMENT.match(cell) and spelling_of([cell])):
                 rows.append(row)
                 continue
             self.table.count(-1, 1)
             label = self.table.labels[self.found["time"].place]
             problem = f"{cell[:40]!r} is not {A_TIME}" if cell else f"it has no {label!r}"
-            self.table.reject(chunk.line_numbers[row], line, problem)
+            self.table.reject(chunk.line_numbers[row], chunk.line(row), problem)
         return rows
 
     def _add_hash_ids(self, line_numbers: Texts, cells: Texts) -> None:
