@@ -6,21 +6,17 @@ pandas pads a short row and drops the end of a long one, so the lines are sifted
 from __future__ import annotations
 
 import csv
-import io
 import itertools
 import re
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 
-import numpy as np
-import pandas as pd
-
 from guard_telemetry.errors import InputError
+from guard_telemetry.inputs.blocks import BlockParser, count_if_regular
 from guard_telemetry.inputs.layout import SPACES, Layout, is_mostly_numbers, without_entity
 from guard_telemetry.inputs.lines import Block, Lines
 from guard_telemetry.inputs.table import BLANK, Chunk, Subject, Table
 
-_PLAIN_NUMBER = re.compile(r"\d+(\.\d+)?")
 _SENSOR_SOURCES = re.compile(r"[,;]{2}.*\[#\d+\]")  # HWiNFO's last line
 _ROWS_COMPARED = 32
 
@@ -43,16 +39,13 @@ class DelimitedTable(Table):
     def chunks(
         self, texts: Collection[int], quantities: Collection[int] = (), raw: Collection[int] = ()
     ) -> Iterator[Chunk]:
-        types: dict[int, object] = dict.fromkeys((*texts, *raw), object)
-        for place in set(quantities) - types.keys():
-            cell = self.first_row[place]
-            if not (self.decimal and _PLAIN_NUMBER.fullmatch(cell)):
-                # A category is the quicker where there are few spellings, as without decimals.
-                types[place] = object if "." in cell else "category"
+        parser = BlockParser(self._layout, texts, raw)
+        for place in set(quantities) - {*texts, *raw}:
+            parser.add_quantity(place, self.first_row[place], self.decimal, self.subject.usual_unit)
         for block in itertools.chain([self._head], self.lines):
             numbers, rows = self._sift(block)
             if numbers:
-                yield self._parse(numbers, rows, {*texts, *quantities, *raw}, types)
+                yield parser.parse(numbers, rows)
 
     def reject(self, number: int, line: str, problem: str) -> None:
         if line in self._headings or _SENSOR_SOURCES.match(line):
@@ -70,30 +63,10 @@ class DelimitedTable(Table):
                 )
         super().reject(number, line, problem)
 
-    def _parse(
-        self, numbers: Sequence[int], rows: Block, places: set[int], types: dict[int, object]
-    ) -> Chunk:
-        frame = pd.read_csv(
-            io.BytesIO(rows.text.encode()),
-            sep=r"\s+" if self._is_spaced else self._layout.separator,
-            quoting=csv.QUOTE_NONE if self._is_spaced else csv.QUOTE_MINIMAL,
-            header=None,
-            usecols=sorted(places),
-            dtype=types,
-            skipinitialspace=True,
-            na_filter=False,
-            low_memory=False,
-        )
-
-        def line(at: int) -> str:
-            return rows.lines[at]
-
-        return Chunk(numbers, line, dict(frame.items()), lambda at: self._layout.split(line(at)))
-
     def _sift(self, block: Block) -> tuple[Sequence[int], Block]:
         """The lines that have a cell for each column, and their numbers."""
         block = self._without_cut_line(block)
-        if count := self._count_if_regular(block.text):
+        if count := count_if_regular(block.text, self._layout):
             self.count(count, 0)
             return range(block.first_number, block.first_number + count), block
         lines = block.lines
@@ -112,18 +85,6 @@ class DelimitedTable(Table):
             problem = f"it has {width} cells, not {len(self.labels)}: mend or remove it"
             self.reject(number, line, problem if width else "this is not CSV: check its quotes")
         return numbers, Block(block.first_number, "\n".join(rows))
-
-    def _count_if_regular(self, text: str) -> int:
-        """The number of lines, if each begins with a digit and has its separators; otherwise 0."""
-        if self._is_spaced or '"' in text:
-            return 0
-        codes, width = np.frombuffer(f"{text}\n".encode(), np.uint8), len(self.labels)
-        is_end = codes == ord("\n")
-        marks = np.flatnonzero(is_end | (codes == ord(self._layout.separator)))
-        ends = marks[width - 1 :: width]
-        is_even = len(marks) == width * np.count_nonzero(is_end) and is_end[ends].all()
-        firsts = codes[np.append(0, ends[:-1] + 1)]
-        return len(ends) if is_even and firsts.tobytes().isdigit() else 0
 
     def _split(self, first_number: int, lines: list[str]) -> Iterator[tuple[int, str, list[str]]]:
         if self._is_spaced:

@@ -41,6 +41,7 @@ class Subject:
     default_names: Callable[[list[str]], list[str] | None]  # for a first row with no header
     lacks: str  # begins the message for a file that has no column that will do
     example: str  # of --columns
+    usual_unit: str | None = None  # a cell means the same without it
 
 
 class Chunk(NamedTuple):

@@ -37,6 +37,7 @@ POWER_LOG = Subject(
     default_names=lambda _: None,
     lacks="this is not a GPU log: it has no column such as power_w, power.draw or watts",
     example="timestamp,index,power.draw,utilization.gpu",
+    usual_unit="W",
 )
 # Any other reading is a float32, whose seven digits the energy counter would pass.
 _TYPES = {"row": np.int32, "lost": np.uint8, "energy_j": np.float64}

@@ -107,10 +107,14 @@ class RowParser:
 
     def _power_scale(self, chunk: Chunk, column: Column) -> float | None:
         """NVML gives milliwatts, and scripts often write them under a name with no unit."""
+        if self._table.first_row[column.place].endswith(" W"):
+            return None
+        if column.scale:
+            return column.scale
         watts = Cells(FIELDS["power_w"]).read(chunk.cells[column.place][:1000])
         watts = watts[watts > 0]
-        if column.scale or not watts.size or np.median(watts) <= _MOST_WATTS_OF_A_CARD:
-            return column.scale
+        if not watts.size or np.median(watts) <= _MOST_WATTS_OF_A_CARD:
+            return None
         is_milliwatts = np.percentile(watts, 90) > FIELDS["power_w"].highest
         self.notes.append(
             f"{self._table.labels[column.place]!r} is too large for one card's watts, and was read "
