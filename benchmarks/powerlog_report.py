@@ -85,7 +85,7 @@ def main():
             (ours_s, ours_mib), (pandas_s, pandas_mib) = map(min, zip(*pairs, strict=True))
             print(
                 f"{path.name}: report {ours_s:.2f} s, {ours_mib:.0f} MiB; pandas {pandas_s:.2f} s, "
-                f"{pandas_mib:.0f} MiB; ratio {ours_s / pandas_s:.2f} (at most 2)"
+                f"{pandas_mib:.0f} MiB; ratio {ours_s / pandas_s:.2f} (at most 1.5)"
             )
             if "nounits" not in path.name:
                 long_s, long_mib = cost(*report, ten_times(path))

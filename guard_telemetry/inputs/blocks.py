@@ -12,10 +12,10 @@ import pandas as pd
 
 from guard_telemetry.inputs.layout import SPACES, Layout
 from guard_telemetry.inputs.lines import Block
-from guard_telemetry.inputs.table import Chunk
+from guard_telemetry.inputs.table import LONGEST_TEXT, Chunk
 
 # As strings, pandas would look for repeats among timestamps, which takes longer than parsing them.
-_SHORT_TEXT = "S64"
+_SHORT_TEXT = f"S{LONGEST_TEXT}"
 _PLAIN_NUMBER = re.compile(r"\d+(\.\d+)?")
 
 
@@ -30,7 +30,9 @@ class BlockParser:
         """Plain numbers are parsed as such. Any other spelling is handed on once, as a category."""
         self._places.add(place)
         number = sample.removesuffix(f" {unit}")
-        if not (decimal and _PLAIN_NUMBER.fullmatch(number)):
+        if decimal is None:  # pandas would make 20 of 20.000, even in a category
+            self._types[place] = "object"
+        elif not _PLAIN_NUMBER.fullmatch(number):
             self._types[place] = "category"
         elif number != sample:
             end = "\n" if place == len(self._layout.names) - 1 else self._layout.separator

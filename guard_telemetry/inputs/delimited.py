@@ -15,9 +15,10 @@ from guard_telemetry.errors import InputError
 from guard_telemetry.inputs.blocks import BlockParser, count_if_regular
 from guard_telemetry.inputs.layout import SPACES, Layout, is_mostly_numbers, without_entity
 from guard_telemetry.inputs.lines import Block, Lines
-from guard_telemetry.inputs.table import BLANK, Chunk, Subject, Table
+from guard_telemetry.inputs.table import BLANK, Chunk, Found, Subject, Table
 
 _SENSOR_SOURCES = re.compile(r"[,;]{2}.*\[#\d+\]")  # HWiNFO's last line
+_DECIMAL_COMMA = re.compile(r"[\d.]+,(\d\d?|\d{4,})( \D+)?")
 _ROWS_COMPARED = 32
 
 
@@ -35,6 +36,8 @@ class DelimitedTable(Table):
             self._headings.add(" ".join(below[0].split()))  # a line of units
         rows = (layout.split(line) for line in below if re.search(r"\d", line))
         self.first_row = next(filter(self._fits, rows), [""] * len(layout.names))
+        if any(_DECIMAL_COMMA.fullmatch(cell) for cell in self.first_row):  # in quotes
+            self.decimal = None
 
     def chunks(
         self, texts: Collection[int], quantities: Collection[int] = (), raw: Collection[int] = ()
@@ -50,18 +53,25 @@ class DelimitedTable(Table):
     def reject(self, number: int, line: str, problem: str) -> None:
         if line in self._headings or _SENSOR_SOURCES.match(line):
             return
+        if (found := self._as_header(line)) is None:
+            super().reject(number, line, problem)
+        elif found == self.subject.find_columns(self.labels):
+            self._headings.add(line)
+        else:
+            raise InputError(
+                f"{self.source} changes its columns at {line[:60]!r}; split it in two there"
+            )
+
+    def _as_header(self, line: str) -> Found | None:
+        """Neither a line of units nor a message with a column's name in it is a header."""
+        if self._is_spaced and not line.startswith("#") and self._layout.names[0] not in line:
+            return None
         names = self._layout.split(line.lstrip("# "))
-        is_header = len(names) > 1 and not is_mostly_numbers(names)
-        # A message that has a column's name among its words is no header.
-        if is_header and len(found := self.subject.find_columns(names)) >= max(2, len(names) / 8):
-            if found == self.subject.find_columns(self.labels):
-                self._headings.add(line)
-                return
-            if not self._is_spaced or line.lstrip().startswith("#"):
-                raise InputError(
-                    f"{self.source} changes its columns at {line[:60]!r}; split it in two there"
-                )
-        super().reject(number, line, problem)
+        if len(names) < 2 or is_mostly_numbers(names):
+            return None
+        found = self.subject.find_columns(names)
+        named = [columns for columns in found.values() if len(columns[0].known_as) > 2]
+        return found if len(named) > 1 else None
 
     def _sift(self, block: Block) -> tuple[Sequence[int], Block]:
         """The lines that have a cell for each column, and their numbers."""

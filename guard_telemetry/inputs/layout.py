@@ -13,6 +13,7 @@ SPACES = " "  # any run of them
 NO_SEPARATOR = "\x1f"  # for one column, whose commas are decimal marks
 _SEPARATORS = (",", ";", "\t", "|", SPACES)
 _STARTS_AS_NUMBER = re.compile(r"[P\[+-]?\d|N/A$|-$")
+_CLOCK = re.compile(r"\d:\d\d:\d\d")
 _ROWS_BELOW_A_HEADER = 3  # a line of units may come first
 
 
@@ -104,6 +105,8 @@ def without_entity(line: str) -> str:
 
 
 def _as_names(line: str, place: int) -> Iterator[Layout]:
+    if _CLOCK.search(line):  # a title, or a line of some server's log
+        return
     text = line.lstrip("# ") if not line.startswith(("#,", "#;", "#\t")) else line
     for separator in [s for s in _SEPARATORS if s in text] + [NO_SEPARATOR]:
         names = split(text, separator)

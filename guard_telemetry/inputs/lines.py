@@ -13,7 +13,7 @@ from guard_telemetry.inputs.text import open_text
 
 MAX_FILE_BYTES = 4 << 30
 HEAD_LINES = 100  # room for a title and a header
-_BLOCK_CHARS = 1 << 21
+_BLOCK_CHARS = 1 << 22
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 

@@ -67,7 +67,7 @@ def _find_table(lines: Lines, block: Block, subject: Subject, columns: list[str]
             f"{lines.source} has no header; name its columns in order, as in "
             f"--columns {subject.example}"
         )
-    raise _no_columns(lines, subject, rows.names if rows and rows.first_row else [])
+    raise _no_columns(lines, subject, rows.names if rows and rows.first_row == 1 else [])
 
 
 def _header_below_json(head: list[str], subject: Subject) -> layout.Layout | None:

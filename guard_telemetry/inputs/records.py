@@ -10,11 +10,21 @@ from typing import Any
 import pandas as pd
 
 from guard_telemetry.inputs.lines import Block, Lines
-from guard_telemetry.inputs.table import Chunk, NumberedLines, Record, RecordParser, Subject, Table
+from guard_telemetry.inputs.table import (
+    LONGEST_TEXT,
+    Chunk,
+    NumberedLines,
+    Record,
+    RecordParser,
+    Subject,
+    Table,
+)
 
 _BATCH_CHARS = 1 << 20
 _MOST_KEYS = 2000
 _DEEPEST_KEY = 3
+_LONGEST_LIST = 16  # with an item for each GPU
+_IDS = "hash_ids"  # a list that is one cell
 
 _Batch = list[tuple[int, str, dict[str, Any]]]
 
@@ -87,16 +97,19 @@ def parse_json(lines: NumberedLines) -> Iterator[Record]:
 
 
 def _flat(record: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """`usage: {tokens: 5}` gives `usage.tokens`, and `gpus: [{watts: 5}]` gives `gpu0.watts`."""
+    """`usage: {tokens: 5}` gives `usage.tokens`, and `gpus: [{watts: 5}]` gives `gpus.0.watts`."""
     for key, value in record.items():
-        if key == "gpus" and isinstance(value, list) and not path:
-            cards = enumerate(card for card in value if isinstance(card, dict))
-            for place, card in cards:
-                yield from _flat(card, (f"gpu{card.get('index', place)}"[:20],))
-        elif isinstance(value, dict) and len(path) < _DEEPEST_KEY and key != "hash_ids":
-            yield from _flat(value, (*path, key[:100]))
+        if isinstance(value, list) and len(value) <= _LONGEST_LIST and key != _IDS:
+            value = {str(_index(item, place)): item for place, item in enumerate(value)}
+        if isinstance(value, dict) and len(path) < _DEEPEST_KEY and key != _IDS:
+            yield from _flat(value, (*path, key[:LONGEST_TEXT]))
         else:
-            yield ".".join((*path, key)), value
+            yield ".".join((*path, key)) if path else key, value
+
+
+def _index(item: Any, place: int) -> int:
+    index = item.get("index") if isinstance(item, dict) else None
+    return index if isinstance(index, int) else place
 
 
 def _keys(batch: _Batch) -> list[str]:
@@ -104,4 +117,4 @@ def _keys(batch: _Batch) -> list[str]:
 
 
 def _text(value: Any) -> str:
-    return "" if value is None else str(value).encode(errors="replace").decode()
+    return "" if value is None else str(value)[:LONGEST_TEXT].encode(errors="replace").decode()

@@ -20,6 +20,7 @@ NumberedLines = Iterable[tuple[int, str]]
 Record = tuple[int, str, dict[str, Any] | None]  # a line's number, the line, and what it holds
 RecordParser = Callable[[NumberedLines], Iterator[Record]]
 
+LONGEST_TEXT = 64  # more of a cell than any time or number needs
 BLANK = re.compile(r'[\s,;|"\x1a]*')
 COMMENT = re.compile(r"\s*(//|```|#(?![A-Z/0]+[!?]|N/A|#+([,;\t]|$)))")  # but not Excel's #DIV/0!
 _MOST_JUNK_BEFORE_A_ROW = 1000

@@ -31,7 +31,7 @@ class Spelling(enum.Enum):
     MINUTES = r"\d\d:\d\d[.,]\d+"  # what Excel makes of nvidia-smi's times
     CLOCK = r"\d+:\d\d?(:\d\d?([.,]\d+)?)?\s*([ap]m)?\s*(z|utc|gmt)?([+-][\d:]+)?"
     DATE = r".*\d:\d.*|\W?(\w{3}, )?(\d{4}|\w\w?|[a-z]+)[-/. ]+(\d\d?|[a-z]+)[-/., ]+\d+\W?"
-    NUMBER = r"[+-]?[.,]?\d[\d.,'\u2019\s]*(e[+-]?\d+)?"
+    NUMBER = r"[+-]?[.,]?\d[\d.,'\u2019\s]*(e[+-]?\d+)?( ?s)?"
 
 
 def spelling_of(cells: Texts | list[str]) -> Spelling | None:
@@ -58,7 +58,7 @@ def read_times(cells: Texts, spelling: Spelling, decimal: str | None) -> list[Fl
     stay in their own unit.
     """
     if spelling is Spelling.NUMBER:
-        return read_numbers(cells, decimal)
+        return read_numbers(np.array([cell.rstrip(" s") for cell in cells], object), decimal)
     if spelling is Spelling.MINUTES:
         cells = "0:" + cells
     seconds = np.full(len(cells), np.nan)
@@ -76,7 +76,8 @@ def read_times(cells: Texts, spelling: Spelling, decimal: str | None) -> list[Fl
 def past_midnight(seconds: Floats, period_s: int = DAY_S) -> Floats:
     """Count the days into times that have no date, and that are in order but for a few."""
     steps_s = np.diff(seconds)
-    is_newest_first = np.count_nonzero(steps_s < 0) > 2 * np.count_nonzero(steps_s > 0) > 0
+    short_s = steps_s[np.abs(steps_s) < period_s / 24]
+    is_newest_first = np.count_nonzero(short_s < 0) > 2 * np.count_nonzero(short_s > 0) + 1
     direction = -1 if is_newest_first else 1
     is_next_day = direction * steps_s < -period_s / 2
     if not is_next_day.any():

@@ -99,7 +99,7 @@ FIELDS = READINGS | {
 }
 _VOCABULARY = Vocabulary(
     {meaning: (field.names, field.units) for meaning, field in FIELDS.items()},
-    f"gpu cuda nvidia nvml smi dcgm fi dev current metrics {TIME_FILLERS}",
+    f"gpu gpus devices cuda nvidia nvml smi dcgm fi dev current metrics {TIME_FILLERS}",
 )
 _GPU_READINGS = {"power_w", "pstate", "sm_clock_mhz", "utilization_pct"}
 _OWN_TO_RECORDINGS = ("asleep", "phase", "xids", "workload", "label", "source")

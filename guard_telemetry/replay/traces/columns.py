@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import re
+from array import array
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from guard_telemetry.errors import InputError
 from guard_telemetry.inputs.names import TIME_FILLERS, TIME_UNITS, Vocabulary
@@ -15,9 +17,9 @@ from guard_telemetry.inputs.table import COMMENT, Chunk, Found, Table
 from guard_telemetry.inputs.times import Spelling, spelling_of, with_dates
 from guard_telemetry.replay.traces.access import DURATION, RAN_MODEL
 
-MAX_HASH_IDS = 25_000_000
+MAX_HASH_IDS = 20_000_000
 A_TIME = "a number, or a date and time such as 2025-01-31 09:00:00.250"
-_LONGEST_CELL = 64
+_TOTAL = re.compile(r"(grand )?totals?:?|sum", re.IGNORECASE)
 
 _NAMES = {
     "time": "arrived_at arrival_time arrival request_timestamp timestamp ts start_time created_at "
@@ -46,6 +48,8 @@ _MAY_HOLD_TEXT = ("input", "prompt", "output", "completion")
 def find_columns(names: Sequence[str]) -> Found:
     """Each meaning's columns, the best first; nothing if none has arrival times."""
     found = _VOCABULARY.find(names)
+    # A number marks one of several, such as the first of a list of a prompt's tokens.
+    found = {name: columns for name, columns in found.items() if columns[0].number is None}
     if "date" in found and ("time" not in found or found["time"][0].known_as == "t"):
         found["time"] = found.pop("date")
     return found if "time" in found else {}
@@ -62,33 +66,39 @@ class Columns:
 
     def __init__(self, table: Table) -> None:
         self.table = table
-        self.found = {
-            meaning: column
-            for meaning, (column, *_) in table.find_columns().items()
-            if column.known_as not in _MAY_HOLD_TEXT or not _is_prose(table.first_row[column.place])
-        }
+        self.found = {meaning: columns[0] for meaning, columns in table.find_columns().items()}
         if spelling_of([table.first_row[self.found["time"].place]]) is not Spelling.CLOCK:
             self.found.pop("date", None)
-        self.hash_ids: list[tuple[int, ...]] = []
-        self._hash_count = 0
+        self._ids, self.id_counts = array("q"), array("q")  # compact, until all is known to fit
         places = {name: column.place for name, column in self.found.items() if name != "hash_ids"}
         raw = [self.found["hash_ids"].place] if "hash_ids" in self.found else []
         parts: dict[str, list[Texts]] = {name: [] for name in (*places, "line")}
         for chunk in table.chunks(places.values(), raw=raw):
-            rows = self._rows(chunk)
+            if not (rows := self._rows(chunk)):
+                continue
+            last_row = chunk.row(rows[-1])
             parts["line"].append(np.asarray(chunk.line_numbers)[rows])
             for name, place in places.items():
-                cells = [cell.strip()[:_LONGEST_CELL] for cell in chunk.texts(place)[rows]]
+                cells = [cell.strip() for cell in chunk.texts(place)[rows]]
                 known: dict[str, str] = {}  # lengths repeat, and need be held only once
                 parts[name].append(np.array([known.setdefault(c, c) for c in cells], object))
             for place in raw:
                 self._add_hash_ids(parts["line"][-1], chunk.texts(place)[rows])
-        if not sum(map(len, parts["line"])):
+        if not parts["line"]:
             raise InputError(f"{table.source} holds no request: give a trace with a row for each")
         self.cells = {name: np.concatenate(parts.pop(name)) for name in list(parts)}
         self.cells["time"] = with_dates(self.cells["time"], self.cells.pop("date", None))
+        for side in {"input", "output"} & self.found.keys():
+            if self.found[side].known_as in _MAY_HOLD_TEXT and _is_prose(self.cells[side]):
+                del self.found[side], self.cells[side]
+        if _TOTAL.fullmatch(last_row[0]):
+            raise table.lines.error(self.cells["line"][-1], "this is a row of totals: remove it")
 
-    def keep(self, is_kept: Any) -> None:
+    def hash_ids(self) -> list[tuple[int, ...]]:
+        ids = iter(self._ids)
+        return [tuple(itertools.islice(ids, count)) for count in self.id_counts]
+
+    def keep(self, is_kept: NDArray[np.bool_]) -> None:
         self.cells = {name: cells[is_kept] for name, cells in self.cells.items()}
 
     def settle(self, name: str, readings: list[Floats], expected: str, option: str) -> Floats:
@@ -98,9 +108,7 @@ class Columns:
             row = max(int(np.isnan(values).argmax()) for values in readings)
             if not self.cells[name][row]:
                 label = self.table.labels[self.found[name].place]
-                raise self.table.lines.error(
-                    self.cells["line"][row], f"it has no {label!r}: mend or remove it"
-                )
+                raise self.table.lines.error(self.cells["line"][row], _lacks(label))
             raise self.error(name, row, f"is not {expected}")
         differences = whole[0] - whole[-1]
         differs = np.abs(differences - (differences[0] if option == "--date-order" else 0)) > 1e-4
@@ -122,7 +130,7 @@ class Columns:
                 continue
             self.table.count(-1, 1)
             label = self.table.labels[self.found["time"].place]
-            problem = f"{cell[:40]!r} is not {A_TIME}" if cell else f"it has no {label!r}"
+            problem = f"{cell[:40]!r} is not {A_TIME}" if cell else _lacks(label)
             self.table.reject(chunk.line_numbers[row], chunk.line(row), problem)
         return rows
 
@@ -130,15 +138,19 @@ class Columns:
         for number, cell in zip(line_numbers, cells, strict=True):
             ids = re.findall(r"[\w-]+", cell) if isinstance(cell, str) else cell or []
             try:
-                self.hash_ids.append(tuple(map(hash, ids)))
+                self._ids.fromlist(list(map(hash, ids)))
             except TypeError:
                 problem = 'expected a whole request, with ids as in "hash_ids": [1, 2]'
                 raise self.table.lines.error(number, problem) from None
-            self._hash_count += len(ids)
-            if self._hash_count > MAX_HASH_IDS:
+            self.id_counts.append(len(ids))
+            if len(self._ids) > MAX_HASH_IDS:
                 problem = f"the limit is {MAX_HASH_IDS:,} hash_ids in all: split the trace"
                 raise self.table.lines.error(number, problem)
 
 
-def _is_prose(cell: str) -> bool:
-    return bool(re.search(r"[^\W\d]{2}", cell))
+def _lacks(label: str) -> str:
+    return f"it has no {label!r}: mend or remove it"
+
+
+def _is_prose(cells: Texts) -> bool:
+    return 2 * sum(bool(re.search(r"[^\W\d]{2}", cell)) for cell in cells[:100]) > len(cells[:100])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 
@@ -40,14 +42,14 @@ def read_trace(path: str, options: ReadOptions | None = None) -> Trace:
         _keep_model_requests(columns, notes)
     inputs = _read_lengths(columns, "input", options.input_tokens, options)
     outputs = _read_lengths(columns, "output", options.output_tokens, options)
-    hash_tokens = _hash_tokens(inputs, columns.hash_ids) if "input" in columns.cells else None
+    hash_tokens = _hash_tokens(inputs, columns.id_counts) if "input" in columns.cells else None
     arrivals_s = read_arrivals_s(columns, options, hash_tokens, notes)
     for side, default in (("input", options.input_tokens), ("output", options.output_tokens)):
         if side not in columns.cells:
             notes.append(f"The trace has no {side} lengths: each is {default} (--{side}-tokens).")
     if not options.hash_tokens and hash_tokens not in (None, EngineConfig.hash_tokens):
         notes.append(f"Going by the prompts, a hash id is {hash_tokens} tokens (--hash-tokens).")
-    hash_ids = columns.hash_ids or [()] * len(inputs)
+    hash_ids = columns.hash_ids() or [()] * len(inputs)
     meanings = {column.place: _MEANINGS.get(name, name) for name, column in columns.found.items()}
     use = None if is_server_log else columns.table.column_use(meanings)
     del columns  # its cells take as much memory as the requests
@@ -88,9 +90,9 @@ def _read_lengths(columns: Columns, side: str, default: int, options: ReadOption
     return list(columns.settle(side, readings, expected, "--decimal").astype(int).tolist())
 
 
-def _hash_tokens(inputs: list[int], hash_ids: list[tuple[int, ...]]) -> int | None:
+def _hash_tokens(inputs: list[int], id_counts: Sequence[int]) -> int | None:
     """The tokens for which an id stands, if one size fits nearly every prompt."""
-    counts = np.fromiter(map(len, hash_ids), int)
+    counts = np.asarray(id_counts)
     if not counts.any():
         return None
     tokens, counts = np.array(inputs)[counts > 0], counts[counts > 0]

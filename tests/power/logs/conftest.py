@@ -1,0 +1,1 @@
+from tests.inputs.conftest import log_of, saved  # noqa: F401

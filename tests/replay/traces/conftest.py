@@ -1,0 +1,1 @@
+from tests.inputs.conftest import saved, trace_of  # noqa: F401

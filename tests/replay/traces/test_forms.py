@@ -1,0 +1,140 @@
+"""Traces that were once refused or misread, and servers' own logs."""
+
+import json
+
+import pytest
+
+from guard_telemetry.cli.main import main
+from guard_telemetry.errors import InputError
+from guard_telemetry.replay.traces.reader import read_trace
+
+FORMS = (
+    *("bailian_seconds.jsonl", "created_at_iso.jsonl", "date_and_time_keys.jsonl"),
+    *("hash_in_first_cell.csv", "midnight_two_rows_swapped.csv", "ollama_gin.log"),
+    *("seconds_under_mooncake_names.csv", "sglang_server.log"),
+)
+
+
+def arrivals(trace):
+    return [round(request.arrival_s, 4) for request in trace.requests]
+
+
+def json_lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_small_trace_gives_its_expected_figures(samples, capsys, name):
+    path = str(samples / "forms" / name)
+    expected = json.loads((samples / "forms" / "EXPECTED.json").read_text())[name]
+    assert main(["replay", path, "--json"]) == 0
+    found = json.loads(capsys.readouterr().out) | {"arrival_span_s": arrivals(read_trace(path))[-1]}
+    for key in expected.keys() & found.keys():
+        assert found[key] == pytest.approx(expected[key], abs=0.001)
+
+
+def test_the_blocks_of_a_trace_tell_bailians_from_mooncakes(trace_of):
+    def rows(ids):
+        row = {"input_length": 1024, "output_length": 1, "hash_ids": [*range(ids)]}
+        return json_lines({"timestamp": at} | row for at in (0, 1500.5))
+
+    mooncake, bailian = trace_of(rows(2)), trace_of(rows(64))
+    assert (arrivals(mooncake), mooncake.hash_tokens) == ([0, 1.5005], 512)
+    assert (arrivals(bailian), bailian.hash_tokens) == ([0, 1500.5], 16)
+    assert "a hash id is 16 tokens" in bailian.notes[1]
+    assert trace_of(rows(64), hash_tokens=32).hash_tokens == 32
+
+
+def test_times_under_mooncakes_names_never_get_a_unit_in_silence(trace_of):
+    header = "timestamp,input_length,output_length\n0,5,1\n"
+    assert "read as milliseconds; --time-unit" in trace_of(header + "600,5,1\n").notes[0]
+    with pytest.raises(InputError, match=r"may be milliseconds.*--time-unit"):
+        trace_of(header + "60000.5,5,1\n")
+    assert arrivals(trace_of(header + "60000.5,5,1\n", time_unit="s")) == [0, 60000.5]
+
+
+@pytest.mark.parametrize(
+    "clocks",
+    [
+        ("23:59:50", "23:59:40", "00:00:00", "00:00:10"),
+        ("23:59:40", "00:00:00", "23:59:50", "00:00:10"),
+        ("00:00:10", "00:00:00", "23:59:50", "23:59:40"),
+    ],
+)
+def test_rows_out_of_order_near_midnight_add_no_day(trace_of, clocks):
+    assert arrivals(trace_of("\n".join(clocks))) == [0, 10, 20, 30]
+
+
+def test_times_with_no_date_that_may_be_of_several_days_get_a_note(trace_of):
+    trace = trace_of("09:00:00\n17:00:00\n10:00:00\n")
+    assert (arrivals(trace), "add a date column" in trace.notes[0]) == ([0, 3600, 28800], True)
+
+
+def test_a_first_cell_may_begin_with_a_hash(trace_of):
+    assert arrivals(trace_of("room,time\n#a,0\n# a comment, with a comma\n#b,1\n")) == [0, 1]
+
+
+def test_a_first_line_that_lacks_a_key_is_named(trace_of):
+    with pytest.raises(InputError, match="line 1: it has no 'output_tokens'"):
+        trace_of(json_lines([{"time": 0}, {"time": 1, "output_tokens": 5}]))
+
+
+def test_a_row_of_totals_is_no_request(trace_of):
+    with pytest.raises(InputError, match="line 4: this is a row of totals"):
+        trace_of("user,time,input_tokens\na,1,5\nb,2,5\nTotal,3,10\n")
+
+
+def test_lengths_may_be_nested_and_a_prompts_text_is_no_length(trace_of):
+    row = {"created": 1_772_618_400, "prompt": "Why?", "usage": {"completion_tokens": 7}}
+    trace = trace_of(json_lines([row]), input_tokens=9)
+    assert (trace.requests[0][2:4], trace.columns.ignored) == ((9, 7), ["prompt"])
+
+
+def test_columns_names_what_the_header_does_not(saved, capsys):
+    path = saved("wann,rein,raus\n0,5,1\n2,6,1\n")
+    assert main(["replay", path]) == 2
+    assert "its columns are 'wann, rein, raus'" in capsys.readouterr().err
+    assert main(["replay", path, "--columns", "time,input,_"]) == 0
+    assert (
+        "Read wann as arrival time, rein as input tokens. Ignored raus." in capsys.readouterr().out
+    )
+
+
+REQUESTS = [
+    ("00:00", "POST", "/v1/chat/completions", 200),
+    ("00:10", "GET", "/health", 200),
+    ("00:20", "POST", "/api/show", 200),
+    ("00:30", "POST", "/wp-login.php", 404),
+    ("01:00", "POST", "/generate", 500),
+]
+ACCESS_LINES = {
+    "ollama": 'box ollama[7]: [GIN] 2026/03/04 - 10:{0} | {3} |  971.5µs | ::1 | {1}  "{2}"',
+    "sglang": '[2026-03-04 10:{0}] INFO:     127.0.0.1:4 - "{1} {2} HTTP/1.1" {3} OK',
+    "docker": '2026-03-04T10:{0}.123456789Z \x1b[32mINFO\x1b[0m: ::1:4 - "{1} {2} HTTP/1.1" {3} OK',
+    "nginx": '192.0.2.1 - - [04/Mar/2026:10:{0} +0100] "{1} {2} HTTP/2.0" {3} 5 "-" "curl/8.5"',
+}
+
+
+@pytest.mark.parametrize("server", ACCESS_LINES)
+def test_a_servers_log_gives_the_requests_that_ran_the_model(trace_of, server):
+    start_up = "2026/03/04 09:59:00 loading, time, input\n" * 150
+    trace = trace_of(start_up + "\n".join(ACCESS_LINES[server].format(*r) for r in REQUESTS))
+    assert arrivals(trace) == [0, 60]
+    assert trace.notes[0].startswith("3 logged request(s) ran no model")
+    assert "The trace has no input lengths: each is 1000 (--input-tokens)." in trace.notes
+
+
+def test_ollama_logs_a_request_as_it_ends(trace_of):
+    line = '[GIN] 2026/03/04 - 10:{} | 200 | {} | ::1 | POST "/api/chat"\n'
+    assert arrivals(trace_of(line.format("01:00", "500ms") + line.format("01:30", "1m5s"))) == [
+        0,
+        34.5,
+    ]
+
+
+def test_a_log_of_probes_alone_is_refused_unless_it_is_a_web_servers(trace_of):
+    with pytest.raises(InputError, match="no request that ran the model"):
+        trace_of(ACCESS_LINES["sglang"].format(*REQUESTS[1]))
+    assert (
+        "every one of them counts" in trace_of(ACCESS_LINES["nginx"].format(*REQUESTS[1])).notes[0]
+    )
