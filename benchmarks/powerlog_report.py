@@ -12,6 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from support.targets import Figure, show
+
 from guard_telemetry.power.record.recording import RecordingWriter
 from guard_telemetry.power.sample import Gpu, Sample
 
@@ -79,22 +81,21 @@ def cost(*arguments):
 def main():
     report = (Path(__file__).resolve().parents[1] / "tools" / "powerlog.py", "report")
     read_csv = ("-c", "import pandas, sys; pandas.read_csv(sys.argv[1])")
+    figures = []
     with tempfile.TemporaryDirectory() as folder:
         for path in write_logs(Path(folder)):
             pairs = [(cost(*report, path), cost(*read_csv, path)) for _ in range(ROUNDS)]
             (ours_s, ours_mib), (pandas_s, pandas_mib) = map(min, zip(*pairs, strict=True))
-            print(
-                f"{path.name}: report {ours_s:.2f} s, {ours_mib:.0f} MiB; pandas {pandas_s:.2f} s, "
-                f"{pandas_mib:.0f} MiB; ratio {ours_s / pandas_s:.2f} (at most 1.5)"
-            )
+            detail = f"{ours_s:.2f} s, {ours_mib:.0f} MiB; {pandas_s:.2f} s, {pandas_mib:.0f} MiB"
+            name = f"{path.name}: report / read_csv"
+            figures.append(Figure(name, ours_s / pandas_s, at_most=1.5, detail=detail))
             if "nounits" not in path.name:
                 long_s, long_mib = cost(*report, ten_times(path))
-                print(
-                    f"  ten times the rows: {long_s / ours_s:.1f} times as long (at most 11), "
-                    f"{long_mib:.0f} MiB (under 1024)"
-                )
-    print(f"powerlog --help: {min(cost(report[0], '--help') for _ in range(ROUNDS))[0]:.2f} s")
+                figures.append(Figure("  ten times the rows: time", long_s / ours_s, at_most=11))
+                figures.append(Figure("  ten times the rows: MiB", long_mib, at_most=1024))
+    figures.append(Figure("powerlog --help: s", cost(report[0], "--help")[0]))
+    return show("A day of 8 GPUs at 1 Hz, in CPU time", figures)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

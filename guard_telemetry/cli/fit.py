@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     def read(path: str) -> Log:
         log = read_log(path, args.columns and args.columns.split(","), args.interval)
-        for remark in ([log.columns.sentence()] if log.columns else []) + log.notes:
+        for remark in log.remarks:
             print(printable(f"{log.source}: {remark}"), file=sys.stderr)
         return log
 

@@ -14,7 +14,7 @@ NO_SEPARATOR = "\x1f"  # for one column, whose commas are decimal marks
 _SEPARATORS = (",", ";", "\t", "|", SPACES)
 _STARTS_AS_NUMBER = re.compile(r"[P\[+-]?\d|N/A$|-$")
 _CLOCK = re.compile(r"\d:\d\d:\d\d")
-_ROWS_BELOW_A_HEADER = 3  # a line of units may come first
+_ROWS_BELOW_A_HEADER = 10  # a line of units may come first, or a few of errors
 
 
 class Layout(NamedTuple):
@@ -120,7 +120,7 @@ def _as_names(line: str, place: int) -> Iterator[Layout]:
 def _is_row(line: str, layout: Layout) -> bool:
     if layout.separator == SPACES:
         cells = without_entity(line).split()
-        return len(cells) == len(layout.names) and is_mostly_numbers(cells)
+        return len(cells) == len(layout.names) and is_mostly_numbers(cells) and ", " not in line
     cells = layout.split(line)
     return len(cells) >= len(layout.names) and _count_numbers(cells) > 0
 

@@ -20,7 +20,7 @@ def open_table(path: str, subject: Subject, columns: list[str] | None = None) ->
             f"--columns names nothing that can be read; write it as in --columns {subject.example}"
         )
     lines = Lines(path, subject.max_rows, subject.max_line_chars)
-    table = _find_table(lines, next(lines, Block(1, "")), subject, columns)
+    table = _find_table(lines, _first_block(lines, subject), subject, columns)
     if not table.labels:
         raise table.no_rows() if table.skipped_rows else _no_columns(lines, subject, [])
     if columns:
@@ -31,50 +31,49 @@ def open_table(path: str, subject: Subject, columns: list[str] | None = None) ->
 
 
 def _find_table(lines: Lines, block: Block, subject: Subject, columns: list[str] | None) -> Table:
-    if (blank := BLANK.match(block.text)) is None or blank.end() == len(block.text):
-        if lines.zeros_at:
-            raise _no_columns(lines, subject, [])
-        raise InputError(f"{lines.source} is empty: it holds no {subject.row_noun}")
-    block = block.after(blank[0].count("\n"))
     head = block.head
     first = next((line for line in head if not COMMENT.match(line)), "")
     if re.match(r"\s*\[\s*(\{|$)", first):
         problem = "this is a JSON array: make JSON lines of it with jq -c '.[]'"
         raise lines.error(block.first_number, problem)
-    header = None if first.lstrip().startswith("{") else layout.find_header(head, subject)
-    if not (header and len(header.names) > 1 and layout.has_rows(head, header)):
-        objects = [n for n, line in enumerate(head) if line.lstrip().startswith("{")]
-        # A script may print a line or two before its JSON.
-        if first.lstrip().startswith("{") or 2 * len(objects) > len(head):
-            if not (header := _header_below_json(head, subject)):
-                return RecordTable(lines, subject, block.after(objects[0]), parse_json)
-        else:
-            for pattern, parse in subject.tools.items():
-                if pattern.search(block.text):
-                    return RecordTable(lines, subject, block, parse)
-            header = (columns and layout.find_rows(head, len(columns))) or header
-    if header:
+    # A table's title may be a line of JSON, and a script may print a line or two before its JSON.
+    objects = [place for place, line in enumerate(head) if line.lstrip().startswith("{")]
+    others = ["" if place in objects else line for place, line in enumerate(head)]
+    header = layout.find_header(others, subject)
+    if header and len(header.names) > 1 and layout.has_rows(others, header):
         return DelimitedTable(lines, subject, block, header)
-    if (unknown := layout.find_unknown_header(head)) is not None:
-        raise _no_columns(lines, subject, unknown.names)
-    rows = layout.find_rows(head)
+    if first.lstrip().startswith("{") or 2 * len(objects) > len(head):
+        return RecordTable(lines, subject, block.after(objects[0]), parse_json)
+    for pattern, parse in subject.tools.items():
+        if pattern.search(block.text):
+            return RecordTable(lines, subject, block, parse)
+    rows = layout.find_rows(head, len(columns) if columns else None)
+    if columns and rows:
+        return DelimitedTable(lines, subject, block, rows)
     if rows and (names := subject.default_names(rows.split(first))):
         table = DelimitedTable(lines, subject, block, rows)
         table.rename(names)
         return table
-    if rows and (layout.is_mostly_numbers(rows.split(first)) and not lines.zeros_at):
+    if header:
+        return DelimitedTable(lines, subject, block, header)
+    if unknown := layout.find_unknown_header(head):
+        raise _no_columns(lines, subject, unknown.names)
+    if rows and layout.is_mostly_numbers(rows.split(first)) and not lines.zeros_at:
         raise InputError(
             f"{lines.source} has no header; name its columns in order, as in "
             f"--columns {subject.example}"
         )
-    raise _no_columns(lines, subject, rows.names if rows and rows.first_row == 1 else [])
+    raise _no_columns(lines, subject, [])
 
 
-def _header_below_json(head: list[str], subject: Subject) -> layout.Layout | None:
-    """A table's title may be a line of JSON, such as the settings of the run."""
-    rest = ["" if line.lstrip().startswith("{") else line for line in head]
-    header = layout.find_header(rest, subject)
-    return header if header and layout.has_rows(rest, header) else None
+def _first_block(lines: Lines, subject: Subject) -> Block:
+    """From its first line that holds something."""
+    block = next(lines, Block(1, ""))
+    if (blank := BLANK.match(block.text)) and blank.end() < len(block.text):
+        return block.after(blank[0].count("\n"))
+    if lines.zeros_at:
+        raise _no_columns(lines, subject, [])
+    raise InputError(f"{lines.source} is empty: it holds no {subject.row_noun}")
 
 
 def _no_columns(lines: Lines, subject: Subject, names: list[str]) -> InputError:

@@ -22,6 +22,8 @@ _CELLS_SAMPLED = 20
 _SHORTEST_DATE = 8  # pandas would take `2026`, and even `now`, for a date
 _AROUND_MINUTES = re.compile(r"(.*?\d):([0-5]?\d)(?::((?:[0-5]?\d|60)(?:[.,]\d+)?))?(?![\d:.])(.*)")
 _DAY_AND_MONTH = re.compile(r"(?:[a-z]+,? +)?(\d\d?)[-/. ]+(\d\d?)[-/. ]+\d{2}", re.IGNORECASE)
+_COMPACT = r"(20\d\d-?[01]\d-?[0-3]\d)[T_ -]?([0-2]\d)-?([0-5]\d)-?([0-5]\d(?:\.\d+)?Z?)"
+_DATE_ALONE = r"\W?(\w{3}, )?(\d{4}|\w\w?|[a-z]+)[-/. ]+(\d\d?|[a-z]+)[-/., ]+\d+\W?"
 _ZONE_NAME = re.compile(r"(?i:utc|gmt|z)\s*(?=[+-])|\b[A-Z]{1,3}[SDE]T\b")
 
 
@@ -30,7 +32,7 @@ class Spelling(enum.Enum):
 
     MINUTES = r"\d\d:\d\d[.,]\d+"  # what Excel makes of nvidia-smi's times
     CLOCK = r"\d+:\d\d?(:\d\d?([.,]\d+)?)?\s*([ap]m)?\s*(z|utc|gmt)?([+-][\d:]+)?"
-    DATE = r".*\d:\d.*|\W?(\w{3}, )?(\d{4}|\w\w?|[a-z]+)[-/. ]+(\d\d?|[a-z]+)[-/., ]+\d+\W?"
+    DATE = rf".*\d:\d.*|{_COMPACT}|{_DATE_ALONE}"
     NUMBER = r"[+-]?[.,]?\d[\d.,'\u2019\s]*(e[+-]?\d+)?( ?s)?"
 
 
@@ -94,7 +96,8 @@ def unix_unit_s(value: float) -> float | None:
 
 def _read(cell: str, has_date: bool) -> tuple[float, float]:
     """Parsing any spelling is slow, so it is done once for each hour, and the minutes are added."""
-    text = re.sub(r"(?<=[-/.]\d{4}):|_", " ", _plain(cell[:100]).strip("[]"))
+    text = re.sub(f"^{_COMPACT}$", r"\1 \2:\3:\4", _plain(cell).strip("[]"))  # as in file names
+    text = re.sub(r"(?<=[-/.]\d{4}):|_", " ", text)  # as in access logs
     if not (parts := _AROUND_MINUTES.fullmatch(text)):
         is_date = has_date and ":" not in text and spelling_of([text]) is Spelling.DATE
         return _read_hour(text) if is_date else (math.nan, math.nan)

@@ -98,6 +98,11 @@ class Log:
     columns: ColumnUse | None = None  # None for a recording
 
     @property
+    def remarks(self) -> list[str]:
+        """The notes, after what the columns were taken for."""
+        return ([self.columns.sentence()] if self.columns else []) + self.notes
+
+    @property
     def has_times(self) -> bool:
         return self.gpus[0].has_times
 

@@ -24,6 +24,8 @@ CLOCKS = {
     "date": lambda t: {"datetime": t.strftime("%a %b %d %H:%M:%S CEST %Y")},
     "american": lambda t: {"Date": t.strftime("%m/%d/%Y"), "Time": t.strftime("%I:%M:%S %p")},
     "german": lambda t: {"date": t.strftime("%d.%m.%y"), "time": t.strftime("%H:%M:%S")},
+    "file name": lambda t: {"timestamp": t.strftime("%Y%m%d_%H%M%S")},
+    "digits": lambda t: {"timestamp": t.strftime("%Y%m%d%H%M%S")},
     "time of day": lambda t: {"time": t.strftime("%H:%M:%S")},
     "unix seconds": lambda t: {"ts": t.timestamp() + 0.25},
     "unix milliseconds": lambda t: {"timestamp": int(t.timestamp()) * 1000},

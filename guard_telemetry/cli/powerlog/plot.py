@@ -48,6 +48,6 @@ def run(args: argparse.Namespace) -> int:
             f"cannot write {args.output}: {error.strerror}; choose another path"
         ) from error
     for log in logs:
-        output.say_notes([output.SIMULATED] * log.simulated + log.notes, f"{log.source}: ")
+        output.say_notes([output.SIMULATED] * log.simulated + log.remarks, f"{log.source}: ")
     output.say(f"wrote {args.output}")
     return Exit.OK

@@ -68,7 +68,7 @@ def describe(log: Log, within_s: float) -> Run:
         idle_power_w=None if None in levels_w else round(sum(filter(None, levels_w)), 2),
         xids=log.xids,
         serving=serving_of(log),
-        notes=list(log.notes),
+        notes=log.remarks,
     )
 
 

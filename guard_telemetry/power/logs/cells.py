@@ -28,7 +28,7 @@ class Cells:
     def read(self, cells: pd.Series) -> Floats:
         if cells.dtype.kind in "iuf":
             values = cells.to_numpy(np.float64)
-            return np.where(values < 0, UNREADABLE, values * self._scale)
+            return np.where((values < 0) | np.isinf(values), UNREADABLE, values * self._scale)
         codes, spellings = pd.factorize(cells.values)
         if len(self._known) > _MOST_CELLS_REMEMBERED:
             self._known.clear()

@@ -15,6 +15,8 @@ from guard_telemetry.power.series import Indices, Mask
 
 _SPREADSHEET_DAYS = (36_500, 73_000)  # the years 2000 to 2099
 _LONGEST_STEP_DAYS = 0.004  # about 6 minutes; as seconds, it is faster than any sensor
+_LARGEST_COUNT = 1e19  # past any Unix time in nanoseconds
+_DOUBTFUL_STEP_S = 10  # which may as well be milliseconds
 
 
 class Clock:
@@ -42,7 +44,7 @@ class Clock:
             self._latest = [np.zeros(chunk.size)]
         elif (cells := chunk.cells[self._column.place]).dtype.kind in "iuf":
             self._spelling = Spelling.NUMBER
-            self._latest = [np.where(np.isfinite(cells), cells, np.nan)]
+            self._latest = [np.where(np.abs(cells) < _LARGEST_COUNT, cells, np.nan)]
         else:
             dates = chunk.texts(self._date.place) if self._date and self.texts else None
             self._latest = self._parse(times.with_dates(chunk.texts(self._column.place), dates))
@@ -80,7 +82,8 @@ class Clock:
         self._spelling = self._spelling or times.spelling_of(cells)
         readings = times.read_times(cells, self._spelling or Spelling.NUMBER, None)
         if self._spelling is Spelling.NUMBER:  # 1.500 and 1,500 are both a second and a half
-            readings = [np.fmin(*readings)]
+            counts = np.fmin(*readings)
+            readings = [np.where(np.abs(counts) < _LARGEST_COUNT, counts, np.nan)]
         elif np.array_equal(readings[0], readings[1], equal_nan=True):
             readings = readings[:1]
         return [reading[rows] for reading in readings]
@@ -106,9 +109,9 @@ class Clock:
         if _SPREADSHEET_DAYS[0] < first < _SPREADSHEET_DAYS[1] and 0 < step < _LONGEST_STEP_DAYS:
             return DAY_S
         unit_s = next((unit for unit in (1e-9, 1e-6, 1e-3) if first * unit > 1e8), 1.0)
-        if step * unit_s >= 100:
+        if step * unit_s >= _DOUBTFUL_STEP_S:
             self.notes.append(
-                f"the times have no unit, and as seconds are {step * unit_s:g} s apart: if they "
-                "are milliseconds, call that column time_ms in --columns"
+                f"the times name no unit, and were read as {step * unit_s:g} s apart; --columns "
+                "can call them time_s, time_ms, time_us or time_ns"
             )
         return unit_s

@@ -129,6 +129,8 @@ def find_cards(found: dict[str, list[Column]]) -> dict[int | None, Card]:
         name: at for name, at in found.items() if name in (*READINGS, "name", "power_limit_w")
     }
     power = found.get("power_w", [])
+    if power and "total" in power[0].known_as:
+        power = [column for column in power if column.number is not None] or power
     alike = [column for column in power if column.known_as == power[0].known_as]
     if power and power[0].number is not None:
         numbers = sorted({column.number for column in alike if column.number is not None})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from guard_telemetry.errors import InputError
 from guard_telemetry.inputs.table import NumberedLines, Record
 
 # Keys of the records, which no column of a user's file will have.
@@ -41,9 +42,16 @@ def parse_web_server(lines: NumberedLines) -> Iterator[Record]:
 
 
 def parse_uvicorn(lines: NumberedLines) -> Iterator[Record]:
+    has_times = False
     for number, line in lines:
         if (request := _REQUEST.search(line)) and (time := _ISO_TIME.search(line)):
+            has_times = True
             yield number, line, {"time": time[0], RAN_MODEL: _ran(request)}
+    if not has_times:
+        raise InputError(
+            "the access lines of this log have no times: have docker logs --timestamps or "
+            "journalctl -o short-iso add them"
+        )
 
 
 def _ran(request: re.Match[str]) -> str:

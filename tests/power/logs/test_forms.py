@@ -124,6 +124,7 @@ def test_hwinfo_with_two_graphics_chips_and_unpadded_times(log_of):
         "t,gpu0_power_w,gpu0_util,gpu1_power_w,gpu1_util\n0,10,1,20,2\n1,11,1,21,2\n",
         "t,Power GPU 1 (mW),Power GPU 0 (mW)\n0,20000,10000\n1,21000,11000\n",
         "t,GPU0 [W],GPU0 [%],GPU1 [W],GPU1 [%]\n0,10,1,20,2\n1,11,1,21,2\n",
+        "t,total_power_w,gpu0_w,gpu1_w\n0,30,10,20\n1,32,11,21\n",
         "t,GPU Power [W],GPU Power [W]\n0,10,20\n1,11,21\n",
         "t,device,watts\n0,cuda:0,10\n0,cuda:1,20\n1,cuda:0,11\n1,cuda:1,21\n",
         "t,gpu,watts\n0,GPU-a1,10\n0,GPU-b2,20\n1,GPU-a1,11\n1,GPU-b2,21\n",
@@ -202,6 +203,10 @@ def test_a_date_under_its_own_key_counts(log_of):
 
 def test_a_monotonic_clock_is_not_taken_for_a_spreadsheets_days(log_of):
     assert log_of("t,watts\n50000.123456,10\n50001.123456,10\n").gpus[0].time_s.tolist() == [0, 1]
+
+
+def test_bare_times_that_may_be_milliseconds_get_a_note(log_of):
+    assert "read as 100 s apart; --columns" in log_of("time,watts\n0,10\n100,10\n").notes[0]
 
 
 def test_a_lost_card_is_marked(log_of):

@@ -124,6 +124,11 @@ def test_a_servers_log_gives_the_requests_that_ran_the_model(trace_of, server):
     assert "The trace has no input lengths: each is 1000 (--input-tokens)." in trace.notes
 
 
+def test_access_lines_with_no_times_get_a_remedy(trace_of):
+    with pytest.raises(InputError, match="have no times: have docker logs"):
+        trace_of('INFO:     127.0.0.1:4 - "POST /v1/completions HTTP/1.1" 200 OK\n')
+
+
 def test_ollama_logs_a_request_as_it_ends(trace_of):
     line = '[GIN] 2026/03/04 - 10:{} | 200 | {} | ::1 | POST "/api/chat"\n'
     assert arrivals(trace_of(line.format("01:00", "500ms") + line.format("01:30", "1m5s"))) == [
