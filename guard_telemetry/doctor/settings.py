@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 from guard_telemetry.config import PREFIX, VARIABLES, Mode, Save, Settings
 from guard_telemetry.doctor.report import Report, Section
+from guard_telemetry.engines import savings
 from guard_telemetry.errors import InputError
 from guard_telemetry.sites import ENGINE_SITES
 from guard_telemetry.state import settings as state
@@ -51,6 +52,7 @@ def check_settings(report: Report, env: Mapping[str, str]) -> None:
         section.problem_from(invalid)
     _check_spelling(section, env)
     _check_choices(section, guard, publisher)
+    _check_savings(section, guard, report.facts.get("driver"))
 
 
 def _in_force(
@@ -122,11 +124,6 @@ def _check_choices(section: Section, guard: Settings, publisher: state.StateSett
         section.warning(
             f"{PREFIX}IDLE=0 has no effect, since {PREFIX}IDLE_TAIL is set", "unset one of them"
         )
-    if guard.save is Save.OFF and guard.idle_tail_s == Settings.idle_tail_s:
-        section.ok(
-            f"{PREFIX}SAVE=on would save idle power at no cost in latency: the reader now keeps "
-            f"the GPU awake for {guard.idle_tail_s:g} s after each request"
-        )
     if guard.transport:
         section.ok(f"{PREFIX}TRANSPORT has no effect: the reader always copies its counters")
     for site in sorted(guard.fatal_sites - set(ENGINE_SITES)):
@@ -144,6 +141,19 @@ def _check_choices(section: Section, guard: Settings, publisher: state.StateSett
         section.problem(
             "the state cannot be published, since the Redis client is not installed",
             "run pip install '.[redis]' in the guard-telemetry checkout",
+        )
+
+
+def _check_savings(section: Section, guard: Settings, driver: str | None) -> None:
+    if guard.save is Save.OFF and guard.idle_tail_s == Settings.idle_tail_s:
+        section.ok(
+            f"{PREFIX}SAVE=on would save idle power at no cost in latency: the reader now keeps "
+            f"the GPU awake for {guard.idle_tail_s:g} s after each request"
+        )
+    elif guard.save is Save.MAX and (too_old := savings.why_too_old(driver)):
+        section.warning(
+            f"{too_old}, so {PREFIX}SAVE=max saves no more than on",
+            f"install driver {savings.FIRST_DRIVER} or newer",
         )
 
 

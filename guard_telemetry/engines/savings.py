@@ -45,8 +45,10 @@ def list_for_rank(settings: Settings) -> None:
     _list_boost(settings)
 
 
-def is_too_old(driver_version: str) -> bool:
-    return _numbers(driver_version) < _numbers(FIRST_DRIVER)
+def why_too_old(driver_version: str | None) -> str | None:
+    if driver_version and _numbers(driver_version) < _numbers(FIRST_DRIVER):
+        return f"driver {driver_version} is too old, and ignores {NO_BOOST}"
+    return None
 
 
 def _list_reader_tail(settings: Settings) -> None:
@@ -66,14 +68,11 @@ def _list_boost(settings: Settings) -> None:
         say_declined("driver_boost", f"it costs latency, so only {PREFIX}SAVE=max makes it")
     elif os.environ.get(_SET_BY_US) == str(os.getpid()):
         say_failed("driver_boost", f"CUDA had already started; set {NO_BOOST}=1 yourself")
-    elif (driver := _driver_version()) is None:
-        say_failed("driver_boost", f"{NO_BOOST}=1 is set, but no NVIDIA driver answers")
-    elif is_too_old(driver):
-        say_failed(
-            "driver_boost", f"driver {driver} ignores {NO_BOOST}; install {FIRST_DRIVER} or newer"
-        )
+    elif too_old := why_too_old(driver := _driver_version()):
+        say_failed("driver_boost", f"{too_old}; install {FIRST_DRIVER} or newer")
     else:
-        say_made("driver_boost", f"{NO_BOOST}=1 lets an idle card clock down; {BOOST_COST}")
+        needs = "" if driver else f" on driver {FIRST_DRIVER} or newer (no driver answered)"
+        say_made("driver_boost", f"{NO_BOOST}=1 lets an idle card clock down{needs}; {BOOST_COST}")
 
 
 def _driver_version() -> str | None:

@@ -42,6 +42,12 @@ def test_the_start_line_is_exact_and_a_second_start_is_harmless(start, caplog):
     assert len(reader_threads()) == 1
 
 
+def test_the_forks_transport_is_said_to_have_no_effect(start, caplog):
+    caplog.set_level(logging.INFO, "guard_telemetry")
+    start(TRANSPORT="mapped")
+    assert "TRANSPORT has no effect: the reader always copies" in caplog.text
+
+
 def test_a_hit_after_idle_is_repaired_and_reported_with_no_later_step(start, caplog):
     start(IDLE_TAIL="0", INTERVAL="0.005")
     gt.check_pending()

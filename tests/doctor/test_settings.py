@@ -55,6 +55,12 @@ def test_the_savings_are_named_until_they_are_on(doctor):
     assert "would save" not in saving and "IDLE_TAIL=0 (from VLLM_E2_GUARD_SAVE)" in saving
 
 
+@pytest.mark.parametrize(("driver", "warnings"), [("575.57.08", 1), ("580.105.08", 0), (None, 0)])
+def test_a_driver_that_is_too_old_for_the_most_savings_is_pointed_out(driver, warnings):
+    check_settings(report := Report(facts={"driver": driver}), {"VLLM_E2_GUARD_SAVE": "max"})
+    assert sum("is too old" in finding.message for finding in report.findings) == warnings
+
+
 def test_the_variables_of_the_fork_are_explained_and_are_no_misspellings(doctor):
     found = doctor(VLLM_E2_GUARD_IDLE="0", VLLM_E2_GUARD_TRANSPORT="mapped")
     assert found.status == 0

@@ -45,7 +45,7 @@ def test_what_the_user_set_wins_and_is_given_as_the_reason(start_up):
 
 
 def test_max_warns_of_a_driver_that_is_too_old(start_up, caplog):
-    assert "driver 580.65.06 ignores" in start_up(VLLM_E2_GUARD_SAVE="max")["driver_boost"]
+    assert "driver 580.65.06 is too old" in start_up(VLLM_E2_GUARD_SAVE="max")["driver_boost"]
     assert [record.levelname for record in caplog.records].count("WARNING") == 1
 
 
@@ -58,7 +58,7 @@ def test_max_says_what_it_costs(start_up, monkeypatch):
 
 def test_max_says_when_no_driver_answers(start_up, driver):  # noqa: F811
     driver.init_error = DRIVER_NOT_LOADED
-    assert "no NVIDIA driver answers" in start_up(VLLM_E2_GUARD_SAVE="max")["driver_boost"]
+    assert "no driver answered" in start_up(VLLM_E2_GUARD_SAVE="max")["driver_boost"]
 
 
 def test_max_says_when_cuda_had_already_started(start_up, monkeypatch):
@@ -69,4 +69,4 @@ def test_max_says_when_cuda_had_already_started(start_up, monkeypatch):
 
 def test_driver_versions_compare_as_numbers():
     versions = ("575.200.01", "580.95.05", "580.105.08", "590.44")
-    assert list(map(savings.is_too_old, versions)) == [True, True, False, False]
+    assert [bool(savings.why_too_old(each)) for each in versions] == [True, True, False, False]

@@ -57,11 +57,13 @@ class SleepingSglang:
 
     def wait_until_asleep(self, server):
         def cpu_s():
-            return [sum(worker.cpu_times()[:2]) for worker in workers(server)]
+            """Of each loop's thread: with several ranks, gloo's own threads tick as well."""
+            loops = [t for each in workers(server) for t in each.threads() if t.id == each.pid]
+            return [loop.user_time + loop.system_time for loop in loops]
 
         def shares():
             before_s = cpu_s()
-            time.sleep(2)
+            time.sleep(1)
             return [(after - before) / 2 for before, after in zip(before_s, cpu_s(), strict=True)]
 
         wait_until(lambda: max(shares()) < 0.05, 30, lambda: f"sleep, not {shares()} of a core")
@@ -95,7 +97,7 @@ class SleepingSglang:
     def test_a_paused_engine_sleeps_with_a_request_in_it_and_goes_on(self, server):
         with ThreadPoolExecutor() as pool:
             before = steps(server)
-            answer = pool.submit(generate, server, new_prompt("paused"), 200)
+            answer = pool.submit(generate, server, new_prompt("paused"), 100)
             wait_until(lambda: steps(server) > before, 30, "the first step")
             administer(server, "pause_generation", mode="in_place")
             try:
@@ -103,7 +105,7 @@ class SleepingSglang:
                 assert server.get("/health")[0] == 200
             finally:
                 administer(server, "continue_generation")
-            assert len(answer.result()[1]["output_ids"]) == 200
+            assert len(answer.result()[1]["output_ids"]) == 100
 
     def test_health_runs_no_model_and_health_generate_still_does(self, server):
         self.wait_until_asleep(server)

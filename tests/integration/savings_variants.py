@@ -7,8 +7,8 @@ from tests.integration.savings_cases import SleepingSglang
 from tests.integration.sglang_variants import tiny_model  # noqa: F401
 
 
-class TestOneRankWithSglangsOwnSleeper(SleepingSglang):
-    ARGS = ("--sleep-on-idle",)
+class TestOneRank(SleepingSglang):
+    pass
 
 
 class TestTensorParallelWithSharedMemorySync(SleepingSglang):
@@ -17,6 +17,6 @@ class TestTensorParallelWithSharedMemorySync(SleepingSglang):
     RANKS = 2
 
 
-class TestPipelineParallel(SleepingSglang):
-    ARGS = ("--pp-size", "2")
+class TestPipelineParallelWithSglangsOwnSleeper(SleepingSglang):
+    ARGS = ("--pp-size", "2", "--sleep-on-idle")
     RANKS = 2
