@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
 from guard_telemetry.config import Mode, Settings
+from guard_telemetry.engines.inspection import Listener, look_at_rank
 from guard_telemetry.errors import MissingExtraError
 from guard_telemetry.log import log
 from guard_telemetry.state import (
@@ -35,6 +36,7 @@ from guard_telemetry.state import (
 from guard_telemetry.state.death import LIVE_AGE_S, is_dead
 from guard_telemetry.state.engine_metrics import Reading, engine_families
 from guard_telemetry.state.guard_metrics import guard_families
+from guard_telemetry.state.inspection import rank_socket_name
 from guard_telemetry.state.leftovers import remove_leftovers
 from guard_telemetry.state.metrics import FOR_ROUTERS
 from guard_telemetry.state.uri import open_store
@@ -139,6 +141,13 @@ def publish_rank(rank: Rank, settings: StateSettings, engine_id: str) -> None:
             StateWriter(private_uri, engine_id, rank=rank.index).publish(read_state().to_record())
         else:
             start(private_uri, keep_record=False)
+            _let_diagnose_look(rank, engine_id)
+
+
+def _let_diagnose_look(rank: Rank, engine_id: str) -> None:
+    if folder := private_folder():
+        path = folder / rank_socket_name(engine_id, rank.index, rank.gpu_uuid)
+        rank.on_close.append(Listener(path, look_at_rank).close)
 
 
 class GuardCollector:

@@ -4,14 +4,19 @@ Run it while no request is in flight. It only reads, and changes no setting. Giv
 judges how that log ends, without processes or settings. The exit status is 0 if all GPUs idle,
 1 with a finding, and 3 if a GPU is under load or cannot be judged.
 
+With --url it also asks a guarded server on this machine what woke its cards: a probe, requests,
+the guard's reader, or a thread of the engine. Run it as the server's user.
+
 examples:
   powerlog diagnose
+  powerlog diagnose --url http://localhost:8000
   powerlog diagnose --duration 600 --gpus 0,1 --price 0.32
 """
 
 from __future__ import annotations
 
 import argparse
+from contextlib import nullcontext
 from dataclasses import asdict
 
 from guard_telemetry.cli.common import Exit, print_json
@@ -19,8 +24,9 @@ from guard_telemetry.cli.powerlog import options
 from guard_telemetry.cli.powerlog.output import SIMULATED, say, say_costs, say_notes, xid_notes
 from guard_telemetry.cli.powerlog.progress import Steps
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.diagnose import observation
+from guard_telemetry.power.diagnose import engine_causes, observation
 from guard_telemetry.power.diagnose.diagnosis import Diagnosis, diagnose
+from guard_telemetry.power.diagnose.engine_watch import EngineWatch
 from guard_telemetry.power.judge.cost import total_cost
 from guard_telemetry.power.logs.reader import read_log
 
@@ -34,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"how long to watch (default: {observation.USUAL_WATCH_S:g}, or "
         f"{observation.LONG_WATCH_S:g} if bursts of work come)",
     )
+    parser.add_argument("--url", help="a guarded vLLM or SGLang server on this machine")
     options.add_price(parser)
     options.add_gpus(parser)
     options.add_reading(parser)
@@ -41,18 +48,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    simulated, columns = False, None
+    simulated, columns, engine = False, None, None
     if args.file is None:
-        with Steps() as steps:
+        with EngineWatch(args.url) if args.url else nullcontext() as engine, Steps() as steps:
             interval_s = args.interval or observation.INTERVAL_S
             seen, notes = observation.observe(args.gpus, interval_s, args.duration, steps.show)
     elif args.gpus:
         raise InputError("--gpus chooses among this machine's GPUs; leave it out with a FILE")
+    elif args.url:
+        raise InputError("--url watches a running server; leave it out with a FILE")
     else:
         log = read_log(args.file, args.columns, args.interval)
         seen, notes, simulated = observation.observe_log(log), log.notes, log.simulated
         columns = log.columns
     diagnoses = diagnose(seen, args.price)
+    notes = notes + (engine_causes.join(engine, seen, diagnoses) if engine else [])
     total = total_cost(diagnoses)
     if args.json:
         found = {"gpus": list(map(asdict, diagnoses)), "total": asdict(total), "notes": notes}
@@ -65,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
             _say(diagnosis)
         say_costs([(diagnosis.gpu, diagnosis) for diagnosis in diagnoses], total)
         say_notes([SIMULATED] * simulated + notes)
-    if any(diagnosis.findings for diagnosis in diagnoses):
+    if any(f.signature != engine_causes.REQUESTS for d in diagnoses for f in d.findings):
         return Exit.FINDING
     return Exit.OK if all(d.state == "idle" for d in diagnoses) else Exit.INCONCLUSIVE
 
@@ -79,6 +89,8 @@ def _say(diagnosis: Diagnosis) -> None:
         say(f"  evidence:     {finding.evidence}")
         if finding.processes:
             say(f"  process:      {', '.join(map(str, finding.processes))}")
+        for depth, place in enumerate(getattr(finding, "stack", ())):
+            say(f"  {'' if depth else 'stack:':14}{place}")
         say(f"  remedy:       {finding.remedy}")
     for note in xid_notes(diagnosis.xids) + diagnosis.notes:
         say(f"  note: {note}")

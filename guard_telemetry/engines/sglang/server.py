@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from guard_telemetry.config import Settings
-from guard_telemetry.engines import savings, telemetry
+from guard_telemetry.engines import savings, telemetry, traffic
 from guard_telemetry.engines.sglang import health
 from guard_telemetry.log import log
 from guard_telemetry.state import StateSettings
@@ -36,6 +36,7 @@ def before_launch(server_args: Any) -> None:
 def add_metrics() -> None:
     if _HTTP_SERVER not in sys.modules:
         return
+    traffic.watch(telemetry.private_folder(), [health.PATH] * health.stock_runs_model())
     health.add_route(sys.modules[_HTTP_SERVER])
     try:
         route_of = importlib.import_module("starlette.routing").Route

@@ -8,7 +8,7 @@ import signal
 import sys
 from typing import Any
 
-from guard_telemetry.engines import telemetry
+from guard_telemetry.engines import telemetry, traffic
 from guard_telemetry.engines.hooks import Hooks
 from guard_telemetry.log import log
 from guard_telemetry.state.death import reason_of_exit
@@ -48,6 +48,7 @@ def _announce(args: Any) -> None:
     if "port" in given:
         port = None if any(map(given.get, ("uds", "headless", "grpc"))) else given["port"]
         telemetry.announce_server(given.get("host"), port, bool(given.get("ssl_certfile")))
+        traffic.watch(telemetry.private_folder())
         _watch_engine_cores()
 
 

@@ -38,6 +38,20 @@ CAUSES = {
         "a health probe that generates a token wakes the card each time",
         "probe a route that runs no model: /v1/models, or /health with VLLM_E2_GUARD_SAVE=on",
     ),
+    "requests": (
+        "requests ran the model, which is no fault",
+        "to see what else wakes the card, diagnose it while none come",
+    ),
+    "reader_tail": (
+        "the guard's own reader goes on copying after the last step",
+        "set VLLM_E2_GUARD_SAVE=on, and unset VLLM_E2_GUARD_IDLE_TAIL and VLLM_E2_GUARD_IDLE",
+    ),
+    "waking_thread": (
+        "a thread works while the engine is idle; it is a suspect, since this is no proof that "
+        "it calls the GPU",
+        "read the code in its stack, and turn it off to see whether the card idles; if it is "
+        "SGLang's own loop, set VLLM_E2_GUARD_SAVE=on",
+    ),
     "high_idle_power": (
         "the card or its driver draws this much in its idle state; the engine does not hold it",
         "compare with the server stopped, and try another driver version",

@@ -1,0 +1,164 @@
+"""Joins what an engine did to the diagnoses of its cards, and so names what woke them."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from guard_telemetry.power.diagnose.causes import CAUSES, Finding
+from guard_telemetry.power.diagnose.diagnosis import Diagnosis
+from guard_telemetry.power.diagnose.engine_watch import EngineWatch, RankWatch, ThreadWatch
+from guard_telemetry.power.diagnose.observation import Observation
+from guard_telemetry.power.diagnose.processes import Process
+from guard_telemetry.power.judge.wakeups import fixed_period
+from guard_telemetry.state.inspection import Arrival
+
+REQUESTS = "requests"  # a cause, but no fault
+MOST_SUSPECTS = 3  # of a rank
+_FEWEST_WAKEUPS_PER_S = 0.5
+_FEWEST_LOOP_WAKEUPS_PER_S = 20.0  # the main thread of a sleeping loop still keeps house
+_SPINNING_SHARE = 0.2  # of a core
+_FEWEST_PROBES = 4  # on a route that people use too
+# The libraries' own threads, which wake in every healthy engine.
+_LIBRARY_THREAD = re.compile(r"gloo|nccl|^cuda|^pt_|^ZMQ|jemalloc|^tokio|^ucs_", re.IGNORECASE)
+
+
+@dataclass
+class EngineFinding(Finding):
+    rank: int | None = None
+    route: str | None = None
+    thread: str | None = None
+    wakeups_per_s: float | None = None
+    stack: list[str] = field(default_factory=list)  # innermost last
+
+
+def join(
+    engine: EngineWatch, observations: Sequence[Observation], diagnoses: Sequence[Diagnosis]
+) -> list[str]:
+    """Adds to each card's findings, and gives notes on what could not be joined."""
+    probes, requests = sort_arrivals(engine.arrivals, engine.watched_s)
+    for seen, diagnosis in zip(observations, diagnoses, strict=True):
+        uuid = seen.series.uuid
+        if ranks := [rank for rank in engine.ranks if rank.state.gpu_uuid in (None, uuid)]:
+            _join_card(diagnosis, ranks, probes, requests)
+    return list(_notes(engine, {seen.series.uuid for seen in observations}))
+
+
+def sort_arrivals(
+    arrivals: Sequence[Arrival], watched_s: float
+) -> tuple[list[EngineFinding], Counter[str]]:
+    """The probes that still come, and the number of other requests in the watch, by route."""
+    alike: dict[tuple[str, int | None], list[float]] = defaultdict(list)
+    for arrival in arrivals:
+        alike[arrival.route, arrival.body_bytes].append(-arrival.ago_s)
+    probes, requests = [], Counter[str]()
+    for (route, _), times_s in alike.items():
+        times_s.sort()
+        in_watch = sum(time_s >= -watched_s for time_s in times_s)
+        is_health = "/health" in route
+        period_s = _period_s(times_s, is_health)
+        if period_s or (is_health and in_watch):
+            pace = f"every {period_s:g} s" if period_s else "with no period yet"
+            evidence = f"{route} runs the model, {pace}; {in_watch} in this watch"
+            probe = _finding("health_probe", evidence)
+            probe.route, probe.period_s = route, period_s
+            probes.append(probe)
+        elif in_watch:
+            requests[route] += in_watch
+    return probes, requests
+
+
+def _period_s(times_s: list[float], is_health: bool) -> float | None:
+    period = fixed_period(np.array(times_s), times_s[0], 0.0, 0.0)
+    if period and (is_health or period.bursts >= _FEWEST_PROBES):
+        return period.period_s
+    if is_health and len(gaps_s := np.diff(times_s[-10:])) and -times_s[-1] <= 1.2 * gaps_s.max():
+        return round(float(gaps_s.mean()), 1) or None  # several probers share the route
+    return None
+
+
+def _join_card(
+    card: Diagnosis, ranks: list[RankWatch], probes: list[EngineFinding], requests: Counter[str]
+) -> None:
+    found, has_worked = [*probes], any(rank.has_worked for rank in ranks)
+    if requests or (has_worked and not probes):
+        routes = "".join(f"{count} to {route}, " for route, count in requests.most_common())
+        found.append(_finding(REQUESTS, f"{routes}{max(rank.steps for rank in ranks)} steps"))
+    found += [finding for rank in ranks for finding in _reader_tail(rank)]
+    suspects = [finding for rank in ranks for finding in _waking_threads(rank)]
+    if card.state != "idle" or card.wakeups:
+        found += suspects
+    else:
+        card.notes += [f"the card stayed idle, though {each.evidence}" for each in suspects]
+    if not (found or suspects):
+        card.notes.append("the engine ran no model, and none of its threads worked")
+
+    # What the card's readings could only guess at, the engine knows.
+    guesses = {"health_probe"} if found else set()
+    if any(each.signature != REQUESTS for each in found):
+        guesses.add("periodic_device_work")
+    card.findings = [*found, *(each for each in card.findings if each.signature not in guesses)]
+    if found:
+        card.notes = [note for note in card.notes if not note.startswith("no known signature")]
+
+
+def _reader_tail(rank: RankWatch) -> Iterator[EngineFinding]:
+    if rank.idle_polls and (tail_s := rank.last.tail_s) != 0:
+        tail = "it never parks" if tail_s is None else f"its tail is {tail_s:g} s"
+        evidence = f"the reader made {rank.idle_polls} copies while the engine was idle; {tail}"
+        yield _finding("reader_tail", evidence, rank)
+
+
+def _waking_threads(rank: RankWatch) -> Iterator[EngineFinding]:
+    def weight(thread: ThreadWatch) -> tuple[bool, float, int]:
+        return any(thread.stacks), round(thread.cpu_s / thread.watched_s, 1), thread.wakeups
+
+    suspects = sorted(filter(_is_suspect, rank.threads.values()), key=weight, reverse=True)
+    for thread in suspects[:MOST_SUSPECTS]:
+        per_s = round(thread.wakeups / thread.watched_s, 1)
+        evidence = (
+            f"thread {thread.name!r} of rank {rank.state.rank} woke {per_s:g} times a second and "
+            f"took {thread.cpu_s / thread.watched_s:.0%} of a core, over {thread.watched_s:.0f} s "
+            "in which the engine was idle"
+        )
+        finding = _finding("waking_thread", evidence, rank)
+        finding.thread, finding.wakeups_per_s = thread.name, per_s
+        finding.stack = list(thread.stacks.most_common(1)[0][0])
+        yield finding
+
+
+def _is_suspect(thread: ThreadWatch) -> bool:
+    if not any(thread.stacks) and _LIBRARY_THREAD.search(thread.name):
+        return False
+    fewest_per_s = _FEWEST_LOOP_WAKEUPS_PER_S if thread.is_main else _FEWEST_WAKEUPS_PER_S
+    wakes = thread.wakeups >= max(2, fewest_per_s * thread.watched_s)
+    return wakes or thread.cpu_s >= _SPINNING_SHARE * thread.watched_s
+
+
+def _finding(signature: str, evidence: str, rank: RankWatch | None = None) -> EngineFinding:
+    if rank is None:
+        return EngineFinding(signature, evidence, *CAUSES[signature], [])
+    processes = [Process(rank.last.pid)]
+    return EngineFinding(signature, evidence, *CAUSES[signature], processes, rank=rank.state.rank)
+
+
+def _notes(engine: EngineWatch, watched_uuids: set[str | None]) -> Iterator[str]:
+    for state in engine.unseen:
+        yield (
+            f"rank {state.rank} of {state.engine_id} cannot be looked into from here: run this as "
+            "the server's user, on its host or in its container, with the guard not in mode off"
+        )
+    for rank in engine.ranks:
+        name = f"rank {rank.state.rank} of {rank.state.engine_id}"
+        if rank.state.gpu_uuid is None:
+            yield f"{name} names no GPU, so what it did is listed under each"
+        elif rank.state.gpu_uuid not in watched_uuids:
+            yield f"{name} is on {rank.state.gpu_uuid}, which was not watched"
+        if rank.last.work is None:
+            yield f"the guard does not see the steps of {name}, so it was taken to be idle"
+        elif not rank.idle_s:
+            yield f"{name} was never seen idle, so its threads were not judged"

@@ -1,0 +1,70 @@
+"""`powerlog diagnose --url` against real engines. The servers are real; the GPU is scripted."""
+
+import json
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.integration.end_to_end import wait_until_parked
+from tests.integration.servers import VLLM_V1, VLLM_V2
+from tests.integration.sglang_server import SGLANG
+from tests.integration.test_cycle import POWERLOG
+from tests.power.scripted_nvml import STUCK, driver  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def hot_card(driver):  # noqa: F811
+    driver.add(pids=[1], **STUCK)
+
+
+def diagnose(server, *words):
+    command = [*POWERLOG, "diagnose", "--url", server.url, *words]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode in (0, 1, 3) and "Traceback" not in done.stderr, done.stderr
+    return done.stdout
+
+
+def findings(server, signature, duration_s=3):
+    document = json.loads(diagnose(server, "--json", "--duration", str(duration_s)))
+    return [each for each in document["gpus"][0]["findings"] if each["signature"] == signature]
+
+
+def test_a_thread_that_copies_while_vllm_is_idle_is_named_with_its_stack(guarded):
+    server = guarded(VLLM_V1)
+    (switch := server.folder / "copy").touch()
+    try:
+        assert server.complete("Hello", request_id="start-copier")[0] == 200
+        wait_until_parked(server)
+        (suspect,) = findings(server, "waking_thread")
+        text = diagnose(server, "--duration", "2")
+    finally:
+        switch.unlink()
+    assert suspect["thread"] == "copier" and 5 < suspect["wakeups_per_s"] < 60
+    assert suspect["stack"][-1].endswith("in copy_counters") and "suspect" in suspect["cause"]
+    assert suspect["stack"][-1] in text
+    assert "copy_counters" not in server.get("/metrics")[1]
+
+
+@pytest.mark.parametrize(
+    ("engine", "path"), [(VLLM_V2, "/health_generate"), (SGLANG, "/health")], ids=str
+)
+def test_a_probe_is_named_with_its_route_and_period_and_no_thread_is_blamed(guarded, engine, path):
+    server, enough = guarded(engine), threading.Event()
+
+    def probe():
+        while not enough.wait(1.5):
+            assert server.get(path)[0] == 200
+
+    with ThreadPoolExecutor() as pool:
+        probing = pool.submit(probe)
+        try:
+            document = json.loads(diagnose(server, "--json", "--duration", "10"))
+        finally:
+            enough.set()
+        probing.result()
+    found = {each["signature"]: each for each in document["gpus"][0]["findings"]}
+    assert found["health_probe"]["route"] == f"GET {path}"
+    assert found["health_probe"]["period_s"] >= 1.5
+    assert not found.keys() & {"waking_thread", "requests"}, found
