@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.integration.end_to_end import wait_until_parked
-from tests.integration.servers import VLLM_V1, VLLM_V2
+from tests.integration.servers import VLLM_V1, VLLM_V2, wait_until
 from tests.integration.sglang_server import SGLANG
 from tests.integration.test_cycle import POWERLOG
 from tests.power.scripted_nvml import STUCK, driver  # noqa: F401
@@ -35,7 +35,7 @@ def test_a_thread_that_copies_while_vllm_is_idle_is_named_with_its_stack(guarded
     server = guarded(VLLM_V1)
     (switch := server.folder / "copy").touch()
     try:
-        assert server.complete("Hello", request_id="start-copier")[0] == 200
+        assert server.complete("Hello")[0] == 200
         wait_until_parked(server)
         (suspect,) = findings(server, "waking_thread")
         text = diagnose(server, "--duration", "2")
@@ -52,18 +52,21 @@ def test_a_thread_that_copies_while_vllm_is_idle_is_named_with_its_stack(guarded
 )
 def test_a_probe_is_named_with_its_route_and_period_and_no_thread_is_blamed(guarded, engine, path):
     server, enough = guarded(engine), threading.Event()
+    answers = []
 
     def probe():
         while not enough.wait(1.5):
-            assert server.get(path)[0] == 200
+            answers.append(server.get(path))
 
     with ThreadPoolExecutor() as pool:
         probing = pool.submit(probe)
         try:
-            document = json.loads(diagnose(server, "--json", "--duration", "10"))
+            wait_until(lambda: len(answers) >= 2, 120, "two probes")
+            document = json.loads(diagnose(server, "--json", "--duration", "5"))
         finally:
             enough.set()
         probing.result()
+    assert {status for status, _ in answers} == {200}
     found = {each["signature"]: each for each in document["gpus"][0]["findings"]}
     assert found["health_probe"]["route"] == f"GET {path}"
     assert found["health_probe"]["period_s"] >= 1.5

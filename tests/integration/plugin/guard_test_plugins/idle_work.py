@@ -57,13 +57,14 @@ def allow_endless_naps():
 
 
 def watch_worker(worker_class):
-    write_variables()
+    if "VLLM_E2_GUARD_SAVE" in os.environ:
+        write_variables()
     before(worker_class, "execute_model", start_copier)
 
 
-def start_copier(worker, step, *_):
-    """A request whose id holds `start-copier` starts it. It runs while the file `copy` exists."""
-    if any("start-copier" in request.req_id for request in step.scheduled_new_reqs):
+def start_copier(*_, **__):
+    """The next step starts it once the file `copy` exists, and it runs for as long as that does."""
+    if os.path.exists("copy") and all(each.name != "copier" for each in threading.enumerate()):
         threading.Thread(target=copy_counters, name="copier", daemon=True).start()
 
 
