@@ -12,7 +12,7 @@ import queue
 import sys
 import threading
 from collections.abc import Callable
-from weakref import ref
+from weakref import getweakrefcount, ref
 
 from guard_telemetry.errors import GuardError
 
@@ -23,7 +23,7 @@ class Activity:
     def __init__(self, wake: Callable[[], None]) -> None:
         self.steps = 0
         self.other_marks = 0
-        self.open_blocks: list[ref[StepBlock]] = []
+        self.anchor = _Anchor()
         self._open_work = 0
         self.expects_steps = False
         self.parked = False
@@ -34,7 +34,7 @@ class Activity:
 
     @property
     def open_steps(self) -> int:
-        return self._open_work + len(self.open_blocks)
+        return self._open_work + getweakrefcount(self.anchor)
 
     def check_pending(self) -> None:
         """Count a step, and raise `GuardError` if a stop is armed. Call it first in every step."""
@@ -86,45 +86,42 @@ class Activity:
 
     def after_fork(self) -> None:
         """The threads that were inside a step are gone, and will never end it."""
-        self.stream_notes, self._open_work = (), 0
-        self.open_blocks.clear()
+        self.stream_notes, self._open_work, self.anchor = (), 0, _Anchor()
 
 
 class StepBlock:
     """One `with step():`.
 
-    Ctrl-C can land where no `finally` sees it, such as before the first line of `__exit__`. So an
-    open block is held by a weak reference, which removes itself once the `with` has let go.
+    Ctrl-C can land where no `finally` sees it, such as before the first line of `__exit__`. So
+    open blocks are not counted up and down. Each holds a weak reference to one anchor, and Python
+    counts those: a block that was never closed drops its own when the `with` lets go of it.
     """
 
-    __slots__ = ("__weakref__", "activity")
+    __slots__ = ("_hold", "activity")
     activity: Activity
+    _hold: object
 
     def __enter__(self) -> None:
         activity = self.activity
         try:
-            activity.open_blocks.append(ref(self, activity.open_blocks.remove))
+            self._hold = ref(activity.anchor, id)  # with no callback, all would share one
             activity.check_pending()
         except BaseException:
-            self._close()
+            self._hold = None
             raise
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        activity = self.activity
         try:
-            activity = self.activity
             for note_stream in activity.stream_notes:
                 note_stream()
+        finally:
             activity.mark()  # before it is closed, so the reader never sees neither
-            if (opened := ref(self)) in activity.open_blocks:  # else it began before a fork
-                activity.open_blocks.remove(opened)
-        except BaseException:
-            self.activity.mark()
-            self._close()
-            raise
+            self._hold = None
 
-    def _close(self) -> None:
-        with contextlib.suppress(ValueError):
-            self.activity.open_blocks.remove(ref(self))
+
+class _Anchor:
+    pass
 
 
 class Wakeup:

@@ -4,12 +4,16 @@ import time
 
 import pytest
 
+from guard_telemetry.reports.bug_report import bug_report
+from guard_telemetry.reports.reading import read_incidents
 from tests.integration.servers import wait_until
 
 SOON = {"AGENTIC_ENGINE_HUNG_AFTER_S": "1"}
 
 
-def test_a_hang_is_one_incident_with_each_ranks_stack_and_where_they_parted(engine, incidents):
+def test_a_hang_is_one_incident_with_each_ranks_stack_and_where_they_parted(
+    engine, incidents, tmp_path
+):
     server = engine("wait", "absent", "wait", **SOON)
     incidents(wait=True)
     time.sleep(2.5)  # each process looks again meanwhile
@@ -21,6 +25,9 @@ def test_a_hang_is_one_incident_with_each_ranks_stack_and_where_they_parted(engi
     assert hang["steps"][-1]["duration_ms"] >= 1000
     innermost = [rank["stack"].splitlines()[1].split()[-1] for rank in hang["ranks"]]
     assert innermost == ["wait_for_peer", "run_rank", "wait_for_peer"]
+    report = bug_report(next(read_incidents([str(tmp_path / "incidents.jsonl")])))
+    assert f"**Ranks parted:** `at step 3: {hang['parting']}`" in report
+    assert "stack of rank 0, 2" in report and "stack of rank 1" in report
 
 
 def test_a_rank_that_holds_its_interpreters_lock_still_gives_its_stack(engine, incidents):

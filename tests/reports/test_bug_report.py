@@ -1,0 +1,106 @@
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from guard_telemetry.cli.main import main
+from guard_telemetry.reports.bug_report import bug_report
+from guard_telemetry.reports.incident import Request
+from guard_telemetry.reports.reading import read_incidents
+from guard_telemetry.reports.redact import redacted
+
+DATA = Path(__file__).parents[1] / "data"
+RELEASED = DATA / "incidents_v1.jsonl"
+NIGHT = DATA / "incidents_hang_and_crash.jsonl"  # from vLLM on a CPU, killed while it hung
+
+
+def output(capsys, *words):
+    assert main(["incidents", *map(str, words)]) == 0
+    return capsys.readouterr().out
+
+
+def test_the_report_tells_what_happened_where_and_in_which_steps(capsys):
+    report = output(capsys, NIGHT, "--report")
+    for expected in (
+        "# vLLM crashed",
+        "**Reason:** `ended with no word, as after SIGKILL",
+        "**Model:** `distilbert/distilgpt2`",
+        "vllm 0.35.0",
+        "runner=v2",
+        "--max-model-len=256",
+        "| `cmpl-death-hang-rank0-0` | 1 | 7 |",
+        "| `ended` | `prefill` | 1 | 7 | 0 | 0 | `eager` | 7 |",
+    ):
+        assert expected in report
+    assert json.loads(NIGHT.read_text().splitlines()[0])["host"] not in report
+
+
+def test_an_incident_is_chosen_by_the_id_that_the_listing_shows(capsys):
+    hang, _ = read_incidents([str(NIGHT)])
+    assert hang.id in output(capsys, NIGHT, RELEASED)
+    report = output(capsys, NIGHT, "--report", hang.id)
+    assert report.startswith("# vLLM hung") and "### Python stack of rank 0" in report
+    assert main(["incidents", str(NIGHT), "--report", "nothing"]) == 2
+    assert "no incident has the id" in capsys.readouterr().err
+
+
+def test_a_released_line_has_an_id_and_a_report_too(capsys):
+    first, *_ = json.loads(output(capsys, RELEASED, "--json"))["incidents"]
+    report = output(capsys, RELEASED, "--report", first["id"])
+    assert first["kind"] == "violation"
+    assert "bad value at `token_ids`" in report and "**Value:** 50257" in report
+    assert "a drill" in output(capsys, RELEASED, "--report")
+
+
+def test_crashes_and_hangs_are_found_by_request_and_belong_to_no_site(capsys):
+    read = json.loads(output(capsys, NIGHT, RELEASED, "--request", "death-hang", "--json"))
+    assert ([each["kind"] for each in read["incidents"]], read["sites"]) == (["hang", "crash"], [])
+
+
+@given(st.text(min_size=1))
+@example("a` | <img src=x> @maintainer [x](http://y) \\|\n# heading\n```")
+def test_a_clients_text_changes_nothing_but_text(text):
+    def structure(words):
+        hang, _ = read_incidents([str(NIGHT)])
+        hang.steps[-1].requests, hang.reason = [Request(words)], words
+        hang.ranks[0].stack = f"first line\n{words}"
+        blocks = MarkdownIt("commonmark").enable("table").parse(bug_report(hang))
+        return [(block.type, [each.type for each in block.children or ()]) for block in blocks]
+
+    assert structure(text) == structure("plain")
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "cannot reach redis://user:PRIVATE@host/0",
+        "403 for https://bucket/model?signature=PRIVATE",
+        "bad token hf_PRIVATEabcdefghijklmnop",
+        "header Authorization: Bearer PRIVATE",
+        "Config(api_key='PRIVATE', port=1)",
+        "Request(prompt=PRIVATE words, n=1)",
+        "cannot encode 'my PRIVATE words'",
+        'cannot encode "my PRIVATE words that are cut off',
+        "unexpected [464, 3139, 286, 4881, 318, 31337]",
+        "Token id 31337 is out of vocabulary",
+        "failed\nwith PRIVATE details",
+    ],
+)
+def test_an_exceptions_words_lose_keys_prompts_and_token_ids(message):
+    assert "PRIVATE" not in redacted(message) and "31337" not in redacted(message)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA error: an illegal memory access was encountered",
+        "'NoneType' object has no attribute 'shape'",
+        "shape [4, 32, 128] doesn't match the broadcast shape [4, 1], and can't be viewed",
+        "meta-llama/Llama-3.1-8B-Instruct",
+    ],
+)
+def test_what_a_maintainer_needs_is_kept(message):
+    assert redacted(message) == message
