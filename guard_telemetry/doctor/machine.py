@@ -54,7 +54,10 @@ def check_machine(report: Report, try_gpu: bool) -> None:
     report.facts["gpus"] = [{"gpu": g.number, "name": g.name, "uuid": g.uuid} for g in gpus]
     section.ok(f"driver {driver or '-'}")
     for gpu in gpus:
-        section.ok(f"GPU {gpu.number}: {gpu.name or '-'} ({gpu.uuid or '-'})")
+        if gpu.name or gpu.uuid:
+            section.ok(f"GPU {gpu.number}: {gpu.name or '-'} ({gpu.uuid or '-'})")
+        else:
+            section.warning(f"GPU {gpu.number} is lost", "look for an Xid in the kernel log")
     if try_gpu and versions["torch"]:
         report.facts["gpu_trial"] = trial = run_trial("cuda")
         judge_trial(section, trial)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 IDLE_PSTATE = 8
+DESKTOP_MIB = 1000  # more memory in use than this is taken to be a program's
 
 
 class Gpu(NamedTuple):

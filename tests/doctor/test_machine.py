@@ -50,3 +50,8 @@ def test_the_doctor_itself_imports_no_torch():
         [sys.executable, "-c", code + "print('torch' in sys.modules)"], capture_output=True
     )
     assert done.stdout.splitlines()[-1] == b"False"
+
+
+def test_a_lost_gpu_is_named_as_lost(doctor, driver):  # noqa: F811
+    driver.add(handle=-15)
+    assert "GPU 0 is lost" in doctor("--no-gpu-trial").at("warning")

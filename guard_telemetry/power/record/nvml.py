@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import pynvml
@@ -84,10 +84,11 @@ class Nvml:
             self._events = None
         _ask(pynvml.nvmlShutdown)
 
-    def sample(self) -> list[Sample]:
+    def sample(self, devices: Iterable[Device] | None = None) -> list[Sample]:
         """One reading of each GPU, a lost one included. Raises no NVML error."""
-        xids = self.take_xids()
-        return [device.sample(xids.get(device.gpu, ())) for device in self.devices]
+        samples = [device.sample() for device in (self.devices if devices is None else devices)]
+        xids = self.take_xids()  # last, so that a card which is found lost comes with its Xid
+        return [s._replace(xids=xids[s.gpu]) if s.gpu in xids else s for s in samples]
 
     def take_xids(self) -> dict[Gpu, tuple[int, ...]]:
         """The Xids raised since the session began, or since the last call. Queries no card."""
@@ -129,24 +130,24 @@ class Device:
             return False
         return True
 
-    def sample(self, xids: tuple[int, ...] = ()) -> Sample:
+    def sample(self) -> Sample:
         handle = self._handle
         if handle is None:
             return Sample(self.gpu, status="lost")
         # Any query would wake a suspended laptop GPU.
         if self.suspension and self.suspension.is_suspended:
-            return Sample(self.gpu, xids=xids, status="asleep")
+            return Sample(self.gpu, status="asleep")
         try:
-            return self._read(_watts(pynvml.nvmlDeviceGetPowerUsage(handle)), xids)
+            return self._read(_watts(pynvml.nvmlDeviceGetPowerUsage(handle)))
         except pynvml.NVMLError as error:
             code = error.value
         if code != pynvml.NVML_ERROR_GPU_IS_LOST:
-            sample = self._read(None, xids)
-            if code in _REFUSALS or sample != Sample(self.gpu, xids=xids):
+            sample = self._read(None)
+            if code in _REFUSALS or sample != Sample(self.gpu):
                 return sample
-        return Sample(self.gpu, xids=xids, status="lost")
+        return Sample(self.gpu, status="lost")
 
-    def _read(self, power_w: float | None, xids: tuple[int, ...]) -> Sample:
+    def _read(self, power_w: float | None) -> Sample:
         handle = self._handle
         instant_w, average_w = self._power_fields_w()
         pstate = _ask(pynvml.nvmlDeviceGetPerformanceState, handle)
@@ -180,7 +181,6 @@ class Device:
                 "nvmlDeviceGetCurrentClocksThrottleReasons",
             ),
             compute_processes=None if processes is None else len(processes),
-            xids=xids,
         )
 
     def _settings(self) -> Settings:
@@ -226,9 +226,14 @@ def _ask(query: Callable[..., Any], *args: object) -> Any:
 
 
 def _find_devices() -> list[Device]:
-    count = _ask(pynvml.nvmlDeviceGetCount) or 0
-    devices = [Device(n, _ask(pynvml.nvmlDeviceGetHandleByIndex, n)) for n in range(count)]
-    if not any(device.address for device in devices):
+    devices = []
+    for number in range(_ask(pynvml.nvmlDeviceGetCount) or 0):
+        try:
+            devices.append(Device(number, pynvml.nvmlDeviceGetHandleByIndex(number)))
+        except pynvml.NVMLError as error:
+            if error.value not in _REFUSALS:  # as for a card that a scheduler gave to another job
+                devices.append(Device(number, None))
+    if not devices:
         raise NoGpuError("the NVIDIA driver shows no usable GPU; check with nvidia-smi")
     return devices
 
@@ -244,8 +249,8 @@ def _select(devices: list[Device], names: Sequence[str] | None) -> list[Device]:
         ]
         if len(matches) != 1:
             raise InputError(
-                f"{name!r} does not name one GPU: give an index from 0 to {len(devices) - 1} "
-                "or a UUID, as nvidia-smi -L lists them"
+                f"{name!r} does not name one GPU: give an index from {devices[0].gpu.number} to "
+                f"{devices[-1].gpu.number} or a UUID, as nvidia-smi -L lists them"
             )
         chosen.add(matches[0])
     return [device for device in devices if device in chosen or not names]

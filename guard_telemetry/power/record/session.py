@@ -51,6 +51,10 @@ class Session:
                 status = signals.exit_status
                 self.tell(f"the command ended with status {status}; recording the recovery")
                 self._await_recovery(recorder, after_s)
+        try:
+            self.writer.close()
+        except OSError as error:  # a network file system tells of a full disk only now
+            self.tell(f"the recording may not be whole: {error.strerror}")
         return signals.exit_status
 
     def _await_recovery(self, recorder: Recorder, after_s: float | None) -> None:

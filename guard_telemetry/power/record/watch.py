@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from guard_telemetry.power.record.nvml import Device, NoGpuError, Nvml
-from guard_telemetry.power.sample import IDLE_PSTATE, Gpu, Sample
+from guard_telemetry.power.sample import DESKTOP_MIB, IDLE_PSTATE, Gpu, Sample
 
 RETRY_S = 5.0
 SLOW_INTERVAL_S = 1.0  # opening a session takes too long to do it more often
@@ -70,12 +70,9 @@ class GpuWatch:
                 self._open()
         if self._nvml is None:
             return [Sample(gpu, status="lost") for gpu in self.gpus] if self.error else []
-        xids = self._nvml.take_xids()
+        taken = dict(zip(self.devices, self._nvml.sample(self.devices.values()), strict=True))
         samples = [
-            device.sample(xids.get(device.gpu, ()))._replace(gpu=gpu)
-            if (device := self.devices.get(gpu))
-            else Sample(gpu, status="lost")
-            for gpu in self.gpus
+            taken.get(gpu, Sample(gpu, status="lost"))._replace(gpu=gpu) for gpu in self.gpus
         ]
         if (pause_s := self._pause_s(samples)) is not None:
             self.close()
@@ -96,6 +93,8 @@ class GpuWatch:
             has_rested = self._clock() - self._worked_s >= LAPTOP_REST_S
             return LAPTOP_SUSPEND_S if is_asleep or has_rested else None
         is_free = all(device.pids == [] and device.settings.persistence_mode for device in devices)
+        # A container may be shown no process of another's, but sees the memory that it holds.
+        is_free &= all((sample.memory_used_mib or 0) <= DESKTOP_MIB for sample in samples)
         return 0.0 if is_free and self._is_slow else None
 
     def _open(self) -> None:

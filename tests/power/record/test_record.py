@@ -235,3 +235,17 @@ def test_help_and_record_load_no_heavy_library():
         "print('pynvml' in before, {'numpy', 'rich', 'torch', 'structlog'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False set()\n"
+
+
+def test_a_file_that_fails_only_when_closed_does_not_cost_the_status(driver, tmp_path):
+    driver.add()
+    script = """
+import os, sys, types
+from guard_telemetry.cli.powerlog import main
+from guard_telemetry.power.record import recording
+recording.os = types.SimpleNamespace(**vars(os) | {"close": lambda _: os.close(-1)})
+sys.exit(main())
+"""
+    words = ("record", "-o", tmp_path / "a", "--before", "0", "--after", "0", "--", "true")
+    result = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True)
+    assert (result.returncode, "may not be whole" in result.stderr) == (0, True)

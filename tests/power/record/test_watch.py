@@ -1,7 +1,15 @@
 import pytest
 
+from guard_telemetry.power.record.nvml import Device
 from guard_telemetry.power.record.watch import GpuWatch
-from tests.power.scripted_nvml import BUSY, DRIVER_NOT_LOADED, LAPTOP, RESET_REQUIRED
+from tests.power.scripted_nvml import (
+    BUSY,
+    DRIVER_NOT_LOADED,
+    GPU_IS_LOST,
+    LAPTOP,
+    NO_PERMISSION,
+    RESET_REQUIRED,
+)
 
 
 @pytest.fixture
@@ -52,7 +60,7 @@ def test_a_card_that_needs_a_reset_is_let_go_and_keeps_its_name(driver, watch):
 
 
 def test_a_card_keeps_its_number_when_one_before_it_drops_out(driver, watch):
-    first, _ = driver.add(uuid="GPU-a"), driver.add(uuid="GPU-b")
+    first, _ = (driver.add(uuid=uuid, memory_used_mib=1) for uuid in ("GPU-a", "GPU-b"))
     gpus = watch()
     gpus.sample()
     first.set(uuid="GPU-b")
@@ -65,13 +73,14 @@ def test_a_card_keeps_its_number_when_one_before_it_drops_out(driver, watch):
     [
         ({}, 1, False),
         ({"pids": [7]}, 1, True),
+        ({"memory_used_mib": 20_000}, 1, True),  # of a process that a container is not shown
         ({"persistence_mode": 0}, 1, True),
         ({"process_count": -3}, 1, True),
         ({}, 0.1, True),
     ],
 )
 def test_an_unused_server_is_let_go_between_slow_samples(driver, watch, card, interval_s, holds):
-    driver.add(**card)
+    driver.add(**{"memory_used_mib": 1} | card)
     gpus = watch(interval_s=interval_s)
     assert gpus.statuses() == gpus.statuses() == ["ok"]
     assert (driver.open_sessions, driver.sessions) == ((1, 1) if holds else (0, 2))
@@ -99,3 +108,31 @@ def test_a_laptop_gpu_is_watched_while_work_is_expected_or_if_it_stays_up(
     assert (gpus.statuses(60), driver.open_sessions) == (["ok"], 1)
     gpus.expects_work = False
     assert [gpus.statuses(after_s) for after_s in (5, 29, 1)] == [["ok"], [], ["ok"]]
+
+
+def test_the_xid_of_a_card_that_fails_during_a_sample_is_not_let_go_with_it(
+    driver, watch, monkeypatch
+):
+    gpu, gpus, sample = driver.add(pids=[7]), watch(), Device.sample
+
+    def fail_and_sample(device):
+        gpu.set(error=GPU_IS_LOST).send_xid(79)
+        return sample(device)
+
+    monkeypatch.setattr(Device, "sample", fail_and_sample)
+    assert [(s.status, s.xids) for s in gpus.sample()] == [("lost", (79,))]
+
+
+def test_a_card_that_this_user_may_not_use_is_left_out_and_not_lost(driver, watch):
+    driver.add(handle=-NO_PERMISSION), driver.add(pids=[7])
+    assert [(s.gpu.number, s.status) for s in watch().sample()] == [(1, "ok")]
+    assert driver.open_sessions == 1
+
+
+@pytest.mark.parametrize("error", [15, 16, 999])
+def test_an_only_card_that_is_lost_from_the_start_shows_as_lost(driver, watch, error):
+    gpu = driver.add(handle=-error, pids=[7])
+    gpus = watch(needs_driver=False)
+    assert (gpus.statuses(), driver.open_sessions) == (["lost"], 0)
+    gpu.set(handle=0)
+    assert (gpus.statuses(), gpus.gpus[0].name) == (["ok"], "NVIDIA GeForce RTX 3090")
