@@ -57,11 +57,12 @@ class HotIdle:
 
 @functools.lru_cache(maxsize=1024)
 def _looks_hot(sample: Sample, baseline: Sample | None, engines: int) -> bool | None:
-    states = classify(Series.of([0], [sample]), Series.of([0], [baseline]) if baseline else None)
+    series = Series.of([0], [sample])
+    states = classify(series, Series.of([0], [baseline]) if baseline else None)
     if states.busy[0]:  # a spinning collective, unless some other program is at work there
         return None if (sample.compute_processes or 0) > engines else True
-    if states.idle[0]:
-        return None if states.boosted[0] else False
+    if states.idle[0]:  # being no worse than the baseline says nothing if that was already hot
+        return False if classify(series).idle[0] and not states.boosted[0] else None
     return True if states.judged[0] and not states.context_unknown else None
 
 

@@ -21,7 +21,7 @@ from dataclasses import asdict
 
 from guard_telemetry.cli.common import Exit, print_json
 from guard_telemetry.cli.powerlog import options
-from guard_telemetry.cli.powerlog.output import SIMULATED, say, say_costs, say_notes, xid_notes
+from guard_telemetry.cli.powerlog.output import SIMULATED, say, say_costs, say_notes
 from guard_telemetry.cli.powerlog.progress import Steps
 from guard_telemetry.errors import InputError
 from guard_telemetry.power.diagnose import engine_causes, observation
@@ -92,6 +92,6 @@ def _say(diagnosis: Diagnosis) -> None:
         for depth, place in enumerate(getattr(finding, "stack", ())):
             say(f"  {'' if depth else 'stack:':14}{place}")
         say(f"  remedy:       {finding.remedy}")
-    for note in xid_notes(diagnosis.xids) + diagnosis.notes:
+    for note in diagnosis.notes:
         say(f"  note: {note}")
     say()

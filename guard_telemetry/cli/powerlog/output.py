@@ -64,10 +64,6 @@ def energy(energy_j: float | None) -> str:
     return number(energy_j, ".0f", " J")
 
 
-def xid_notes(xids: Sequence[int]) -> list[str]:
-    return [f"Xid {', '.join(map(str, sorted(set(xids))))} was raised"] if xids else []
-
-
 def say_costs(costs: Sequence[tuple[object, IdleCost]], total: IdleCost) -> None:
     """Each GPU's number with its cost."""
     rows = [

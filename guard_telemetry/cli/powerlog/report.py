@@ -16,6 +16,7 @@ from guard_telemetry.cli.common import Exit, print_json
 from guard_telemetry.cli.display import console, number, table
 from guard_telemetry.cli.powerlog import options, output
 from guard_telemetry.cli.powerlog.output import energy, say, say_notes
+from guard_telemetry.power.judge.card import mishaps
 from guard_telemetry.power.judge.summary import DEFAULT_MOST_PHASES, GpuSummary, Summary, summarize
 from guard_telemetry.power.logs.reader import read_log
 
@@ -48,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     _say_phases(summary.gpus)
     for gpu, series in zip(summary.gpus, log.gpus, strict=True):
         counter = [f"the card's own energy counter gives {energy(gpu.counter_energy_j)}"]
-        notes = [*gpu.remarks, *counter * gpu.counter_disagrees, *output.xid_notes(gpu.xids)]
+        notes = [*gpu.remarks, *counter * gpu.counter_disagrees, *mishaps(series)]
         say_notes(notes, f"{series.title}: ")
     say_notes(log.notes)
     return Exit.OK

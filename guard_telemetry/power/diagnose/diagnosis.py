@@ -10,6 +10,7 @@ from guard_telemetry.power.diagnose.ending import STEP_DOWN_S, Ending, State
 from guard_telemetry.power.diagnose.observation import Observation
 from guard_telemetry.power.diagnose.processes import Process
 from guard_telemetry.power.diagnose.signatures import find_causes
+from guard_telemetry.power.judge.card import mishaps
 from guard_telemetry.power.judge.cost import IdleCost, idle_cost
 
 
@@ -50,7 +51,7 @@ def _diagnose(card: Ending, findings: list[Finding], price_per_kwh: float | None
         findings=findings,
         processes=card.seen.processes,
         xids=gpu.xids,
-        notes=list(_notes(card, state, findings)),
+        notes=[*mishaps(gpu), *_notes(card, state, findings)],
         **vars(idle_cost(gpu, states, price_per_kwh)),
     )
 

@@ -8,9 +8,10 @@ from typing import Literal
 import numpy as np
 
 from guard_telemetry.power.diagnose.observation import Observation
-from guard_telemetry.power.judge.card import DESKTOP_MIB, describe_level, find_loss
+from guard_telemetry.power.judge.card import describe_level, find_loss
 from guard_telemetry.power.judge.idle_state import classify
 from guard_telemetry.power.judge.wakeups import burst_starts_s, fixed_period
+from guard_telemetry.power.sample import DESKTOP_MIB
 from guard_telemetry.power.series import Mask, Series, median
 
 State = Literal["idle", "awake", "busy", "lost", "unknown"]

@@ -9,10 +9,15 @@ import numpy as np
 
 from guard_telemetry.power.diagnose.causes import Finding
 from guard_telemetry.power.diagnose.ending import STEP_DOWN_S, Ending
-from guard_telemetry.power.judge.card import DESKTOP_MIB, holds_context, is_geforce, is_workstation
+from guard_telemetry.power.judge.card import (
+    DISPLAY_PSTATE,
+    holds_context,
+    is_geforce,
+    is_workstation,
+)
 from guard_telemetry.power.judge.idle_state import USUAL_IDLE_W
 from guard_telemetry.power.judge.load import PINNED_PCT
-from guard_telemetry.power.sample import IDLE_PSTATE
+from guard_telemetry.power.sample import DESKTOP_MIB, IDLE_PSTATE
 from guard_telemetry.power.series import is_flat, known, median
 
 _HIGH_IDLE_SHARE = 0.11  # a card in P8 draws about 6% of its limit
@@ -28,7 +33,7 @@ def find_causes(card: Ending, all_cards: Sequence[Ending]) -> list[Finding]:
         return [Finding.of("gpu_lost", card.loss)]
     if _spins(card):
         return [_spin(card)]
-    if card.state == "busy":
+    if card.state == "busy" and not card.period:
         return []
     found: dict[str, Finding] = {}
     for finding in (*_wakers(card), *_high_floor(card, all_cards), *_on_the_host(card)):
@@ -73,10 +78,7 @@ def _wakers(card: Ending) -> Iterator[Finding]:
 def _held_awake(card: Ending) -> Iterator[Finding]:
     settings, summary = card.settings, card.summary
     set_mhz, default_mhz = settings.application_clock_mhz, settings.default_application_clock_mhz
-    if settings.display_active:
-        yield Finding.of("display", f"{summary}, with a display active")
-    elif settings.display_active is None and _looks_like_a_desktop(card):
-        yield Finding.of("display", f"{summary}; the log shows no process, and a display fits")
+    yield from _display(card)
     if card.seen.clocks_are_set or (set_mhz and default_mhz and set_mhz > default_mhz):
         yield Finding.of("fixed_clocks", f"{summary}, with clocks set by an administrator")
     elif card.has_context or not card.gpu.has("compute_processes"):
@@ -88,10 +90,16 @@ def _held_awake(card: Ending) -> Iterator[Finding]:
         yield Finding.of("fixed_clocks", f"{summary}, with no compute process and no display")
 
 
-def _looks_like_a_desktop(card: Ending) -> bool:
+def _display(card: Ending) -> Iterator[Finding]:
     has_no_model = (card.level("memory_used_mib") or 0) < 4 * DESKTOP_MIB
-    is_in_doubt = has_no_model and card.level("pstate") != _CUDA_PSTATE
-    return is_in_doubt and is_geforce(card.gpu) and not card.has_process
+    shows_cuda = card.has_process or card.level("pstate") == _CUDA_PSTATE
+    may_be_a_desktop = is_geforce(card.gpu) and has_no_model and not shows_cuda
+    # A load that the card never came down from is the likelier cause, where nothing else is known.
+    is_left_up = card.states.busy.any() and not card.gpu.has("pstate")
+    if card.settings.display_active:
+        yield Finding.of("display", f"{card.summary}, with a display active")
+    elif card.settings.display_active is None and may_be_a_desktop and not is_left_up:
+        yield Finding.of("display", f"{card.summary}; the log shows no process, and a display fits")
 
 
 def _held_by_a_process(card: Ending) -> Finding:
@@ -135,11 +143,13 @@ def _high_floor(card: Ending, all_cards: Sequence[Ending]) -> Iterator[Finding]:
         )
     )
     is_settled = card.state == "idle" or not (card.period or card.is_stepping_down)
+    is_settled &= not (card.has_context and card.level("pstate") == _CUDA_PSTATE)
     is_unequal = name and is_settled and equals_w and power_w > _ABOVE_EQUALS * equals_w + 3
     most_w = max(USUAL_IDLE_W, _HIGH_IDLE_SHARE * (card.gpu.power_limit_w or 350.0))
     is_high = (card.level("pstate") or 0) >= IDLE_PSTATE and power_w > most_w
-    if card.settings.display_active and (is_high or is_unequal):
-        yield Finding.of("display", card.summary)
+    rests_in_p5 = card.state == "idle" and card.level("pstate") == DISPLAY_PSTATE
+    if rests_in_p5 or (card.settings.display_active and (is_high or is_unequal)):
+        yield from _display(card)
     elif is_unequal:
         yield Finding.of("fixed_clocks", f"{card.summary}, where its equals draw {equals_w:.0f} W")
     elif is_high:

@@ -10,11 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from guard_telemetry.power.judge.load import CONTEXT_MIB, allowance_w, find_load
-from guard_telemetry.power.sample import IDLE_PSTATE
+from guard_telemetry.power.sample import DESKTOP_MIB, IDLE_PSTATE
 from guard_telemetry.power.series import Indices, Mask, Series, Values, is_flat, known, median
 
 DISPLAY_PSTATE = 5  # a card that drives several displays may rest in P5
-DESKTOP_MIB = 1000  # more than this is taken to be a program's
 _FULL_GDDR_CLOCK_MHZ = 5000  # no HBM runs this fast
 _GEFORCE = re.compile(r"geforce|titan|gtx|rtx ?\d0[5-9]0", re.IGNORECASE)
 _WORKSTATION = re.compile(
@@ -58,7 +57,7 @@ class Card:
     def rests_in_p5(self) -> bool:
         if not self.gpu.has("pstate") or self.seen("pstate").max() >= IDLE_PSTATE:
             return False
-        before = median(self.gpu["pstate"][self.before]) if self._had_load else None
+        before = median(self.gpu["pstate"][self.before])
         return DISPLAY_PSTATE in (before, median(self.in_baseline("pstate")))
 
     @property
@@ -146,6 +145,13 @@ def find_loss(gpu: Series, all_gpus: Sequence[Series]) -> str | None:
     if silent_s > min(other.longest_step_s for other in all_gpus):
         return f"the card seems lost: it stopped answering {silent_s:.0f} s before the end"
     return None
+
+
+def mishaps(gpu: Series) -> list[str]:
+    notes = [f"Xid {', '.join(map(str, sorted(set(gpu.xids))))} was raised"] if gpu.xids else []
+    if np.any(gpu["lost"] == 1) and gpu["lost"][-1] != 1:
+        notes.append("the card was lost for a time, and answered again")
+    return notes
 
 
 def describe_level(gpu: Series, rows: Indices | Mask) -> str:

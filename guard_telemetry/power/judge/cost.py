@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
@@ -40,7 +40,7 @@ def idle_cost(gpu: Series, states: States, price_per_kwh: float | None = None) -
         kwh = kwh_per_year(power_w)
         return round(kwh, 1), None if price_per_kwh is None else round(kwh * price_per_kwh, 2)
 
-    cost, floor = IdleCost(), at_floor(states)
+    cost, floor = IdleCost(), at_floor(gpu, states)
     if states.bar is not None:
         cost.wakeups = len(wakeups(gpu, states))
     if gpu.has_times:
@@ -48,6 +48,8 @@ def idle_cost(gpu: Series, states: States, price_per_kwh: float | None = None) -
         cost.watched_s = round(float(steps_s.sum()), 3)
         awake_s = steps_s[(states.judged & ~floor)[:-1]].sum()
         cost.awake_s = None if states.bar is None else round(float(awake_s), 3)
+    if (asleep := gpu["asleep"] == 1).any():  # it is powered off, and so gives no reading
+        gpu = replace(gpu, readings={"power_w": np.where(asleep, 0, gpu["power_w"])})
     if states.frozen_sensor or (mean_w := _mean_w(gpu)) is None:
         return cost
     if (floor_w := median(gpu["power_w"][floor])) is not None:

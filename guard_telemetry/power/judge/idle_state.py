@@ -97,7 +97,7 @@ class Bar:
 class States:
     busy: Mask
     idle: Mask
-    boosted: Mask  # idle by its own level, which is itself raised, as by a CUDA context
+    boosted: Mask  # it meets its bar, but at a level that is itself raised, as by a CUDA context
     judged: Mask  # the samples that are busy, or have the reading that the bar needs
     bar: Bar | None
     spinning_from: int | None  # where a last stretch of full utilization at low, flat power begins
@@ -126,7 +126,7 @@ def classify(
     return States(
         busy=busy,
         idle=idle,
-        boosted=idle & _is_raised(card) & (bar is not None and bar.reading == "power_w"),
+        boosted=idle & _is_raised(card, bar),
         judged=judged,
         bar=bar,
         spinning_from=spinning_from,
@@ -160,14 +160,16 @@ def _is_within_reach(card: Card, bar: Bar) -> bool:
     return True
 
 
-def _is_raised(card: Card) -> Mask:
+def _is_raised(card: Card, bar: Bar | None) -> Mask:
     gpu, own = card.gpu, card.reference
+    is_held_in_p0: Mask = (gpu["pstate"] == 0) & is_workstation(gpu)
+    if bar is None or bar.reading != "power_w":
+        return is_held_in_p0 & card.held  # a T4 stays under 600 MHz even so
     if gpu.has("sm_clock_mhz"):
         return gpu["sm_clock_mhz"] > IDLE_SM_CLOCK_MHZ
     if own and own.context_cost_w:
         return gpu["power_w"] > allowance_w(own.power_w - own.context_cost_w)
-    is_raised: Mask = (gpu["pstate"] == 0) & is_workstation(gpu)
-    return is_raised
+    return is_held_in_p0
 
 
 def _may_be_the_context(card: Card, bar: Bar, idle: Mask) -> bool:

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.judge.card import describe_level, find_loss
+from guard_telemetry.power.judge.card import describe_level, find_loss, mishaps
 from guard_telemetry.power.judge.idle_state import States, classify
 from guard_telemetry.power.judge.load import CONTEXT_MIB
 from guard_telemetry.power.judge.recovery import LASTING_S, IdleRuns, Loads
@@ -226,8 +226,7 @@ class _Case:
             result.notes.append(f"a bare CUDA context costs {result.context_cost_w:.0f} W")
         if states.frozen_sensor and states.bar is not None:
             result.notes.append("the power sensor is frozen")
-        if gpu.xids:
-            result.notes.append(f"Xid {', '.join(map(str, sorted(set(gpu.xids))))} was raised")
+        result.notes += mishaps(gpu)
         if (
             gpu.has_times
             and states.bar
@@ -243,11 +242,12 @@ class _Case:
                 f"idle at {result.idle_power_w:.0f} W against {states.reference_w:.0f} W before: "
                 "that is the card or its driver, not the engine"
             )
-        clock_mhz = median(gpu["sm_clock_mhz"][(self._start + self._end) // 2 : self._end]) or 0
-        if clock_mhz and states.boosted[self._end - 1]:
+        clock_mhz = median(gpu["sm_clock_mhz"][(self._start + self._end) // 2 : self._end])
+        if clock_mhz and states.bar and states.boosted[self._end - 1]:
+            evidence = "watts" if states.bar.reading == "power_w" else "its clock"
             result.notes.append(
-                f"it passes on watts alone, at {clock_mhz:.0f} MHz; powerlog diagnose says what "
-                "may hold the clock up"
+                f"it passes on {evidence} alone, at {clock_mhz:.0f} MHz; powerlog diagnose says "
+                "what may hold it up"
             )
         memory_mib = gpu["memory_used_mib"]
         idled = min(np.searchsorted(gpu.time_s, gpu.time_s[self._back] + LASTING_S), len(gpu) - 1)

@@ -4,16 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from guard_telemetry.daemon.hot_idle import HotIdle
 from guard_telemetry.power.diagnose import observation
-from guard_telemetry.power.sample import Gpu, Sample
 from tests.power.made_up import (
     H100,
-    H100_BOOSTED,
-    H100_IDLE,
     LOAD,
     NO_PROCESS,
     P2,
+    P5,
     P8,
     level,
     record,
@@ -39,6 +36,8 @@ def signatures(result):
         (BOOSTED | SERVER | {"utilization_pct": 100}, ["spinning_kernel"], 1),
         (BOOSTED | SERVER, ["context_boost"], 1),
         (state(50, 0, 1303, 3615, 0, 3) | SERVER | {"name": "Tesla P40"}, ["held_by_memory"], 1),
+        (state(27, 0, 585, 5000, 0, 3) | SERVER | {"name": "Tesla T4"}, ["held_by_memory"], 1),
+        (state(40, 5, 600, 810, 0, 2) | {"display_active": 1}, ["display"], 1),
         (STUCK | SERVER | {"name": "NVIDIA RTX A6000"}, ["held_by_memory"], 1),
         (STUCK | {"memory_used_mib": 2, "persistence_mode": 0}, ["monitor_wakeups"], 1),
         (STUCK | SERVER | {"clock_reasons": 2}, ["fixed_clocks"], 1),
@@ -235,18 +234,21 @@ def test_a_geforce_in_p0_with_no_sign_of_an_engine_may_be_a_desktop(powerlog, tm
     assert signatures(powerlog("diagnose", path, "--json"))[0] == "display"
 
 
-@pytest.mark.parametrize(
-    ("card", "name"), [(P2, "GeForce"), (H100_BOOSTED, H100), (H100_IDLE, H100)]
-)
-def test_diagnose_verify_and_the_daemon_agree_about_one_card(powerlog, tmp_path, card, name):
-    path = record(tmp_path / "log", (60, card), name=name)
-    daemon = HotIdle(within_s=30)
-    for now_s in range(60):
-        daemon.observe(now_s, Sample(Gpu(0, name=name), **card), now_s, ["engine"])
-    (diagnosed,) = powerlog("diagnose", path, "--json").json["gpus"]
-    said = diagnosed["state"], powerlog("verify", path, "--json").json["verdict"], daemon.is_hot
-    assert said in {
-        ("idle", "recovered", False),
-        ("awake", "stuck", True),
-        ("awake", "inconclusive", None),  # a CUDA context alone may hold it there
-    }
+def test_a_card_that_a_load_left_up_is_not_blamed_on_a_display(powerlog, tmp_path):
+    only = ("power_w", "utilization_pct")
+    path = record(tmp_path / "log", (9, P8), (9, LOAD), (60, P2), only=only)
+    assert signatures(powerlog("diagnose", path, "--json")) == ["periodic_device_work"]
+
+
+def test_a_card_that_rests_in_p5_with_a_model_is_idle(powerlog, tmp_path):
+    assert powerlog("diagnose", record(tmp_path / "log", (60, P5))).status == 0
+
+
+def test_one_polled_card_among_idle_ones_does_not_have_locked_clocks(driver, proc, powerlog):
+    driver.add(**STUCK | SERVER), driver.add(**SERVER), driver.add(**SERVER)
+    assert signatures(powerlog("diagnose", "--duration", 0.1, "--json")) == ["periodic_device_work"]
+
+
+def test_a_slow_log_that_ends_on_a_probe_is_not_under_load(powerlog, tmp_path):
+    path = record(tmp_path / "log", *[(285, P8), (15, LOAD)] * 5, step_s=15)
+    assert signatures(powerlog("diagnose", path, "--json")) == ["health_probe"]

@@ -40,3 +40,11 @@ def test_what_a_context_adds_lies_above_the_floor(powerlog, tmp_path):
     path = record(tmp_path / "a", (10, H100_IDLE | NO_PROCESS), (40, H100_BOOSTED), name=H100)
     (gpu,) = powerlog("report", path, "--json").json["gpus"]
     assert (gpu["idle_floor_w"], gpu["above_floor_w"]) == (72, 40)
+
+
+def test_a_laptop_gpu_costs_nothing_while_it_is_suspended(powerlog, tmp_path):
+    asleep = (45, {"status": "asleep"})
+    path = record(tmp_path / "a", asleep, (10, P8), asleep)
+    (gpu,) = powerlog("report", path, "--json").json["gpus"]
+    assert (gpu["idle_floor_w"], gpu["above_floor_w"], gpu["kwh_per_year"]) == (0, 2.1, 18.4)
+    assert (gpu["wakeups"], gpu["awake_s"]) == (1, 10)

@@ -211,3 +211,8 @@ def test_one_stuck_gpu_decides_the_whole_log(tmp_path):
     judgement = judge(read_log(tmp_path / "log"))
     assert judgement.verdict == "stuck"
     assert [gpu.verdict for gpu in judgement.gpus] == ["stuck", "recovered"]
+
+
+def test_a_card_that_was_lost_and_answers_again_is_noted(verdict):
+    result = verdict((9, P8), (9, {"status": "lost"}), *WORK, (40, P8))
+    assert (result.verdict, "was lost" in result.notes[0]) == ("recovered", True)
