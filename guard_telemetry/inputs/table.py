@@ -133,10 +133,7 @@ class Table(abc.ABC):
         """Refuse a file that is nearly all junk, before time is spent on each line of it."""
         self._rows, self._junk = self._rows + rows, self._junk + junk
         if self._junk > max(_MOST_JUNK, _MOST_JUNK_FOR_A_ROW * self._rows):
-            raise InputError(
-                f"{self.source} has {self._junk:,} lines that are no rows, for {self._rows:,} "
-                "that are; remove them, or check that this is the right file"
-            )
+            raise self._too_much_junk()
 
     def reject(self, number: int, line: str, problem: str) -> None:
         """Deal with a line that is no row. Blank lines and comments pass without a word."""
@@ -148,9 +145,17 @@ class Table(abc.ABC):
         self.first_skipped = self.first_skipped or (line, problem)
         if self.skipped_rows > _MOST_JUNK_BEFORE_A_ROW and not self._rows:
             raise self.no_rows()
+        if self.skipped_rows > max(_MOST_JUNK, self._rows):
+            raise self._too_much_junk()
 
     def no_rows(self) -> InputError:
         if self.first_skipped is None:
             return InputError(f"{self.source} has a header but no rows; record for longer")
         line, problem = self.first_skipped
         return InputError(f"{self.source} has no readable row: in {line[:60]!r}, {problem}")
+
+    def _too_much_junk(self) -> InputError:
+        return InputError(
+            f"{self.source} has {self._junk:,} lines that are no rows, for {self._rows:,} "
+            "that are; remove them, or check that this is the right file"
+        )

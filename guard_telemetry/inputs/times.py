@@ -19,6 +19,7 @@ HOUR_S, DAY_S = 3600, 86_400
 DATE_ORDERS = ("dmy", "mdy")
 
 _CELLS_SAMPLED = 20
+_MOST_FAILURES_IN_A_ROW = 2000
 _SHORTEST_DATE = 8  # pandas would take `2026`, and even `now`, for a date
 _AROUND_MINUTES = re.compile(r"(.*?\d):([0-5]?\d)(?::((?:[0-5]?\d|60)(?:[.,]\d+)?))?(?![\d:.])(.*)")
 _DAY_AND_MONTH = re.compile(r"(?:[a-z]+,? +)?(\d\d?)[-/. ]+(\d\d?)[-/. ]+\d{2}", re.IGNORECASE)
@@ -71,7 +72,7 @@ def read_times(cells: Texts, spelling: Spelling, decimal: str | None) -> list[Fl
         return [seconds, seconds]
     codes, texts = pd.factorize(cells[is_left])
     readings = np.array([seconds, seconds])
-    readings[:, is_left] = np.array([_read(t, spelling is Spelling.DATE) for t in texts])[codes].T
+    readings[:, is_left] = _read_each(texts, spelling is Spelling.DATE)[codes].T
     return list(readings)
 
 
@@ -92,6 +93,17 @@ def past_midnight(seconds: Floats, period_s: int = DAY_S) -> Floats:
 def unix_unit_s(value: float) -> float | None:
     """The unit in which `value` is a Unix time between 2001 and 2096."""
     return next((unit for unit in (1.0, 1e-3, 1e-6, 1e-9) if 1e9 <= value * unit < 4e9), None)
+
+
+def _read_each(cells: Texts, has_date: bool) -> Floats:
+    """Failing is slow, so whatever follows a long run of junk is taken for more of it."""
+    readings, failures = np.full((len(cells), len(DATE_ORDERS)), np.nan), 0
+    for row, cell in enumerate(cells):
+        readings[row] = pair = _read(cell, has_date)
+        failures = failures + 1 if all(map(math.isnan, pair)) else 0
+        if failures > _MOST_FAILURES_IN_A_ROW:
+            break
+    return readings
 
 
 def _read(cell: str, has_date: bool) -> tuple[float, float]:

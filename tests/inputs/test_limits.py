@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.inputs import lines, records
+from guard_telemetry.inputs import lines, records, table
 from guard_telemetry.replay.traces import columns
 
 LOG = "time,watts\n0,100\n1,100\n2,100\n"
@@ -34,6 +34,13 @@ def test_a_log_that_went_on_after_a_power_cut_keeps_both_parts(log_of):
 def test_a_log_that_is_nearly_all_junk_is_refused(log_of, junk):
     with pytest.raises(InputError, match=r"lines that are no rows, for \d that are"):
         log_of(LOG + junk * 120_000)
+
+
+def test_a_long_log_with_more_unreadable_rows_than_good_ones_is_refused(log_of, monkeypatch):
+    monkeypatch.setattr(table, "_MOST_JUNK", 5)
+    assert log_of(LOG + "junk\n" * 5).skipped_rows == 5
+    with pytest.raises(InputError, match="6 lines that are no rows, for 3 that are"):
+        log_of(LOG + "junk\n" * 6)
 
 
 @pytest.mark.parametrize("rows", [TRACE, '{"time": 0}\n'])
