@@ -8,8 +8,9 @@ from typing import Literal
 import numpy as np
 
 from guard_telemetry.power.diagnose.observation import Observation
-from guard_telemetry.power.judge.card import describe_level, find_loss
+from guard_telemetry.power.judge.card import describe_level, find_loss, is_geforce
 from guard_telemetry.power.judge.idle_state import classify
+from guard_telemetry.power.judge.load import CUDA_PSTATES
 from guard_telemetry.power.judge.wakeups import burst_starts_s, fixed_period
 from guard_telemetry.power.sample import DESKTOP_MIB
 from guard_telemetry.power.series import Mask, Series, median
@@ -28,12 +29,12 @@ class Ending:
         self.state = self._state()
         busy_s = time_s[self.states.busy]
         self.quiet_s = float(time_s[-1] - (busy_s[-1] if busy_s.size else time_s[0]))
-        self.bursts_s = burst_starts_s(self.gpu, self.states)
-        self.period = fixed_period(self.bursts_s, time_s[0], time_s[-1], self.gpu.interval_s)
         self.has_process = bool(self.level("compute_processes") or seen.processes)
         # In a container, memory may be all that shows of a process.
         holds_memory = (self.level("memory_used_mib") or 0) > DESKTOP_MIB
         self.has_context = self.has_process or (holds_memory and not self.settings.display_active)
+        self.bursts_s = time_s[:0] if self._only_draws() else burst_starts_s(self.gpu, self.states)
+        self.period = fixed_period(self.bursts_s, time_s[0], time_s[-1], self.gpu.interval_s)
 
     def level(self, reading: str) -> float | None:
         return median(self.gpu[reading][self.late])
@@ -51,6 +52,19 @@ class Ending:
             parts.append(f"{utilization_pct:.0f}% utilization")
         nothing = "suspended" if self.state == "idle" else "no readings"
         return ", ".join(filter(None, parts)) or nothing
+
+    @property
+    def may_be_a_desktop(self) -> bool:
+        has_no_model = (self.level("memory_used_mib") or 0) < 4 * DESKTOP_MIB
+        shows_cuda = self.has_process or self.level("pstate") in CUDA_PSTATES
+        return is_geforce(self.gpu) and has_no_model and not shows_cuda
+
+    def _only_draws(self) -> bool:
+        """Whether all its work is a desktop's blips, which are neither requests nor a probe."""
+        gpu, display_active = self.gpu, self.settings.display_active
+        worked = self.states.busy.any() or np.isin(gpu["pstate"], CUDA_PSTATES).any()
+        would_show = display_active is None and gpu.has("pstate") and gpu.has("memory_used_mib")
+        return bool(display_active or would_show) and self.may_be_a_desktop and not worked
 
     def _state(self) -> State:
         """`verify` passes a card that only its CUDA context holds up; those watts count here."""

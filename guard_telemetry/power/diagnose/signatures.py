@@ -16,13 +16,12 @@ from guard_telemetry.power.judge.card import (
     is_workstation,
 )
 from guard_telemetry.power.judge.idle_state import USUAL_IDLE_W
-from guard_telemetry.power.judge.load import PINNED_PCT
+from guard_telemetry.power.judge.load import CUDA_PSTATES, PINNED_PCT
 from guard_telemetry.power.sample import DESKTOP_MIB, IDLE_PSTATE
 from guard_telemetry.power.series import is_flat, known, median
 
 _HIGH_IDLE_SHARE = 0.11  # a card in P8 draws about 6% of its limit
 _ABOVE_EQUALS = 1.7
-_CUDA_PSTATE = 2  # where a CUDA context puts a GeForce card; graphics put it in P0, P3 or P5
 _KNOWN_TO_BOOST = re.compile(r"\bL40S\b")
 _DESKTOP_PROGRAMS = re.compile(r"mpv|vlc|totem|kodi|obs|firefox.*|RDD Process|chrom(e|ium).*")
 
@@ -91,14 +90,11 @@ def _held_awake(card: Ending) -> Iterator[Finding]:
 
 
 def _display(card: Ending) -> Iterator[Finding]:
-    has_no_model = (card.level("memory_used_mib") or 0) < 4 * DESKTOP_MIB
-    shows_cuda = card.has_process or card.level("pstate") == _CUDA_PSTATE
-    may_be_a_desktop = is_geforce(card.gpu) and has_no_model and not shows_cuda
     # A load that the card never came down from is the likelier cause, where nothing else is known.
     is_left_up = card.states.busy.any() and not card.gpu.has("pstate")
     if card.settings.display_active:
         yield Finding.of("display", f"{card.summary}, with a display active")
-    elif card.settings.display_active is None and may_be_a_desktop and not is_left_up:
+    elif card.settings.display_active is None and card.may_be_a_desktop and not is_left_up:
         yield Finding.of("display", f"{card.summary}; the log shows no process, and a display fits")
 
 
@@ -124,7 +120,7 @@ def _needs_no_model(card: Ending) -> bool:
     up = card.states.judged & ~card.states.busy & (card.states.boosted | ~card.states.idle)
     bare = up & holds_context(gpu) & (gpu["memory_used_mib"] <= DESKTOP_MIB)
     if is_geforce(gpu):
-        return bool(bare[-1]) and card.level("pstate") in (_CUDA_PSTATE, None)
+        return bool(bare[-1]) and card.level("pstate") in (*CUDA_PSTATES, None)
     return bool(bare[-1] or gpu.steps_s()[bare[:-1]].sum() > STEP_DOWN_S)
 
 
@@ -143,7 +139,7 @@ def _high_floor(card: Ending, all_cards: Sequence[Ending]) -> Iterator[Finding]:
         )
     )
     is_settled = card.state == "idle" or not (card.period or card.is_stepping_down)
-    is_settled &= not (card.has_context and card.level("pstate") == _CUDA_PSTATE)
+    is_settled &= not (card.has_context and card.level("pstate") in CUDA_PSTATES)
     is_unequal = name and is_settled and equals_w and power_w > _ABOVE_EQUALS * equals_w + 3
     most_w = max(USUAL_IDLE_W, _HIGH_IDLE_SHARE * (card.gpu.power_limit_w or 350.0))
     is_high = (card.level("pstate") or 0) >= IDLE_PSTATE and power_w > most_w

@@ -135,13 +135,12 @@ def holds_context(gpu: Series) -> Mask:
 
 def find_loss(gpu: Series, all_gpus: Sequence[Series]) -> str | None:
     """Says how the log shows that it ends without this card, if it does."""
-    answered = gpu["asleep"] == 1
-    for reading in (*_LEVELS, "mem_clock_mhz", "utilization_pct"):
-        answered |= ~np.isnan(gpu[reading])
-    end_s = max(other.time_s[-1] for other in all_gpus)
-    silent_s = end_s - gpu.time_s[answered][-1] if answered.any() else 0.0
     if gpu["lost"][-1] == 1:
         return "the card is lost: the driver cannot reach it"
+    if not (answered := _answered(gpu)).any():
+        others_answer = any(_answered(other).any() for other in all_gpus)
+        return "the card seems lost: it never answered, as others did" if others_answer else None
+    silent_s = max(other.time_s[-1] for other in all_gpus) - gpu.time_s[answered][-1]
     if silent_s > min(other.longest_step_s for other in all_gpus):
         return f"the card seems lost: it stopped answering {silent_s:.0f} s before the end"
     return None
@@ -158,6 +157,13 @@ def describe_level(gpu: Series, rows: Indices | Mask) -> str:
     """Such as "P2, 1695 MHz, 112 W"."""
     levels = [(text, median(gpu[reading][rows])) for reading, text in _LEVELS.items()]
     return ", ".join(text.format(level) for text, level in levels if level is not None)
+
+
+def _answered(gpu: Series) -> Mask:
+    answered: Mask = gpu["asleep"] == 1
+    for reading in (*_LEVELS, "mem_clock_mhz", "utilization_pct"):
+        answered |= ~np.isnan(gpu[reading])
+    return answered
 
 
 def _resting(gpu: Series) -> Mask:

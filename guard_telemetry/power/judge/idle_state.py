@@ -116,7 +116,7 @@ def classify(
     spinning_from = find_spin(gpu, busy)
     spinning = np.arange(len(gpu)) >= (len(gpu) if spinning_from is None else spinning_from)
     busy &= ~spinning
-    card, asleep = Card(gpu, busy, baseline, max_idle_w), gpu["asleep"] == 1
+    card, asleep = Card(gpu, busy | spinning, baseline, max_idle_w), gpu["asleep"] == 1
     bar = _find_bar(card) or (Bar("pstate", IDLE_PSTATE, "suspended") if asleep.any() else None)
     idle, judged = asleep.copy(), busy | asleep | spinning
     if bar is not None:

@@ -9,10 +9,12 @@ from guard_telemetry.power.sample import IDLE_PSTATE
 from guard_telemetry.power.series import Mask, Series, is_flat, known, median, runs
 
 BUSY_PCT, PINNED_PCT = 5, 95
+CUDA_PSTATES = (1, 2)  # where a context puts a GeForce card; graphics put it in P0, P3 or P5
 CONTEXT_MIB = 200  # less than any CUDA context takes
 LONGEST_BLIP_S = 2.0
 POWER_LAG_S = 1.0  # most cards give the mean of the last second
 _BLIP_PCT, _BLIP_W = 25, 40.0  # more than drawing a window takes
+_GRAPHICS_BLIP_W = 80.0  # a large card that leaves P8 for a moment, and not for CUDA's P2
 _MOST_SPINNING_W = 200.0  # for a card whose limit is not known
 
 
@@ -54,8 +56,10 @@ def find_spin(gpu: Series, busy: Mask) -> int | None:
     follows_load = requested.any() or (load_w.size and np.percentile(load_w, 90) > 1.8 * level_w)
     uses_no_memory = np.all(gpu["memory_utilization_pct"][first:] <= 1)
     uses_no_memory |= np.all(gpu["memory_used_mib"][first:] < CONTEXT_MIB)
+    rest_w = known(power_w[:first][~busy[:first]])
+    adds_little = rest_w.size >= 5 and level_w / 1.5 <= np.percentile(rest_w, 10) < level_w / 1.05
     is_low = gpu.power_limit_w is not None or level_w <= _MOST_SPINNING_W
-    return first if follows_load or (uses_no_memory and is_low) else None
+    return first if follows_load or (is_low and (uses_no_memory or adds_little)) else None
 
 
 def allowance_w(level_w: float) -> float:
@@ -69,7 +73,9 @@ def _blips(gpu: Series, used: Mask) -> Mask:
         return used
     time_s, power_w, (firsts, lasts) = gpu.time_s, gpu["power_w"], runs(used)
     floor_w = allowance_w(float(np.nanpercentile(power_w, 10)))
-    is_slight = (power_w <= max(floor_w, _BLIP_W)) & (gpu["utilization_pct"] < _BLIP_PCT)
+    is_graphics = np.any(gpu["pstate"] >= IDLE_PSTATE) & ~np.isin(gpu["pstate"], CUDA_PSTATES)
+    most_w = np.maximum(floor_w, np.where(is_graphics, _GRAPHICS_BLIP_W, _BLIP_W))
+    is_slight = (power_w <= most_w) & (gpu["utilization_pct"] < _BLIP_PCT)
     afters = np.minimum(np.searchsorted(time_s, time_s[lasts] + POWER_LAG_S), len(gpu) - 1)
     is_blip = np.logical_and.reduceat(~used | is_slight, firsts) & (power_w[afters] <= floor_w)
     is_blip &= time_s[lasts] - time_s[firsts] <= LONGEST_BLIP_S

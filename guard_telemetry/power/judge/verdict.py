@@ -243,11 +243,12 @@ class _Case:
                 "that is the card or its driver, not the engine"
             )
         clock_mhz = median(gpu["sm_clock_mhz"][(self._start + self._end) // 2 : self._end])
-        if clock_mhz and states.bar and states.boosted[self._end - 1]:
+        if states.bar and states.boosted[self._end - 1]:
             evidence = "watts" if states.bar.reading == "power_w" else "its clock"
+            level = f"{clock_mhz:.0f} MHz" if clock_mhz else self._level()
             result.notes.append(
-                f"it passes on {evidence} alone, at {clock_mhz:.0f} MHz; powerlog diagnose says "
-                "what may hold it up"
+                f"it passes on {evidence} alone, at {level}; powerlog diagnose says what may hold "
+                "the clock up"
             )
         memory_mib = gpu["memory_used_mib"]
         idled = min(np.searchsorted(gpu.time_s, gpu.time_s[self._back] + LASTING_S), len(gpu) - 1)

@@ -252,3 +252,11 @@ def test_one_polled_card_among_idle_ones_does_not_have_locked_clocks(driver, pro
 def test_a_slow_log_that_ends_on_a_probe_is_not_under_load(powerlog, tmp_path):
     path = record(tmp_path / "log", *[(285, P8), (15, LOAD)] * 5, step_s=15)
     assert signatures(powerlog("diagnose", path, "--json")) == ["health_probe"]
+
+
+@pytest.mark.parametrize("gaps_s", [[9] * 8, [9, 3, 17, 6, 25, 4]])
+def test_a_desktops_blips_are_no_probe_and_do_not_hide_its_display(powerlog, tmp_path, gaps_s):
+    desktop = level(0, 60, 2500, 10501, 2, memory_used_mib=1400) | {"compute_processes": None}
+    blip = (1, desktop | {"utilization_pct": 9})
+    path = record(tmp_path / "log", *(s for gap_s in gaps_s for s in (blip, (gap_s, desktop))))
+    assert signatures(powerlog("diagnose", path, "--json"))[0] == "display"

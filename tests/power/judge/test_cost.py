@@ -48,3 +48,11 @@ def test_a_laptop_gpu_costs_nothing_while_it_is_suspended(powerlog, tmp_path):
     (gpu,) = powerlog("report", path, "--json").json["gpus"]
     assert (gpu["idle_floor_w"], gpu["above_floor_w"], gpu["kwh_per_year"]) == (0, 2.1, 18.4)
     assert (gpu["wakeups"], gpu["awake_s"]) == (1, 10)
+
+
+def test_a_spin_lies_above_the_level_that_came_before_it(powerlog, tmp_path):
+    spin = H100_IDLE | {"power_w": 100, "utilization_pct": 100}
+    only = ("power_w", "utilization_pct")
+    path = record(tmp_path / "a", (20, H100_IDLE), (60, spin), name=H100, only=only)
+    (gpu,) = powerlog("report", path, "--json").json["gpus"]
+    assert (gpu["idle_floor_w"], gpu["above_floor_w"]) == (72, 21)

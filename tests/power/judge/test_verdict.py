@@ -216,3 +216,26 @@ def test_one_stuck_gpu_decides_the_whole_log(tmp_path):
 def test_a_card_that_was_lost_and_answers_again_is_noted(verdict):
     result = verdict((9, P8), (9, {"status": "lost"}), *WORK, (40, P8))
     assert (result.verdict, "was lost" in result.notes[0]) == ("recovered", True)
+
+
+def test_a_large_cards_blip_in_p0_is_no_load(verdict):
+    blip = (1, level(0, 58, 2520, 10_501, 9))
+    assert verdict((20, P8), blip, (20, P8)).load_end_s is None
+
+
+@pytest.mark.parametrize(("power_w", "expected"), [(104, "stuck"), (230, "inconclusive")])
+def test_full_utilization_that_adds_little_to_idle_power_is_a_spin(verdict, power_w, expected):
+    pinned = level(0, power_w, 1980, 2619, 100)
+    assert verdict((20, H100_IDLE), (60, pinned), name=H100).verdict == expected
+
+
+def test_a_card_that_alone_never_answers_is_lost(tmp_path):
+    rows = [f"{t},{gpu},{'[Unknown Error]' if gpu else 'P8'}" for t in range(9) for gpu in (0, 1)]
+    (tmp_path / "log").write_text("\n".join(["time,index,pstate", *rows]))
+    assert "lost" in judge(read_log(tmp_path / "log")).gpus[1].reason
+
+
+def test_a_dip_in_a_steady_loads_utilization_is_no_idle_level(verdict):
+    steady = level(0, 190, 1980, 2619, 100)
+    dip = (1, steady | {"utilization_pct": 0, "power_w": 170})
+    assert verdict((9, steady), dip, (60, steady), name=H100).verdict == "inconclusive"
