@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from guard_telemetry.errors import InputError
+from guard_telemetry.sites import DRAFT, ENGINE_SITES
 
 PREFIX = "VLLM_E2_GUARD_"
 
 
 class Mode(enum.Enum):
     WARN = "warn"
+    RETRY = "retry"
     ABORT = "abort"
     RAISE = "raise"
     OFF = "off"
@@ -31,6 +33,7 @@ class Save(enum.Enum):
 class Settings:
     mode: Mode = Mode.WARN
     fatal_sites: frozenset[str] = frozenset()
+    skip_sites: frozenset[str] = frozenset()
     require: bool = False
     interval_s: float = 0.05
     idle_tail_s: float = 2.0
@@ -81,6 +84,12 @@ def _sites(text: str) -> frozenset[str]:
     return names - {"", "none"}
 
 
+def _engine_sites(text: str) -> frozenset[str]:
+    if not (names := _sites(text)) <= {*ENGINE_SITES, DRAFT}:
+        raise ValueError(text)
+    return names
+
+
 def _seconds(allowed: Callable[[float], bool]) -> Callable[[str], float]:
     def parse(text: str) -> float:
         if not allowed(seconds := float(text)):
@@ -92,8 +101,13 @@ def _seconds(allowed: Callable[[float], bool]) -> Callable[[str], float]:
 
 # variable: (field of Settings, parser, what the parser takes)
 VARIABLES: dict[str, tuple[str, Callable[[str], Any], str]] = {
-    PREFIX + "MODE": ("mode", lambda text: Mode(text.lower()), "warn, abort, raise or off"),
+    PREFIX + "MODE": ("mode", lambda text: Mode(text.lower()), "warn, retry, abort, raise or off"),
     PREFIX + "FATAL_SITES": ("fatal_sites", _sites, "site names separated by commas"),
+    PREFIX + "SKIP_SITES": (
+        "skip_sites",
+        _engine_sites,
+        f"some of {', '.join(ENGINE_SITES)} and {DRAFT}, separated by commas",
+    ),
     PREFIX + "REQUIRE": ("require", _switch, "0 or 1"),
     PREFIX + "INTERVAL": (
         "interval_s",

@@ -2,15 +2,30 @@
 
 from __future__ import annotations
 
-from guard_telemetry.log import log
+from collections.abc import Container
 
-ENGINE_SITES = ("token_ids", "positions", "slot_mapping", "block_table", "sampled_ids")
-TOKEN_IDS, POSITIONS, SLOT_MAPPING, BLOCK_TABLE, SAMPLED_IDS = range(len(ENGINE_SITES))
+ENGINE_SITES = (
+    *("token_ids", "positions", "slot_mapping", "block_table", "sampled_ids"),
+    *("logits", "seq_lens", "logits_indices", "penalty_ids"),
+)
+TOKEN_IDS, POSITIONS, SLOT_MAPPING, BLOCK_TABLE, SAMPLED_IDS = range(5)
+LOGITS, SEQ_LENS, LOGITS_INDICES, PENALTY_IDS = range(5, len(ENGINE_SITES))
+DRAFT = "draft"  # the checks inside a drafter, which count at the sites above
+ALL_SITES = 2 ** len(ENGINE_SITES) - 1  # a set of sites has a bit for each one's slot
+DRILL_VALUE = -7777  # illegal at every site, and no engine's sentinel
 # A drill counts this far past its site's slot, so it can never mask a real hit.
 DRILL_OFFSET = len(ENGINE_SITES)
 OTHER = 2 * DRILL_OFFSET
 MAX_NAMES = 256
 SLOT_COUNT = OTHER + 1 + MAX_NAMES
+
+
+def site_bits(names: Container[str]) -> int:
+    return sum(1 << slot for slot, name in enumerate(ENGINE_SITES) if name in names)
+
+
+def site_names(bits: int) -> tuple[str, ...]:
+    return tuple(name for slot, name in enumerate(ENGINE_SITES) if bits >> slot & 1)
 
 
 class Sites:
@@ -39,6 +54,8 @@ class Sites:
             if (slot := self._names.index(name, OTHER)) < SLOT_COUNT:
                 return self._slots.setdefault(name, slot)
         if not self._warned:
+            from guard_telemetry.log import log  # so that reading the settings loads no logging
+
             self._warned = True
             log.warning(
                 f"bounds-guard has no room for more than {MAX_NAMES} site names: later ones are "

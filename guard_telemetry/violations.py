@@ -34,6 +34,8 @@ class Violation:
     rank: int | None = None
     request_id: str | None = None
     drill: bool = False
+    position: int | None = None  # of the token in its request
+    action: str | None = None  # what the engine's guard does about the request: heal, end or none
 
 
 def checksum(witness: Sequence[int]) -> int:

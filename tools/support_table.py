@@ -15,16 +15,15 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from guard_telemetry.doctor.parts import Engine, survey
-from guard_telemetry.doctor.sglang_parts import SGLANG
 from guard_telemetry.doctor.source import Source
-from guard_telemetry.doctor.vllm_parts import VLLM
+from guard_telemetry.doctor.survey import ENGINES, survey
+from guard_telemetry.engines.checks import Engine
+from guard_telemetry.engines.vllm.checks import VLLM
 from guard_telemetry.engines.vllm.patching import patcher
 from guard_telemetry.errors import InputError
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 PAGE, PATCHES = CHECKOUT / "docs" / "support.md", CHECKOUT / "patches"
-ENGINES = (VLLM, SGLANG)
 OLDEST = {"vllm": "0.30.0", "sglang": "0.5.23"}
 # What tests/integration starts.
 RUN_FOR_REAL = {

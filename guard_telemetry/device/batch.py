@@ -1,160 +1,197 @@
-"""An engine's batch as the guards see it, and the checker that covers it in one launch."""
+"""Runs an engine's launches, and flags the requests that they repair."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from guard_telemetry.device.arguments import INT64_MAX
-from guard_telemetry.sites import TOKEN_IDS
+from guard_telemetry.device.launch import Ids as Ids
+from guard_telemetry.device.launch import KvGroup as KvGroup
+from guard_telemetry.device.launch import KvLayout, Logits
+from guard_telemetry.device.launch import Launch as Launch
+from guard_telemetry.device.launch import Rows as Rows
+from guard_telemetry.sites import ALL_SITES, OTHER
 
 if TYPE_CHECKING:
+    from guard_telemetry.device.batch_launcher import BatchKernels
     from guard_telemetry.device.counters import Counters
 
-PLACEHOLDER_ID = -1
-NO_DRILL = -1
+FLAG_STEP_SHIFT = OTHER  # below it, a flag has a bit for each slot that its request hit
+MAX_GROUPS = 512
 _INDEX_DTYPES = (torch.int32, torch.int64)
+_LOGIT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
-@dataclass(slots=True)
-class Rows:
-    """How `tokens` tokens divide among `count` requests.
-
-    Row r begins at `starts[r]` and ends where the next begins. With no `starts`, each row is
-    `width` long, and only its first `used[r]` entries mean anything if `used` is given.
-    """
-
-    count: int
-    tokens: int
-    starts: torch.Tensor | None = None
-    width: int = 1
-    used: torch.Tensor | None = None
-
-
-@dataclass(slots=True)
-class Ids:
-    """Token ids. Legal: `0 <= id < high`, and what the engine puts there on purpose."""
-
-    tensor: torch.Tensor
-    high: int
-    site: int = TOKEN_IDS
-    placeholders: bool = False  # -1 stands for a missing draft, after a row's first token
-    exempt_from: int | None = None  # multimodal sentinels begin here
-    is_id: torch.Tensor | None = None  # false where the row holds an embedding, not an id
-
-
-@dataclass(slots=True)
-class KvGroup:
-    """One KV cache group: its table of blocks by request, and its slot for each token.
-
-    The table is the engine's whole buffer, not a slice: each distinct view costs a description.
-    """
-
-    table: torch.Tensor | None = None
-    block_high: int = 0
-    tokens_per_column: int = 1
-    slots: torch.Tensor | None = None
-    slot_high: int = INT64_MAX
-
-
-@dataclass(slots=True)
-class Launch:
-    """All that one launch checks. Tensors are int32 or int64, and dense along their last axis.
-
-    Ids and positions are repaired to 0, blocks to the null block 0, and slots to `pad_slot`.
-    A token whose position was repaired in this step gets `pad_slot` too, and so does every token
-    of a row whose table this launch repaired: their slots may belong to another request.
-    """
-
-    rows: Rows
-    ids: Ids | None = None
-    positions: torch.Tensor | None = None
-    position_high: int = 0
-    groups: Sequence[KvGroup] = ()
-    seq_lens: torch.Tensor | None = None  # tokens per request: the table is checked this far
-    table_rows: torch.Tensor | None = None  # each request's row in the tables, if not its own
-    pad_row: int = -1  # what a bad entry of table_rows becomes; -1 leaves it, and skips the row
-    pad_slot: int = -1  # also the least legal slot
-    draft: bool = False  # a wrong draft is rejected later, so it flags no request
+class _LayoutFacts(NamedTuple):
+    most_tokens: int
+    has_tables: bool
+    held_entries: int
 
 
 class BatchChecker:
-    """Runs launches, and flags the requests that they repair.
+    """A flag holds its step's number, and is written straight into host memory, only on a hit.
 
-    A flag is the step's number, written straight into host memory, and only on a hit. So a clean
-    step copies and resets nothing, and the flags can be read once that step's output has arrived.
+    So a clean step copies and resets nothing, and the flags can be read once that step's output
+    has arrived. Where the device cannot write host memory, they stay on it and are fetched.
     """
 
     STEPS_KEPT = 512
 
-    def __init__(self, counters: Counters, max_rows: int, max_tokens: int) -> None:
-        from guard_telemetry.device import batch_twin
+    def __init__(
+        self, counters: Counters, max_rows: int, max_tokens: int, shares_memory: bool = True
+    ) -> None:
+        from guard_telemetry.device.batch_twin import BatchTwin
 
         self.counters = counters
         self.max_rows, self.max_tokens = max_rows, max_tokens
-        device = counters.device
-        self._on_cpu = device.type == "cpu"
+        self._on_cpu = counters.device.type == "cpu"
         with torch.inference_mode(False):
-            # [step, inputs or sampled ids, any row then each row]
-            shape = (self.STEPS_KEPT, 2, max_rows + 1)
-            pinned = device.type == "cuda"
-            self.flags = torch.full(shape, -1, dtype=torch.int64, device="cpu", pin_memory=pinned)
-            # For each token of the batch: the step, if its position was repaired in it.
-            self.voided = torch.full((max_tokens,), -1, dtype=torch.int64, device=device)
-        self._flags = self.flags.numpy()
-        self._run = batch_twin.BatchTwin(self).run
+            # For each token of the batch: the step, if its slot must not be written in it.
+            self.voided = torch.full((max_tokens,), -1, dtype=torch.int64, device=counters.device)
+            # For each row of logits: what its programs have found so far. Zero between launches.
+            self.tallies = torch.zeros_like(self.voided)
+        self._make_flags(on_host=counters.uses_kernel and counters.can_pin and shares_memory)
+        self.runner: BatchTwin | BatchKernels = BatchTwin(self)
         if counters.uses_kernel:
             self._use_kernel()
 
-    def check(self, launch: Launch, step: int, drill_row: int = NO_DRILL) -> None:
-        if launch.rows.count:
-            self._validate(launch)
-            self._run(launch, step, drill_row)
+    @property
+    def fetches_flags(self) -> bool:
+        return self._host_flags is None
 
-    def flagged_rows(self, step: int, sampled: bool) -> list[int]:
-        """The rows whose inputs, or whose sampled ids, were repaired in `step`."""
-        place = (step % self.STEPS_KEPT, int(sampled))
-        if self._flags[(*place, 0)] != step:
-            return []
-        return [int(row) for row in (self._flags[place][1:] == step).nonzero()[0]]
+    def check(self, launch: Launch, step: int, sites: int = ALL_SITES, drill: bool = False) -> None:
+        """Check the launch at `sites`. With `drill`, a hit on the drill's value counts apart."""
+        if not launch.rows.count:
+            return
+        ids, layout = launch.ids, launch.groups
+        if not isinstance(layout, KvLayout):
+            layout = launch.groups = KvLayout(layout)
+        if ids is None or ids.tensor.is_contiguous():
+            self._validate(launch, layout)
+            self.runner.run(launch, layout, step, sites, drill)
+            return
+        strided, ids.tensor = ids.tensor, ids.tensor.contiguous()
+        self.check(launch, step, sites, drill)
+        with torch.inference_mode():
+            ids.tensor = strided.copy_(ids.tensor)
 
-    def _validate(self, launch: Launch) -> None:
+    def check_logits(self, logits: Logits, step: int, drill: bool = False) -> None:
+        """With `drill`, a row whose first value is its only offender counts apart."""
+        tensor = logits.tensor
+        if not (
+            tensor.dim() == 2
+            and tensor.stride(1) == 1
+            and tensor.dtype in _LOGIT_DTYPES
+            and tensor.is_cpu == self._on_cpu
+            and tensor.shape[0] <= self.max_tokens
+        ):
+            raise self._unfit("logits", tensor, f"at most {self.max_tokens} dense rows of floats")
+        if logits.count > self.max_rows:
+            raise ValueError(f"a batch of {logits.count} requests is past {self.max_rows}")
+        if logits.ends is not None:
+            self._require("ends", logits.ends, logits.count)
+        if logits.count and tensor.numel():
+            self.runner.run_logits(logits, step, drill)
+
+    def replace_groups(self, layout: KvLayout, groups: Sequence[KvGroup]) -> None:
+        """Give a layout new bounds, which also hold in the graphs that have captured it."""
+        assert len(groups) == len(layout.groups)
+        layout.groups, layout.facts = tuple(groups), None
+        self.runner.describe_again(layout)
+
+    def flagged(self, step: int) -> dict[int, int]:
+        """For each row that was repaired in `step`, a bit for each slot that it hit."""
+        place = step % self.STEPS_KEPT
+        if self._host_flags is None:
+            flags = self.counters.fetch(self.flags[place]).numpy()
+        elif self._host_flags[place, 0] != step:
+            return {}
+        else:
+            flags = self._host_flags[place]
+        rows = (flags[1:] >> FLAG_STEP_SHIFT == step).nonzero()[0]
+        return {int(row): int(flags[1 + row]) % 2**FLAG_STEP_SHIFT for row in rows}
+
+    def _make_flags(self, on_host: bool) -> None:
+        shape = (self.STEPS_KEPT, 1 + self.max_rows)  # the step if any row was hit, then each row
+        device = "cpu" if on_host else self.counters.device
+        with torch.inference_mode(False):
+            pinned = on_host and not self._on_cpu
+            self.flags = torch.full(shape, -1, dtype=torch.int64, device=device, pin_memory=pinned)
+        self._host_flags = self.flags.numpy() if self.flags.is_cpu else None
+
+    def _validate(self, launch: Launch, layout: KvLayout) -> None:
         """The kernel sees only addresses, so a wrong tensor would send it out of bounds."""
         rows, ids = launch.rows, launch.ids
         count, tokens = rows.count, rows.tokens
+        facts = layout.facts or self._validate_layout(layout)
         if count > self.max_rows and not launch.draft:
             raise ValueError(f"a batch of {count} requests is past {self.max_rows}")
-        if tokens > self.max_tokens and (launch.positions is not None or launch.groups):
+        if tokens > self.max_tokens and (launch.positions is not None or layout.groups):
             raise ValueError(f"a batch of {tokens} tokens is past {self.max_tokens}")
-        self._require("starts", rows.starts, count)
-        self._require("used", rows.used, count)
-        self._require("seq_lens", launch.seq_lens, count)
-        self._require("table_rows", launch.table_rows, count)
-        self._require("positions", launch.positions, tokens)
+        if tokens > facts.most_tokens:
+            raise ValueError(f"slots must be {tokens} or more, not {facts.most_tokens}")
+        if facts.has_tables and launch.seq_lens is None:
+            raise ValueError("a table needs seq_lens")
+        if facts.held_entries and launch.held is None:
+            raise ValueError("this table needs held")
+        require = self._require
+        if rows.starts is not None:
+            require("starts", rows.starts, count)
+        if rows.used is not None:
+            require("used", rows.used, count)
         if ids is not None:
-            self._require("ids", ids.tensor, tokens)
-            self._require("is_id", ids.is_id, tokens, (torch.bool,))
-        for group in launch.groups:
-            self._require("slots", group.slots, tokens)
+            require("ids", ids.tensor, tokens)
+            if ids.is_id is not None:
+                require("is_id", ids.is_id, tokens, (torch.bool,))
+        if launch.positions is not None:
+            require("positions", launch.positions, tokens)
+        if launch.seq_lens is not None:
+            require("seq_lens", launch.seq_lens, count)
+        if launch.table_rows is not None:
+            require("table_rows", launch.table_rows, count)
+        if launch.held is not None:
+            require("held", launch.held, facts.held_entries)
+        if launch.slots is not None:
+            require("slots", launch.slots, tokens)
+        if launch.logits_indices is not None:
+            require("logits_indices", launch.logits_indices, 0)
+        if launch.logit_ends is not None:
+            require("logit_ends", launch.logit_ends, count)
+        if launch.penalty_ids is not None:
+            require("penalty_ids", launch.penalty_ids, count * launch.penalty_ids.shape[1])
+
+    def _validate_layout(self, layout: KvLayout) -> _LayoutFacts:
+        if len(layout.groups) > MAX_GROUPS:
+            raise ValueError(f"{len(layout.groups)} KV groups are past {MAX_GROUPS}")
+        most_tokens, has_tables, held_entries = INT64_MAX, False, 0
+        for group in layout:
+            if group.slots is not None:
+                self._require("slots", group.slots, 0)
+                most_tokens = min(most_tokens, group.slots.numel())
             if (table := group.table) is None:
                 continue
-            if launch.seq_lens is None or group.tokens_per_column < 1:
-                raise ValueError("a table needs seq_lens, and 1 or more tokens per column")
             is_dense = table.dim() == 2 and table.stride(1) == 1 and table.numel()
             if not is_dense or table.dtype not in _INDEX_DTYPES or table.is_cpu != self._on_cpu:
                 raise self._unfit("table", table, "an int32 or int64 matrix with dense rows")
+            if group.tokens_per_column < 1:
+                raise ValueError("a table needs 1 or more tokens per column")
+            has_tables = True
+            if group.held_at is not None:
+                held_entries = max(held_entries, group.held_at + len(table))
+        facts = layout.facts = _LayoutFacts(most_tokens, has_tables, held_entries)
+        return facts
 
     def _require(
         self,
         name: str,
-        tensor: torch.Tensor | None,
+        tensor: torch.Tensor,
         entries: int,
         dtypes: tuple[torch.dtype, ...] = _INDEX_DTYPES,
     ) -> None:
-        if tensor is not None and not (
+        if not (
             tensor.numel() >= entries
             and tensor.is_contiguous()
             and tensor.dtype in dtypes
@@ -173,12 +210,9 @@ class BatchChecker:
         from guard_telemetry.device.cuda import warn_of_twin
 
         try:
-            from guard_telemetry.device.batch_kernel import BatchKernel
+            from guard_telemetry.device.batch_launcher import BatchKernels
 
-            run = BatchKernel(self).run
-            for _ in range(2):  # to compile its only variant, then to launch it as a step will
-                run(Launch(Rows(count=1, tokens=0)), 0, NO_DRILL)
+            self.runner = BatchKernels(self)
         except Exception as error:
             warn_of_twin(error)
-        else:
-            self._run = run
+            self._make_flags(on_host=False)

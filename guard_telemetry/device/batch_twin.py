@@ -1,4 +1,4 @@
-"""The batch kernel's twin in plain torch. It reads no value on the host, except from a CPU."""
+"""The kernels' twin in plain torch. It reads no value on the host, except from a CPU."""
 
 from __future__ import annotations
 
@@ -8,72 +8,113 @@ import torch
 
 from guard_telemetry import sites
 from guard_telemetry.device import twin
-from guard_telemetry.device.batch import (
-    NO_DRILL,
-    PLACEHOLDER_ID,
-    BatchChecker,
-    Ids,
-    KvGroup,
-    Launch,
-)
-from guard_telemetry.violations import DRAFT_ROW, NO_STEP
+from guard_telemetry.device.arguments import INT64_MAX
+from guard_telemetry.device.batch import BatchChecker
+from guard_telemetry.device.hits_twin import Hits, check_logits
+from guard_telemetry.device.launch import PLACEHOLDER_ID, Ids, KvGroup, KvLayout, Launch, Logits
+from guard_telemetry.violations import NO_STEP
 
 
 class BatchTwin:
     def __init__(self, checker: BatchChecker) -> None:
         self.checker = checker
         self.voided_step = -1  # on a CPU, no other step has a voided token
-        # Flags gather here, since torch cannot write host memory from a device but by a copy.
-        self.staged_flags = torch.full_like(checker.flags[0], -1, device=checker.counters.device)
 
-    def run(self, launch: Launch, step: int, drill_row: int) -> None:
+    def run(self, launch: Launch, layout: KvLayout, step: int, on: int, drill: bool) -> None:
         with torch.inference_mode():
             if step != NO_STEP:
                 self.checker.counters.step_word.fill_(step)
-            _Pass(self, launch, step, drill_row).run()
+            hits = Hits(self.checker, launch.rows.count, step, drill, launch.draft)
+            _Pass(self, launch, layout, step, hits).run(on)
+            hits.flag()
+
+    def run_logits(self, logits: Logits, step: int, drill: bool) -> None:
+        with torch.inference_mode():
+            check_logits(logits, Hits(self.checker, logits.count, step, drill))
+
+    def describe_again(self, layout: KvLayout) -> None:
+        """The twin reads the groups themselves."""
 
 
 class _Pass:
-    def __init__(self, owner: BatchTwin, launch: Launch, step: int, drill_row: int) -> None:
-        self._owner, self._launch, self._step, self._drill_row = owner, launch, step, drill_row
-        self._counters = owner.checker.counters
-        self._tokens = launch.rows.tokens
-        self._row_hits: torch.Tensor | None = None
+    def __init__(
+        self, owner: BatchTwin, launch: Launch, layout: KvLayout, step: int, hits: Hits
+    ) -> None:
+        self._owner, self._launch, self._step, self._hits = owner, launch, step, hits
+        self._groups, self._count, self._tokens = (
+            layout.groups,
+            launch.rows.count,
+            launch.rows.tokens,
+        )
+        self._slots = [group.slots for group in layout]
+        if launch.slots is not None:
+            self._slots[:1] = [launch.slots] * bool(self._groups)
+        self._voided = owner.checker.voided[: self._tokens]
         self._lost: torch.Tensor | None = None  # the rows whose entry of table_rows was repaired
 
-    def run(self) -> None:
-        launch = self._launch
-        if launch.ids is not None and self._tokens:
+    def run(self, on: int) -> None:
+        launch, tokens = self._launch, self._tokens
+
+        def is_on(site: int) -> bool:
+            return bool(on >> site & 1)
+
+        if launch.ids is not None and tokens and is_on(launch.ids.site):
             self._check_ids(launch.ids)
-        if launch.positions is not None and self._tokens:
-            self._check_positions(launch.positions[: self._tokens])
-        for group in launch.groups:
-            table = group.table
+        if launch.positions is not None and tokens:
+            positions, self._owner.voided_step = launch.positions[:tokens], -1
+            moved = self._check_positions(positions) if is_on(sites.POSITIONS) else None
+            if launch.exact_lengths and launch.seq_lens is not None and is_on(sites.SEQ_LENS):
+                self._check_lengths(launch.seq_lens[: self._count], positions, moved)
+        for group, slots in zip(self._groups, self._slots, strict=True):
+            table = group.table if is_on(group.site) else None
             bad_rows = self._lost if table is None else self._check_table(group, table)
-            if group.slots is not None and self._tokens:
-                self._check_slots(group, group.slots[: self._tokens], bad_rows)
-        if self._row_hits is not None and not launch.draft:
-            self._flag(self._row_hits > 0)
+            if slots is not None and tokens:
+                self._check_slots(group, slots[:tokens], bad_rows, is_on(sites.SLOT_MAPPING))
+        if launch.logits_indices is not None and is_on(sites.LOGITS_INDICES):
+            self._check_logits_indices(launch.logits_indices.view(-1))
+        if launch.penalty_ids is not None and is_on(sites.PENALTY_IDS):
+            self._check_penalty_ids(launch.penalty_ids[: self._count], launch.penalty_pad)
 
     @cached_property
     def _rows(self) -> torch.Tensor:
-        return torch.arange(self._launch.rows.count, device=self._counters.device)
+        return torch.arange(self._count, device=self._voided.device)
+
+    @cached_property
+    def _table_rows(self) -> torch.Tensor:
+        given = self._launch.table_rows
+        return self._rows if given is None else given[: self._count].long().clone()
+
+    @cached_property
+    def _spans(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Where each row's tokens begin and end."""
+        rows = self._launch.rows
+        if rows.starts is None:
+            begin = self._rows * rows.width
+            used = (
+                rows.width if rows.used is None else rows.used[: rows.count].clamp(max=rows.width)
+            )
+            return begin, (begin + used).clamp(max=rows.tokens)
+        starts = rows.starts[: rows.count + 1].long()
+        end = torch.cat([starts[1:], starts.new_full((1,), rows.tokens)])[: rows.count]
+        return starts[: rows.count].clamp(min=0), end.clamp(max=rows.tokens)
 
     @cached_property
     def _layout(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """For each token: its row, whether it is in use, and whether it is the row's first."""
-        rows = self._launch.rows
-        at = torch.arange(self._tokens, device=self._counters.device)
-        if rows.starts is None:
-            row, offset = at // rows.width, at % rows.width
-            live = row < rows.count
-            row = row.clamp(max=rows.count - 1)
-            return row, live if rows.used is None else live & (offset < rows.used[row]), offset == 0
-        starts = rows.starts[: rows.count + 1].long()
-        row = torch.searchsorted(starts, at, right=True) - 1
-        live = (row >= 0) & (row < rows.count)
-        row = row.clamp(0, rows.count - 1)
-        return row, live, at == starts[row]
+        (begin, end), at = self._spans, torch.arange(self._tokens, device=self._voided.device)
+        row = (torch.searchsorted(begin, at, right=True) - 1).clamp(min=0)
+        return row, (begin[row] <= at) & (at < end[row]), at == begin[row]
+
+    def _unless_padding(self, bad: torch.Tensor) -> torch.Tensor:
+        slots = self._slots[0] if self._launch.draft and self._slots else None
+        return bad if slots is None else bad & (slots[: self._tokens] != self._launch.pad_slot)
+
+    def _held(self, group: KvGroup, height: int) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Each request's count of blocks, and whether it has one."""
+        if group.held_at is None or self._launch.held is None:
+            return None
+        known = ~twin.outside(self._table_rows, 0, height - 1)
+        return self._launch.held.view(-1)[group.held_at + self._table_rows * known] * known, known
 
     def _check_ids(self, ids: Ids) -> None:
         values = ids.tensor.view(-1)[: self._tokens]
@@ -87,58 +128,85 @@ class _Pass:
             bad &= values.long() < ids.exempt_from
         if ids.is_id is not None:
             bad &= ids.is_id[: self._tokens]
-        self._record(ids.site, bad, values, 0, ids.high - 1, row)
+        self._hits.record(ids.site, self._unless_padding(bad), values, 0, ids.high - 1, row)
         values.masked_fill_(bad, 0)
 
-    def _check_positions(self, values: torch.Tensor) -> None:
+    def _check_positions(self, values: torch.Tensor) -> torch.Tensor | None:
+        """Repair the positions, and give the rows that needed it."""
         last = self._launch.position_high - 1
         if twin.is_surely_clean(values, 0, last):
-            self._owner.voided_step = -1
-            return
+            return None
         row, live, _ = self._layout
         bad = live & twin.outside(values, 0, last)
-        self._record(sites.POSITIONS, bad, values, 0, last, row)
+        counts = self._unless_padding(bad)
+        self._hits.record(sites.POSITIONS, counts, values, 0, last, row)
         values.masked_fill_(bad, 0)
-        self._owner.checker.voided[: self._tokens] = torch.where(bad, self._step, -1)
-        self._owner.voided_step = self._step
+        self._void(bad)
+        return self._hits.rows_of(counts, row)
+
+    def _check_lengths(
+        self, lengths: torch.Tensor, positions: torch.Tensor, moved: torch.Tensor | None
+    ) -> None:
+        begin, end = self._spans
+        shortest = longest = positions[(end - 1).clamp(min=0)].long() + 1
+        if moved is not None:  # a repaired position says nothing of the length
+            shortest = torch.where(moved, end - begin, shortest)
+            longest = longest.masked_fill(moved, INT64_MAX)
+        for group in self._groups:
+            if group.spans and group.table is not None:
+                height, columns = group.table.shape
+                room = torch.full_like(begin, columns)
+                if held := self._held(group, height):
+                    room = torch.where(held[1], held[0].clamp(max=columns), room)
+                longest = longest.minimum(room * group.tokens_per_column)
+        bad = (end > begin) & ((lengths < shortest) | (lengths > longest))
+        if twin.is_surely_none(bad):
+            return
+        self._hits.record(sites.SEQ_LENS, bad, lengths, shortest, longest, self._rows)
+        lengths.copy_(torch.where(bad, shortest.minimum(longest), lengths))
+        row, live, _ = self._layout
+        self._void(live & bad[row])
+
+    def _void(self, tokens: torch.Tensor) -> None:
+        if self._owner.voided_step != self._step:
+            self._owner.voided_step = self._step
+            self._voided.fill_(-1)
+        self._voided.masked_fill_(tokens, self._step)
 
     def _check_table(self, group: KvGroup, table: torch.Tensor) -> torch.Tensor | None:
         """Repair the table, and give the rows that needed it."""
-        launch, count, last = self._launch, self._launch.rows.count, group.block_high - 1
+        launch, last, per_column = self._launch, group.block_high - 1, group.tokens_per_column
         assert launch.seq_lens is not None
         height, columns = table.shape
-        seq_lens = launch.seq_lens[:count]
+        tokens = launch.seq_lens[: self._count].long().clamp(0, columns * per_column)
+        reach = (tokens + (group.lookahead + per_column - 1)) // per_column
+        if held := self._held(group, height):
+            reach = reach.maximum(held[0])
         if table.is_cpu:
-            table = table[:, : max(1, -(-int(seq_lens.max()) // group.tokens_per_column))]
-        table_rows = self._rows if launch.table_rows is None else launch.table_rows[:count]
-        if twin.is_surely_clean(table_rows, 0, height - 1) and twin.is_surely_clean(
-            table[:count] if launch.table_rows is None else table.index_select(0, table_rows),
-            0,
-            last,
-        ):
+            table = table[:, : max(1, int(reach.max()))]
+        own = self._rows if group.gathered else self._table_rows
+        if twin.is_surely_clean(own, 0, height - 1) and twin.is_surely_clean(table[own], 0, last):
             return self._lost
 
-        lost = twin.outside(table_rows, 0, height - 1)
+        lost = twin.outside(own, 0, height - 1)
         skipped = lost if self._lost is None else lost | self._lost
-        picked = table_rows.long().masked_fill(lost, 0)
+        picked = own.masked_fill(lost, 0)
         column = torch.arange(table.shape[1], device=table.device)
         values = table[picked]
-        in_use = (column * group.tokens_per_column < seq_lens[:, None]) & ~skipped[:, None]
-        bad = in_use & twin.outside(values, 0, last)
+        bad = (column < reach[:, None]) & ~skipped[:, None] & twin.outside(values, 0, last)
         index = picked[:, None] * columns + column
-        self._record(sites.BLOCK_TABLE, bad, values, 0, last, self._rows[:, None], index)
+        self._hits.record(group.site, bad, values, 0, last, self._rows[:, None], index)
         # Multiplied, not stored: several requests may have picked one row.
         table.scatter_reduce_(0, picked[:, None].expand_as(bad), (~bad).to(table.dtype), "prod")
-        if launch.pad_row < 0 or launch.table_rows is None:
-            return bad.any(dim=1)
-        lost = lost if self._lost is None else lost & ~self._lost
-        self._record(sites.BLOCK_TABLE, lost, table_rows, 0, height - 1, self._rows)
-        table_rows.masked_fill_(lost, launch.pad_row)
-        self._lost = skipped
-        return bad.any(dim=1) | skipped
+        if launch.pad_row >= 0 and launch.table_rows is not None and not group.gathered:
+            lost = lost if self._lost is None else lost & ~self._lost
+            self._hits.record(group.site, lost, own, 0, height - 1, self._rows)
+            launch.table_rows[: self._count].masked_fill_(lost, launch.pad_row)
+            self._lost = skipped
+        return bad.any(dim=1) if self._lost is None else bad.any(dim=1) | self._lost
 
     def _check_slots(
-        self, group: KvGroup, values: torch.Tensor, bad_rows: torch.Tensor | None
+        self, group: KvGroup, values: torch.Tensor, bad_rows: torch.Tensor | None, is_on: bool
     ) -> None:
         pad, last = self._launch.pad_slot, group.slot_high - 1
         may_be_void = self._owner.voided_step == self._step
@@ -147,36 +215,24 @@ class _Pass:
         row, live, _ = self._layout
         void = torch.zeros_like(live) if bad_rows is None else bad_rows[row]
         if may_be_void:
-            void |= self._owner.checker.voided[: self._tokens] == self._step
-        bad = live & ~void & twin.outside(values, pad, last)
-        self._record(sites.SLOT_MAPPING, bad, values, pad, last, row)
+            void |= self._voided == self._step
+        bad = live & ~void & twin.outside(values, pad, last) & is_on
+        self._hits.record(sites.SLOT_MAPPING, bad, values, pad, last, row)
         values.masked_fill_(bad | (live & void), pad)
 
-    def _record(
-        self,
-        site: int,
-        bad: torch.Tensor,
-        values: torch.Tensor,
-        low: int,
-        last: int,
-        row: torch.Tensor,
-        indices: torch.Tensor | None = None,
-    ) -> None:
-        parts = {site: bad}
-        if self._drill_row != NO_DRILL:
-            drilled = row == self._drill_row
-            parts = {site: bad & ~drilled, site + sites.DRILL_OFFSET: bad & drilled}
-        owner = DRAFT_ROW if self._launch.draft else row
-        for slot, part in parts.items():
-            twin.record(self._counters, slot, part, values, low, last, self._step, owner, indices)
-        if self._row_hits is None:
-            self._row_hits = torch.zeros_like(self._rows)
-        self._row_hits.index_add_(0, row.expand_as(bad).reshape(-1), bad.reshape(-1).long())
+    def _check_logits_indices(self, values: torch.Tensor) -> None:
+        given, at = self._launch.logit_ends, torch.arange(len(values), device=values.device)
+        ends = (self._rows + 1 if given is None else given[: self._count].long()).clamp(max=len(at))
+        owner = torch.searchsorted(ends, at, right=True)
+        row = owner.clamp(max=self._count - 1)
+        begin, end = (edge[row] for edge in self._spans)
+        bad = (owner < self._count) & (end > begin) & ((values < begin) | (values >= end))
+        if len(at) and not twin.is_surely_none(bad):
+            self._hits.record(sites.LOGITS_INDICES, bad, values, begin, end - 1, row)
+            values.copy_(torch.where(bad, (end - ends[row] + at).maximum(begin), values))
 
-    def _flag(self, flagged: torch.Tensor) -> None:
-        ids, flags = self._launch.ids, self._owner.checker.flags
-        sampled = int(ids is not None and ids.site == sites.SAMPLED_IDS)
-        staged = self._owner.staged_flags[sampled]
-        staged[1 : len(flagged) + 1].masked_fill_(flagged, self._step)
-        staged[:1].masked_fill_(flagged.any(), self._step)
-        flags[self._step % len(flags), sampled].copy_(staged, non_blocking=True)
+    def _check_penalty_ids(self, values: torch.Tensor, pad: int) -> None:
+        if values.numel() and not twin.is_surely_clean(values, 0, pad):
+            bad = twin.outside(values, 0, pad)
+            self._hits.record(sites.PENALTY_IDS, bad, values, 0, pad, self._rows[:, None])
+            values.masked_fill_(bad, pad)

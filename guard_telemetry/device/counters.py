@@ -37,6 +37,7 @@ class Counters:
     """The buffer is never moved or freed: captured kernels hold its address."""
 
     uses_kernel = False
+    can_pin = False
 
     def __init__(self, device: torch.device, sites: Sites) -> None:
         self.device = device
@@ -66,6 +67,14 @@ class Counters:
 
     def note_stream(self) -> None:
         """Have the next fence wait for the work that this thread has queued."""
+
+    def stream_handle(self) -> int | None:
+        """This thread's stream, if a launch from it would go to our device."""
+        return 0
+
+    def fetch(self, finished: torch.Tensor) -> torch.Tensor:
+        """Bring a few words to the host, without waiting for any work that is queued."""
+        return finished.cpu()
 
     def place_fence(self) -> Callable[[], bool]:
         return lambda: True  # the copy below is itself ordered after the checks

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
@@ -18,6 +20,8 @@ from guard_telemetry.violations import NO_STEP, Violation
 
 if TYPE_CHECKING:
     from guard_telemetry.transfer import Snapshot
+
+_CAPTURE_MODE_RELAXED = 2
 
 
 def new_counters(device: torch.device, sites: Sites) -> Counters:
@@ -44,10 +48,20 @@ def _public_stream_handle(index: int) -> int:
     return int(torch.cuda.current_stream(index).cuda_stream)
 
 
+def _leave_captures_alone() -> None:
+    """By default, an event query from any thread breaks a graph capture that another has open."""
+    if torch.version.cuda:  # torch has no call for it
+        driver = ctypes.CDLL("libcuda.so.1")
+        driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED)))
+
+
 class CudaCounters(Counters):
     def __init__(self, device: torch.device, sites: Sites) -> None:
         super().__init__(device, sites)
         self._index = device.index
+        self._current_device: Callable[[], int] = getattr(
+            torch._C, "_cuda_getDevice", torch.cuda.current_device
+        )
         self._streams: dict[int, torch.cuda.Stream] = {}  # by handle
         # What Triton's own launcher calls. It builds no Stream object, which takes microseconds.
         self._stream_handle: Callable[[int], int] = getattr(
@@ -58,12 +72,13 @@ class CudaCounters(Counters):
         self._copied = torch.cuda.Event()
         self._zeroed: torch.cuda.Event | None = torch.cuda.Event()
         self._zeroed.record(torch.cuda.current_stream(device))
-        self._landing: torch.Tensor | None = None
+        self._landing = self._new_landing()
+        self._reading_thread: threading.Thread | None = None
         self._kernel_check = self._compile()
         self.uses_kernel = self._kernel_check is not None
 
     def made_current(self) -> AbstractContextManager[object]:
-        is_current = torch.cuda.current_device() == self._index
+        is_current = self._current_device() == self._index
         return ALREADY_CURRENT if is_current else torch.cuda.device(self._index)
 
     def is_capturing(self) -> bool:
@@ -72,6 +87,13 @@ class CudaCounters(Counters):
     def note_stream(self) -> None:
         if (handle := self._stream_handle(self._index)) not in self._streams:
             self._streams[handle] = torch.cuda.current_stream(self.device)
+
+    def stream_handle(self) -> int | None:
+        return self._stream_handle(self._index) if self._current_device() == self._index else None
+
+    def fetch(self, finished: torch.Tensor) -> torch.Tensor:
+        with torch.cuda.stream(self._side_stream):
+            return finished.cpu()
 
     def place_fence(self) -> Callable[[], bool]:
         self._enter_device()
@@ -89,9 +111,6 @@ class CudaCounters(Counters):
             if not self._zeroed.query():
                 return dict  # the buffer still holds what its memory held before
             self._zeroed = None
-        if self._landing is None:
-            # A copy into pageable memory would block, and can deadlock with the engine.
-            self._landing = torch.empty_like(self.buffer, device="cpu", pin_memory=True)
         landing = self._landing
         self.copies += 1
         with torch.cuda.stream(self._side_stream):
@@ -111,6 +130,20 @@ class CudaCounters(Counters):
     def _enter_device(self) -> None:
         # A new thread starts on device 0, and would make a context on a GPU that is not ours.
         torch.cuda.set_device(self.device)
+        if (thread := threading.current_thread()) is not self._reading_thread:
+            self._reading_thread = thread
+            _leave_captures_alone()
+
+    def _new_landing(self) -> torch.Tensor:
+        """A copy into pageable memory holds the reader until it is done, so it is a last resort."""
+        with torch.inference_mode(False):
+            try:
+                landing = torch.empty_like(self.buffer, device="cpu", pin_memory=True)
+            except RuntimeError as error:
+                log.warning("bounds-guard has no pinned memory to copy into.", error=repr(error))
+                return torch.empty_like(self.buffer, device="cpu", pin_memory=False)
+        self.can_pin = True
+        return landing
 
     def _launch(
         self, slot: int, tensor: torch.Tensor, low: int, last: int, fill: int, step: int

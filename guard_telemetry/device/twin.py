@@ -24,6 +24,10 @@ def is_surely_clean(tensor: torch.Tensor, low: int, last: int) -> bool:
     return low <= least.item() and greatest.item() <= last
 
 
+def is_surely_none(bad: torch.Tensor) -> bool:
+    return bad.is_cpu and not bad.any()
+
+
 def outside(tensor: torch.Tensor, low: int, last: int) -> torch.Tensor:
     wide = tensor.long()  # torch would wrap the bounds to a narrower dtype
     return (wide < low) | (wide > last)
@@ -45,8 +49,8 @@ def record(
     slot: int,
     bad: torch.Tensor,
     values: torch.Tensor,
-    low: int,
-    last: int,
+    low: torch.Tensor | int,
+    last: torch.Tensor | int,
     step: int,
     rows: torch.Tensor | int = words.NO_ROW,
     indices: torch.Tensor | None = None,

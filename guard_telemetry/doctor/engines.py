@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from guard_telemetry.doctor.machine import installed_version, package_folder
-from guard_telemetry.doctor.parts import Engine, survey
 from guard_telemetry.doctor.report import Report, Section
 from guard_telemetry.doctor.sglang_parts import SGLANG, judge_health_probes
 from guard_telemetry.doctor.source import Source
-from guard_telemetry.doctor.vllm_parts import VLLM
+from guard_telemetry.doctor.survey import survey
+from guard_telemetry.engines.checks import Engine
 from guard_telemetry.engines.sglang import health
 from guard_telemetry.engines.vllm import seams
+from guard_telemetry.engines.vllm.checks import VLLM
 from guard_telemetry.engines.vllm.patching import patcher
 from guard_telemetry.errors import InputError
 
@@ -52,7 +53,7 @@ def _check_seams(section: Section, engine: Engine, source: Source) -> dict[str, 
         if names:
             more = len(names) - _MOST_NAMES_SHOWN
             shown = ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
-            section.problem(f"{part.name}: there is no {shown}, so {part.loss}", remedy)
+            section.problem(f"{part.name}: there is no {shown}, so {found.losses[part]}", remedy)
     if found.sites:
         section.ok(f"sites: {', '.join(found.sites)}")
     else:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from guard_telemetry.doctor.parts import Engine, Part, seams_in
 from guard_telemetry.doctor.report import Section
+from guard_telemetry.engines.checks import Check, Engine, Part
 from guard_telemetry.engines.hooks import Seam
 from guard_telemetry.engines.sglang import health, seams
 from guard_telemetry.sites import ENGINE_SITES
@@ -16,13 +16,13 @@ _PARTS = (
     Part("state", seams.STATE, "no state record is published"),
     Part("savings", seams.SAVINGS, "VLLM_E2_GUARD_SAVE saves less"),
 )
-_CORE = (*seams_in(seams, besides=_PARTS), _PLUGINS)
+_CORE = (seams.SCHEDULER, seams.RUNNER, _PLUGINS)
 SGLANG = Engine(
     "sglang",
     "SGLang",
     plugin_group="sglang.srt.plugins",
     allow_list="SGLANG_PLUGINS",
-    core=Part("scheduler and runner", _CORE, "nothing is guarded", ENGINE_SITES),
+    core=Part("scheduler and runner", _CORE, "nothing is guarded", [*map(Check, ENGINE_SITES)]),
     parts=_PARTS,
 )
 

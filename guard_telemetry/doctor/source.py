@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from guard_telemetry.engines.hooks import Seam
+from guard_telemetry.engines.seam import Seam
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 # name: its definition if it is a function, else None
@@ -152,14 +152,18 @@ def _defined(body: Sequence[ast.stmt]) -> _Members:
 
 
 def _set_on_self(owner: ast.ClassDef) -> set[str]:
-    return {
-        target.attr
-        for method in _statements(owner.body)
-        if isinstance(method, _Function)
-        for node in _statements(method.body)
-        for target in _targets(node)
-        if isinstance(target, ast.Attribute) and getattr(target.value, "id", None) == "self"
-    }
+    names = set()
+    methods = (node for node in _statements(owner.body) if isinstance(node, _Function))
+    for node in (node for method in methods for node in _statements(method.body)):
+        match node:
+            case ast.Expr(
+                ast.Call(ast.Attribute(attr="register_buffer"), [ast.Constant(name), *_])
+            ):
+                names.add(str(name))
+            case ast.Assign() | ast.AnnAssign(value=ast.expr()):  # a bare annotation sets nothing
+                fields = (each for each in _targets(node) if isinstance(each, ast.Attribute))
+                names.update(f.attr for f in fields if getattr(f.value, "id", None) == "self")
+    return names
 
 
 def _begins_with(function: _Function | None, expected: Sequence[str], is_method: bool) -> bool:

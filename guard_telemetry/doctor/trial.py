@@ -39,7 +39,7 @@ def trial(device: torch.device) -> tuple[str, str]:
     _wait_for(counters.place_fence(), "the kernels")
     counters.ledger.update(_wait_for(counters.begin_copy(), "the copy"))
     reports = {(r.site, r.count, r.index, r.value) for r in counters.ledger.take_reports()}
-    seen = (ids.tolist(), positions.tolist(), checker.flagged_rows(STEP, sampled=False), reports)
+    seen = (ids.tolist(), positions.tolist(), list(checker.flagged(STEP)), reports)
     if seen != ([1, 0, 3], [1, 2, 0], [0], {("token_ids", 1, 1, -5), ("positions", 1, 2, 77)}):
         raise GuardError(f"wrong repairs, flags or reports: {seen}")
     if fallbacks.buffer:

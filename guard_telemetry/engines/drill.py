@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from guard_telemetry.sites import ENGINE_SITES
+from guard_telemetry.engines.hooks import do_nothing
+from guard_telemetry.sites import BLOCK_TABLE, DRILL_VALUE, ENGINE_SITES
 
 if TYPE_CHECKING:
     import torch
 
-    from guard_telemetry.device.batch import Launch
+    from guard_telemetry.device.launch import Launch, Logits
 
-DRILL_VALUE = -7777  # illegal at every site, and no engine's sentinel
-_MARK = re.compile(f"guard-drill-({'|'.join(ENGINE_SITES)})")
+_MARK = re.compile(f"guard-drill-({'|'.join(ENGINE_SITES)})(?![a-z_])")
 
 
 def drill_request_id(site: str, token: str) -> str:
@@ -32,30 +33,38 @@ def corrupt(launch: Launch, site: str, row: int) -> Callable[[], object] | None:
     Gives the function to call after the check. A table outlives the step, so its true entry is
     put back then.
     """
-    tensor = _tensor_at(launch, site)
-    if tensor is None:
+    group = next((g for g in launch.groups if g.table is not None and g.site == BLOCK_TABLE), None)
+    if site == "block_table" and group and group.table is not None:
+        column = group.table[:, 0]
+        at = _entry(None if group.gathered else launch.table_rows, row, row, column)
+        true_entry = column.index_select(0, at)
+        column.index_fill_(0, at, DRILL_VALUE)
+        return lambda: column.index_copy_(0, at, true_entry)
+    if (tensor := launch.tensor_at(site)) is None or not tensor.numel():
         return None
+    if site == "logits_indices":
+        at = _first_logit(launch.logit_ends, row, tensor)
+    elif site == "seq_lens":
+        at = _entry(None, row, row, tensor)
+    else:
+        at = _entry(launch.rows.starts, row, row * launch.rows.width, tensor)
+    tensor.put_(at, tensor.new_full((1,), DRILL_VALUE))
+    return do_nothing
+
+
+def corrupt_logits(logits: Logits, row: int) -> None:
+    first_values = logits.tensor[:, 0]
+    first_values.index_fill_(0, _first_logit(logits.ends, row, first_values), math.inf)
+
+
+def _first_logit(ends: torch.Tensor | None, row: int, tensor: torch.Tensor) -> torch.Tensor:
+    return _entry(ends if row else None, row - 1, row, tensor).clamp(max=len(tensor) - 1)
+
+
+def _entry(source: torch.Tensor | None, at: int, default: int, like: torch.Tensor) -> torch.Tensor:
+    """An index on the device, since reading it on the host would make the step wait."""
     import torch
 
-    def entry(source: torch.Tensor | None, default: int) -> torch.Tensor:
-        if source is None:
-            return torch.full((1,), default, device=tensor.device)
-        return source[row : row + 1].long()
-
-    if site != "block_table":
-        first = entry(launch.rows.starts, row * launch.rows.width)
-        tensor.view(-1).index_fill_(0, first, DRILL_VALUE)
-        return lambda: None
-    column, table_row = tensor[:, 0], entry(launch.table_rows, row)
-    true_entry = column.index_select(0, table_row)
-    column.index_fill_(0, table_row, DRILL_VALUE)
-    return lambda: column.index_copy_(0, table_row, true_entry)
-
-
-def _tensor_at(launch: Launch, site: str) -> torch.Tensor | None:
-    if site == "positions":
-        return launch.positions
-    if site in ("token_ids", "sampled_ids"):
-        return launch.ids.tensor if launch.ids and ENGINE_SITES[launch.ids.site] == site else None
-    tensors = (group.table if site == "block_table" else group.slots for group in launch.groups)
-    return next((tensor for tensor in tensors if tensor is not None), None)
+    if source is None:
+        return torch.full((1,), default, dtype=torch.int64, device=like.device)
+    return source[at : at + 1].long()

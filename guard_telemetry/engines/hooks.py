@@ -3,46 +3,36 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any
 
+from guard_telemetry.engines.seam import Seam as Seam
 from guard_telemetry.log import log
 
+Function = Callable[..., Any]
+OnFailure = Callable[[str, Exception], None]
+
 _ABSENT = object()
+_CLASS_HOOKS = "_guard_telemetry_hooks"
 
 
-@dataclass(frozen=True)
-class Seam:
-    """What we rely on in one class of an engine."""
+def around_class(owner: Any, name: str, hook: Function) -> None:
+    """Call `hook(original, self_or_cls, ...)` in place of a class's method, such as `__init__`.
 
-    owner: str  # module:Class
-    methods: Mapping[str, Sequence[str]] = field(default_factory=dict)  # name: first parameters
-    fields: Sequence[str] = ()
+    This is for what runs before there is an instance to hook. A second call changes nothing.
+    """
+    found = inspect.getattr_static(owner, name)
+    original = found.__func__ if isinstance(found, classmethod) else found
+    if hook in (known := getattr(original, _CLASS_HOOKS, ())):
+        return
 
-    def load(self) -> Any:
-        module, _, name = self.owner.partition(":")
-        return getattr(importlib.import_module(module), name)
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return hook(original, *args, **kwargs)
 
-    def missing_from(self, instance: object) -> list[str]:
-        """The methods, parameters and fields that `instance` lacks."""
-        name = self.owner.partition(":")[2]
-        missing = [f"{name}.{f}" for f in self.fields if not hasattr(instance, f)]
-        for method, expected in self.methods.items():
-            if not callable(found := getattr(instance, method, None)):
-                missing.append(f"{name}.{method}()")
-            elif not _begins_with(found, expected):
-                missing.append(f"{name}.{method}({', '.join(expected)})")
-        return missing
-
-
-def _begins_with(function: Callable[..., Any], expected: Sequence[str]) -> bool:
-    parameters = inspect.signature(function).parameters.values()
-    # Behind someone else's *args wrapper there is nothing to compare.
-    hidden = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
-    return hidden or [parameter.name for parameter in parameters][: len(expected)] == [*expected]
+    setattr(call, _CLASS_HOOKS, (*known, hook))
+    setattr(owner, name, classmethod(call) if isinstance(found, classmethod) else call)
 
 
 class Hooks:
@@ -51,58 +41,56 @@ class Hooks:
     A `before` or `after` hook that raises is logged, passed to `on_failure` and switched off.
     """
 
-    def __init__(self, on_failure: Callable[[str, Exception], None] | None = None) -> None:
+    def __init__(self, on_failure: OnFailure | None = None) -> None:
         self._on_failure = on_failure
         self._wrapped: list[tuple[object, str, object, object]] = []
 
-    def around(self, target: object, name: str, hook: Callable[..., Any]) -> None:
+    def around(self, target: object, name: str, hook: Function) -> None:
         """Call `hook(original, *args, **kwargs)` instead. Its errors are its own to handle."""
-        previous = vars(target).get(name, _ABSENT)
+        self._wrap(target, name, lambda original: functools.partial(hook, original))
 
-        def from_class(*args: Any, **kwargs: Any) -> Any:
-            return getattr(type(target), name)(target, *args, **kwargs)
-
-        original = from_class if previous is _ABSENT else getattr(target, name)
-        wrapper = functools.partial(hook, original)
-        setattr(target, name, functools.update_wrapper(wrapper, getattr(target, name)))
-        self._wrapped.append((target, name, previous, wrapper))
-
-    def before(self, target: object, name: str, hook: Callable[..., None]) -> None:
+    def before(self, target: object, name: str, hook: Function) -> None:
         """Call `hook(*args, **kwargs)` first."""
-        safe_hook = self.contained(name, hook)
 
-        def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            safe_hook(*args, **kwargs)
-            return original(*args, **kwargs)
+        def wrap(original: Function) -> Function:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                nonlocal hook
+                try:
+                    hook(*args, **kwargs)
+                except Exception as error:
+                    hook = self._failed(name, error)
+                return original(*args, **kwargs)
 
-        self.around(target, name, call)
+            return call
 
-    def after(self, target: object, name: str, hook: Callable[..., None]) -> None:
+        self._wrap(target, name, wrap)
+
+    def after(self, target: object, name: str, hook: Function) -> None:
         """Call `hook(result, *args, **kwargs)` on return."""
-        safe_hook = self.contained(name, hook)
 
-        def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            safe_hook(result, *args, **kwargs)
-            return result
+        def wrap(original: Function) -> Function:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                nonlocal hook
+                result = original(*args, **kwargs)
+                try:
+                    hook(result, *args, **kwargs)
+                except Exception as error:
+                    hook = self._failed(name, error)
+                return result
 
-        self.around(target, name, call)
+            return call
 
-    def contained(self, name: str, hook: Callable[..., Any]) -> Callable[..., Any]:
+        self._wrap(target, name, wrap)
+
+    def contained(self, name: str, hook: Function) -> Function:
         """`hook`, giving None from its first failure on."""
-        failed = False
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            nonlocal failed
-            if failed:
-                return None
+            nonlocal hook
             try:
                 return hook(*args, **kwargs)
             except Exception as error:
-                failed = True
-                log.exception(f"bounds-guard hook on {name} failed, and is off until a restart")
-                if self._on_failure:
-                    self._on_failure(name, error)
+                hook = self._failed(name, error)
                 return None
 
         return call
@@ -117,3 +105,23 @@ class Hooks:
                 delattr(target, name)
             else:
                 setattr(target, name, previous)
+
+    def _wrap(self, target: object, name: str, wrap: Callable[[Function], Function]) -> None:
+        previous = vars(target).get(name, _ABSENT)
+
+        def from_class(*args: Any, **kwargs: Any) -> Any:
+            return getattr(type(target), name)(target, *args, **kwargs)
+
+        wrapper = wrap(from_class if previous is _ABSENT else getattr(target, name))
+        setattr(target, name, functools.update_wrapper(wrapper, getattr(target, name)))
+        self._wrapped.append((target, name, previous, wrapper))
+
+    def _failed(self, name: str, error: Exception) -> Function:
+        log.exception(f"bounds-guard hook on {name} failed, and is off until a restart")
+        if self._on_failure:
+            self._on_failure(name, error)
+        return do_nothing
+
+
+def do_nothing(*_: Any, **__: Any) -> None:
+    pass

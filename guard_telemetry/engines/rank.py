@@ -1,63 +1,33 @@
-"""One rank of an engine: its checks step by step, whom they hit, and the fatal stop."""
+"""One rank of an engine: its checks step by step, whom they hit, and its status."""
 
 from __future__ import annotations
 
 import dataclasses
 import importlib.metadata
-import logging
-import os
-import threading
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from guard_telemetry.config import Mode, Settings
-from guard_telemetry.engines import drill
-from guard_telemetry.errors import GuardError
+from guard_telemetry.engines import drill, stop
+from guard_telemetry.engines.batches import Batch as Batch
+from guard_telemetry.engines.coverage import Coverage
+from guard_telemetry.engines.repairs import Action, Outcome, Repair, action_for
 from guard_telemetry.log import log
 from guard_telemetry.runtime import guard
-from guard_telemetry.sites import ENGINE_SITES
+from guard_telemetry.sites import ALL_SITES, DRAFT, ENGINE_SITES, site_bits, site_names
+from guard_telemetry.state.guard import GuardState
 from guard_telemetry.violations import NO_STEP, Violation
 
 if TYPE_CHECKING:
     import torch
 
-    from guard_telemetry.device.batch import BatchChecker, Launch
+    from guard_telemetry.device.batch import BatchChecker
+    from guard_telemetry.device.launch import Launch, Logits
 
-# Time for the hit request's error and the last counts to get out before the process ends.
-STOP_GRACE_S = 2.0
-CLIENT_MESSAGE = "bounds-guard repaired an out-of-range index in this request; send it again"
-KV_IS_CLEAN = 2**31 - 1  # as a first bad token: only a sampled id was repaired
-
-
-@dataclass(slots=True)
-class Batch:
-    """The requests of one step, by row. Host data only, and not changed afterwards."""
-
-    request_ids: Sequence[str]
-    computed_tokens: Sequence[int]  # before this step
-    is_prefill: Sequence[bool]
-    step: int = NO_STEP
-    drill_row: int = -1
-    drill_site: str | None = None
-
-
-@dataclass(frozen=True)
-class RankStatus:
-    rank: int
-    gpu_uuid: str | None
-    mode: str
-    active_sites: tuple[str, ...]
-    inactive_sites: dict[str, str]  # site: why
-    violations: dict[str, int]  # each active site from 0, and "drill"
-    polls: int
-    idle_skips: int
-    steps_seen: int
-    reader_state: str  # active, draining, parked, suspended or stopped
-    reader_error: str | None
-    sleeping: bool
-    stop_message: str | None
+REMEMBERED_REQUESTS = 4096
 
 
 @dataclass
@@ -73,31 +43,56 @@ class Rank:
     # Called with no argument on a report, a failure, sleep, wake-up and stop. Must not block.
     on_change: list[Callable[[], None]] = field(default_factory=list)
     on_close: list[Callable[[], None]] = field(default_factory=list)
-    # Called on the reader's thread with the repaired requests of each step that it hears of.
-    on_repairs: Callable[[dict[str, int]], None] | None = None
+    # Called on the reader's thread with the repairs that it has not passed on before.
+    on_repairs: Callable[[list[Repair]], None] | None = None
 
     def __post_init__(self) -> None:
-        self.inactive_sites: dict[str, str] = {}
+        self.coverage = Coverage(self.settings.skip_sites, self._coverage_changed)
         self.gpu_uuid = _gpu_uuid(self.device)
         self.started = self.sleeping = False
         self.batch: Batch | None = None
-        self._checker: BatchChecker | None = None
+        self.checker: BatchChecker
+        self.is_warming_up = self._has_closed = False
+        self._draft_sites = ALL_SITES & ~site_bits(self.settings.skip_sites)
         self._batches: deque[Batch] = deque()
-        self._announced: dict[int, dict[str, int]] = {}
-        if self.settings.mode is Mode.OFF and self.settings.fatal_sites:
-            log.warning("VLLM_E2_GUARD_FATAL_SITES has no effect: in mode off nothing is checked.")
+        self._announced: set[Repair] = set()
+        self._outcomes: Counter[tuple[Action, bool]] = Counter()
+        self._healed_in: OrderedDict[str, int] = OrderedDict()  # request: the last step before
+        if self.settings.mode is Mode.OFF:
+            self.coverage.turn_off(ENGINE_SITES, "VLLM_E2_GUARD_MODE=off")
+            if self.settings.fatal_sites:
+                log.warning(
+                    "VLLM_E2_GUARD_FATAL_SITES has no effect: in mode off nothing is checked."
+                )
 
-    def prepare(self, max_requests: int, max_tokens: int) -> None:
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """Only inside this is a rank "not yet" guarded. Its batches are made up, and unchecked."""
+        outer, self.is_warming_up, self.batch = self.is_warming_up, True, None
+        try:
+            yield
+        finally:
+            self.is_warming_up = outer
+            self._changed()
+
+    def prepare(self, max_requests: int, max_tokens: int, shares_memory: bool = True) -> None:
         """Allocate and compile everything, outside the engine's memory pools and graphs."""
         from guard_telemetry.device.batch import BatchChecker
 
-        self._checker = BatchChecker(guard.counters_on(self.device), max_requests, max_tokens)
-        self._batches = deque(maxlen=self._checker.STEPS_KEPT)
+        counters = guard.counters_on(self.device)
+        self.checker = BatchChecker(counters, max_requests, max_tokens, shares_memory)
+        self._batches = deque(maxlen=self.checker.STEPS_KEPT)
+        if self.checker.fetches_flags:
+            log.warning(
+                "bounds-guard cannot have this device write to host memory. It still names and "
+                "ends requests, at the cost of one small copy after each step."
+            )
 
     def start(self) -> None:
         """Call it while suspended. What warm-up hit is discarded: its inputs are made up."""
-        assert self._checker is not None
-        self._checker.counters.read_now()
+        if lost := self.coverage.lost:
+            stop.refuse_if_required(self.settings, "; ".join(map(": ".join, lost.items())))
+        self.checker.counters.read_now()
         guard.incident_context.update(
             engine=self.engine,
             gpu_uuid=self.gpu_uuid,
@@ -109,14 +104,21 @@ class Rank:
         guard.subscribers.on_stop.append(self._end_process)
         guard.activity.expects_steps = self.started = True
         guard.start_reader(self.settings)
-        self._log_sites()
+        self._coverage_changed([*self.coverage.off, *lost])
         if unknown := self.settings.fatal_sites.difference(ENGINE_SITES):
             log.warning(
                 f"VLLM_E2_GUARD_FATAL_SITES names {', '.join(sorted(unknown))}, which only a check "
                 f"of your own can hit. The engine's sites are {', '.join(ENGINE_SITES)}."
             )
 
+    def cannot_guard(self, reason: str) -> None:
+        """Say so once, or refuse to start if the operator requires a guard."""
+        self.coverage.remove()
+        self.coverage.lose([*ENGINE_SITES, *self.coverage.live], reason)
+        stop.refuse_or_warn(self.settings, reason)
+
     def close(self) -> None:
+        self.coverage.remove()
         if self.started:
             self.set_sleeping(False)
             shares_the_process = len(guard.subscribers.describe) > 1
@@ -124,7 +126,7 @@ class Rank:
             guard.subscribers.describe.remove(self._describe)
             guard.subscribers.on_report.remove(self._on_report)
             guard.subscribers.on_stop.remove(self._end_process)
-        self.started = False
+            self._has_closed, self.started = True, False
         while self.on_close:
             self.on_close.pop()()
 
@@ -136,102 +138,128 @@ class Rank:
             self._changed()
 
     def begin_batch(self, batch: Batch) -> None:
-        previous_step = self.batch.step if self.batch else NO_STEP
-        batch.step = max(guard.activity.steps, previous_step + 1)
+        if self.is_warming_up:
+            return
+        batch.step = max(guard.activity.steps, self._batches[-1].step + 1 if self._batches else 1)
         if self.settings.drill:
-            for row, request_id in enumerate(batch.request_ids):
-                if site := drill.drilled_site(request_id):
-                    batch.drill_row, batch.drill_site = row, site
+            batch.drills = {
+                row: site
+                for row, name in enumerate(batch.request_ids)
+                if (site := drill.drilled_site(name)) in self.coverage.live
+                and name not in self._healed_in
+            }
         self.batch = batch
         self._batches.append(batch)
 
     def check(self, launch: Launch) -> None:
         """Check part of the current batch, or a draft, which may also be captured in a graph."""
-        checker, batch = self._checker, self.batch
-        assert checker is not None
+        checker, batch = self.checker, self.batch
         if launch.draft:
-            checker.check(launch, NO_STEP)
+            checker.check(launch, NO_STEP, self._draft_sites)
             if checker.counters.is_capturing():
                 return
+        elif batch is None:
+            return
+        elif batch.drills:
+            self._check_with_drills(launch, batch.step, batch.drills)
         else:
-            assert batch is not None
-            restore = batch.drill_site and drill.corrupt(launch, batch.drill_site, batch.drill_row)
-            checker.check(launch, batch.step, batch.drill_row if restore else -1)
-            if restore:
-                restore()
-                batch.drill_site = None
+            checker.check(launch, batch.step, self.coverage.sites)
         checker.counters.note_stream()
         guard.activity.mark()
 
-    def repairs(self, batch: Batch) -> dict[str, int]:
-        """{request: its first token with bad KV}. Whole once the step's output is on the host."""
-        assert self._checker is not None
-        rows, ids = self._checker.flagged_rows, batch.request_ids
-        repairs = {ids[row]: KV_IS_CLEAN for row in rows(batch.step, sampled=True)}
-        for row in rows(batch.step, sampled=False):
-            repairs[ids[row]] = int(batch.computed_tokens[row])
-        return repairs
+    def check_logits(self, logits: Logits) -> None:
+        if (batch := self.batch) is None or "logits" not in self.coverage.live:
+            return
+        drilled = batch.drills and [row for row, site in batch.drills.items() if site == "logits"]
+        for row in drilled or ():
+            drill.corrupt_logits(logits, row)
+        self.checker.check_logits(logits, batch.step, bool(drilled))
+        self.checker.counters.note_stream()
+        guard.activity.mark()
 
-    def repaired(self, batch: Batch, sampled: bool) -> list[str]:
-        """The requests whose sampled ids, or else whose inputs, have been repaired so far."""
-        assert self._checker is not None
-        return [batch.request_ids[row] for row in self._checker.flagged_rows(batch.step, sampled)]
+    def repairs(self, batch: Batch) -> list[Repair]:
+        """Whole once the step's output is on the host."""
+        flagged = self.checker.flagged(batch.step)
+        return batch.repairs(flagged) if flagged else []
 
-    def deactivate(self, sites: Sequence[str], reason: str) -> None:
-        self.inactive_sites = dict.fromkeys(sites, reason) | self.inactive_sites
-        if self.started:
-            self._log_sites()
+    def note_outcome(self, outcome: Outcome) -> None:
+        """Call it before the next step begins."""
+        self._outcomes[outcome.action, outcome.drill] += 1
+        if outcome.action is Action.HEAL:
+            self._healed_in[outcome.request_id] = self._batches[-1].step if self._batches else 0
+            if len(self._healed_in) > REMEMBERED_REQUESTS:
+                self._healed_in.popitem(last=False)
         self._changed()
 
-    def cannot_guard(self, reason: str) -> None:
-        """Say so once, or refuse to start if the operator requires a guard."""
-        self.deactivate(ENGINE_SITES, reason)
-        refuse_or_warn(self.settings, reason)
-
-    def status(self) -> RankStatus:
-        stats = guard.stats()
-        active = tuple(site for site in ENGINE_SITES if site not in self.inactive_sites)
-        return RankStatus(
-            rank=self.index,
-            gpu_uuid=self.gpu_uuid,
-            mode=self.settings.mode.value,
-            active_sites=active if self.started else (),
-            inactive_sites=dict(self.inactive_sites),
-            violations=dict.fromkeys(active, 0) | stats.violations,
-            polls=stats.polls,
-            idle_skips=stats.idle_skips,
-            steps_seen=stats.steps_seen,
-            reader_state=stats.state,
-            reader_error=stats.error,
-            sleeping=self.sleeping,
+    def status(self, engine_id: str = "") -> GuardState:
+        coverage, stats, outcomes = self.coverage, guard.stats(), self._outcomes
+        sites = site_names(coverage.sites) if self.started else ()
+        is_undecided = self._has_closed or (self.is_warming_up and not self.started)
+        is_on = self.settings.mode is not Mode.OFF
+        state = GuardState(
+            engine_id,
+            self.index,
+            None if is_undecided and is_on else bool(sites),
+            self.settings.mode.value,
+            self.gpu_uuid,
+            sites,
+            dict.fromkeys(sites, 0) | stats.violations,
+            lost=coverage.lost.copy(),
+            off=coverage.off.copy(),
             stop_message=guard.activity.stop_message,
         )
+        if self.started:
+            state.polls, state.idle_skips = stats.polls, stats.idle_skips
+            state.steps_seen = stats.steps_seen
+            state.parked = stats.state in ("parked", "suspended")
+            state.failing = stats.error is not None or stats.state == "stopped"
+        if self.started or self._has_closed:
+            state.healed, state.drills_healed = (outcomes[Action.HEAL, d] for d in (False, True))
+            state.ended, state.drills_ended = (outcomes[Action.END, d] for d in (False, True))
+        return state
 
-    def _log_sites(self) -> None:
-        active = ",".join(self.status().active_sites) or "none"
-        log.info("bounds-guard sites", rank=self.index, active=active)
-        for site, reason in self.inactive_sites.items():
-            log.warning("bounds-guard site not active", rank=self.index, site=site, reason=reason)
+    def _check_with_drills(self, launch: Launch, step: int, drills: dict[int, str]) -> None:
+        restores = []
+        for row, site in tuple(drills.items()):
+            if site in self.coverage.live and (restore := drill.corrupt(launch, site, row)):
+                restores.append(restore)
+                del drills[row]
+        self.checker.check(launch, step, self.coverage.sites, drill=bool(restores))
+        for restore in restores:
+            restore()
+
+    def _coverage_changed(self, names: list[str]) -> None:
+        if self.started:
+            active = ",".join(site_names(self.coverage.sites)) or "none"
+            log.info("bounds-guard sites", rank=self.index, active=active)
+            for name in names:
+                kind = "site" if name in (*ENGINE_SITES, DRAFT) else "duty"
+                reason = self.coverage.off.get(name) or self.coverage.lost[name]
+                pairs = {"rank": self.index, kind: name, "reason": reason}
+                log.warning(f"bounds-guard {kind} not active", **pairs)
+        self._changed()
 
     def _describe(self, report: Violation) -> Violation:
         known: dict[str, Any] = {"rank": self.index} if report.rank is None else {}
         batch = next((b for b in self._batches.copy() if b.step == report.step), None)
         if batch is not None:
             known["rank"] = self.index
-            # A draft's layout is the drafter's own, so its row is known only in a batch of one.
-            row = 0 if report.phase == "draft" and len(batch.request_ids) == 1 else report.row
-            if row is not None and row < len(batch.request_ids):
-                known["request_id"] = self.client_id(batch.request_ids[row])
+            if (row := batch.row_of(report)) is not None:
+                name = batch.request_ids[row]
+                known["request_id"] = self.client_id(name)
                 known["phase"] = report.phase or ("prefill" if batch.is_prefill[row] else "decode")
+                known["position"] = batch.position_of(report, row)
+                is_first = batch.step <= self._healed_in.get(name, batch.step)
+                action = action_for(self.coverage.live, can_heal=is_first)
+                known["action"] = (Action.NONE if report.phase == "draft" else action).value
         return dataclasses.replace(report, **known)
 
     def _on_report(self, _: Violation) -> None:
         if self.on_repairs is not None:
-            found = {b.step: r for b in self._batches.copy() if (r := self.repairs(b))}
-            for step, repairs in found.items():
-                if repairs != self._announced.get(step):
-                    self.on_repairs(repairs)
-            self._announced = found
+            found = [repair for batch in self._batches.copy() for repair in self.repairs(batch)]
+            if news := [repair for repair in found if repair not in self._announced]:
+                self.on_repairs(news)
+            self._announced = set(found)
         self._changed()
 
     def _changed(self) -> None:
@@ -239,31 +267,8 @@ class Rank:
             callback()
 
     def _end_process(self, message: str) -> None:
-        # An exception would not do: there may be no next step, and an engine ignores one from any
-        # rank but the first. Every engine does notice a dead worker.
-        log.critical(f"bounds-guard is stopping the server: {message}")
-        timer = threading.Timer(STOP_GRACE_S, _exit)
-        timer.daemon = True
-        timer.start()
+        stop.end_process(message)
         self._changed()
-
-
-def ends_request(settings: Settings) -> bool:
-    """Whether a repaired request gets an error, instead of its wrong answer."""
-    return settings.mode in (Mode.ABORT, Mode.RAISE)
-
-
-def refuse_or_warn(settings: Settings, reason: str) -> None:
-    if settings.require:
-        raise GuardError(f"VLLM_E2_GUARD_REQUIRE=1, but the engine cannot be guarded: {reason}")
-    log.warning(f"bounds-guard is NOT guarding this engine: {reason}")
-
-
-def _exit() -> None:
-    try:
-        logging.shutdown()
-    finally:
-        os._exit(1)
 
 
 def _gpu_uuid(device: torch.device) -> str | None:

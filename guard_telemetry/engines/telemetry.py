@@ -122,7 +122,7 @@ def publish_engine(
 
 def publish_rank(rank: Rank, settings: StateSettings, engine_id: str) -> None:
     """Publish the rank's guard state until it closes, whatever the mode."""
-    key, read_state = Key(engine_id, rank.index), partial(_guard_state, rank, engine_id)
+    key, read_state = Key(engine_id, rank.index), partial(rank.status, engine_id)
 
     def start(uri: str, keep_record: bool | None) -> None:
         publisher = GuardPublisher(
@@ -192,19 +192,3 @@ def _clean_up(server_pid: int, uri: str | None, launch_id: str) -> None:
     if uri and os.getpid() == server_pid:
         with contextlib.suppress(MissingExtraError):  # the engine has said so
             remove_leftovers(uri, launch_id, _deaths[-1] if _deaths else None)
-
-
-def _guard_state(rank: Rank, engine_id: str) -> GuardState:
-    status = rank.status()
-    state = GuardState(engine_id, status.rank, None, status.mode, status.gpu_uuid)
-    state.sites, state.violations = status.active_sites, status.violations
-    state.stop_message = status.stop_message
-    if rank.started:
-        state.active = bool(status.active_sites)
-        state.polls, state.idle_skips = status.polls, status.idle_skips
-        state.steps_seen = status.steps_seen
-        state.parked = status.reader_state in ("parked", "suspended")
-        state.failing = status.reader_error is not None or status.reader_state == "stopped"
-    elif rank.settings.mode is Mode.OFF or (status.inactive_sites and not status.violations):
-        state.active = False  # else it is warming up or has closed, which is no fault
-    return state

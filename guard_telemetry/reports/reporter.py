@@ -32,6 +32,8 @@ def violation_line(report: Violation) -> str:
         rank=report.rank,
         request=report.request_id,
         drill="true" if report.drill else None,
+        position=report.position,
+        action=report.action,
     )
     return f"bounds-guard violation {pairs}"
 

@@ -3,20 +3,20 @@
 from collections import defaultdict
 
 from guard_telemetry import sites
-from guard_telemetry.device.batch import PLACEHOLDER_ID
+from guard_telemetry.device.launch import PLACEHOLDER_ID
 from guard_telemetry.violations import DRAFT_ROW
-from tests.device.batch_cases import Case
+from tests.device.batch_cases import Case, tokens_of
 from tests.device.check_oracle import witness_of
 
 
 def assert_batch_matches_oracle(seed, checker, step=41):
     """Give the slots that were hit."""
     expected, actual = Case(seed), Case(seed, checker.counters.device)
-    oracle = Oracle(expected.drill_row)
+    oracle = Oracle(expected.sites, expected.drill)
     for launch in expected.launches:
         oracle.run(launch)
     for launch in actual.launches:
-        checker.check(launch, step, actual.drill_row)
+        checker.check(launch, step, actual.sites, actual.drill)
 
     assert [t.tolist() for t in actual.tensors] == [t.tolist() for t in expected.tensors]
     for slot in range(sites.OTHER + 1):
@@ -24,88 +24,126 @@ def assert_batch_matches_oracle(seed, checker, step=41):
         assert count == len(oracle.offenders.get(slot, ()))
         assert not count or (witness in oracle.offenders[slot] and seen_step == step)
     assert checker.counters.step_word.item() == step
-    for sampled in (False, True):
-        assert checker.flagged_rows(step, sampled) == sorted(oracle.flagged[sampled])
-        assert checker.flagged_rows(step + checker.STEPS_KEPT, sampled) == []
+    assert checker.flagged(step) == oracle.flagged
+    assert checker.flagged(step + checker.STEPS_KEPT) == {}
     return set(oracle.offenders)
 
 
 class Oracle:
-    def __init__(self, drill_row):
+    def __init__(self, on, drill):
         self.offenders = defaultdict(list)  # slot: [(index, value, row, low, last)]
-        self.flagged = {False: set(), True: set()}
-        self._drill_row = drill_row
+        self.flagged = defaultdict(int)  # row: a bit for each slot
+        self._on, self._drill = on, drill
         self._voided = set()
 
     def run(self, launch):
-        self._launch = launch
+        self._launch, self._slots = launch, [group.slots for group in launch.groups]
+        if launch.slots is not None:
+            self._slots[0] = launch.slots
         for row in range(launch.rows.count):
-            self._row, self._lost = row, False
-            tokens = tokens_of(launch.rows, row)
+            self._row, self._lost, self._tokens = row, False, tokens_of(launch.rows, row)
+            self._table_row = row if launch.table_rows is None else int(launch.table_rows[row])
             if launch.ids is not None:
-                self._check_ids(launch.ids, tokens)
-            for at in tokens if launch.positions is not None else ():
-                if self._repair(sites.POSITIONS, launch.positions, at, at, launch.position_high):
-                    self._voided.add(at)
-            for group in launch.groups:
+                self._check_ids(launch.ids)
+            if launch.positions is not None:
+                self._check_positions_and_length(launch.positions)
+            for group, slots in zip(launch.groups, self._slots, strict=True):
                 void = group.table is not None and not self._lost and self._check_table(group)
-                for at in tokens if group.slots is not None else ():
-                    pad = launch.pad_slot
-                    if void or self._lost or at in self._voided:
-                        group.slots[at] = pad
-                    else:
-                        self._repair(
-                            sites.SLOT_MAPPING, group.slots, at, at, group.slot_high, pad, pad
-                        )
+                if slots is not None:
+                    self._check_slots(slots, group.slot_high, void or self._lost)
+            if launch.logits_indices is not None and self._tokens:
+                self._check_logits_indices(launch.logits_indices, launch.logit_ends)
+            if (ids := launch.penalty_ids) is not None:
+                pad, width = launch.penalty_pad, ids.shape[1]
+                for at in range(row * width, (row + 1) * width):
+                    self._repair(sites.PENALTY_IDS, ids.view(-1), at, 0, pad, pad)
 
-    def _check_ids(self, ids, tokens):
-        for at in tokens:
+    def _is_padding(self, at):
+        launch, slots = self._launch, self._slots and self._slots[0]
+        return launch.draft and hasattr(slots, "shape") and slots[at] == launch.pad_slot
+
+    def _check_ids(self, ids):
+        for at in self._tokens:
             value = int(ids.tensor[at])
             is_meant = (
-                (ids.placeholders and value == PLACEHOLDER_ID and at != tokens[0])
+                (ids.placeholders and value == PLACEHOLDER_ID and at != self._tokens[0])
                 or (ids.exempt_from is not None and value >= ids.exempt_from)
                 or (ids.is_id is not None and not ids.is_id[at])
             )
             if not is_meant:
-                self._repair(ids.site, ids.tensor, at, at, ids.high)
+                self._repair(ids.site, ids.tensor, at, 0, ids.high - 1, 0, self._is_padding(at))
+
+    def _check_positions_and_length(self, positions):
+        launch, moved = self._launch, False
+        for at in self._tokens:
+            last, quiet = launch.position_high - 1, self._is_padding(at)
+            if self._repair(sites.POSITIONS, positions, at, 0, last, 0, quiet):
+                self._voided.add(at)
+                moved |= not quiet
+        if not launch.exact_lengths or not self._tokens:
+            return
+        exact = (int(positions[self._tokens[-1]]) + 1 + 2**63) % 2**64 - 2**63
+        rooms = [2**63 - 1 if moved else exact]
+        for group in launch.groups:
+            if group.spans and group.table is not None:
+                held, columns = self._held(group), group.table.shape[1]
+                rooms.append(
+                    min(columns if held is None else held, columns) * group.tokens_per_column
+                )
+        low, last = len(self._tokens) if moved else exact, min(rooms)
+        if self._repair(sites.SEQ_LENS, launch.seq_lens, self._row, low, last, min(low, last)):
+            self._voided.update(self._tokens)
+
+    def _held(self, group):
+        if group.held_at is not None and 0 <= self._table_row < len(group.table):
+            return int(self._launch.held[group.held_at + self._table_row])
 
     def _check_table(self, group):
-        launch, row, site = self._launch, self._row, sites.BLOCK_TABLE
+        launch, row = self._launch, self._row
         height, columns = group.table.shape
-        table_row = row if launch.table_rows is None else int(launch.table_rows[row])
-        if not 0 <= table_row < height:
-            if launch.pad_row >= 0:
+        own = row if group.gathered else self._table_row
+        if not 0 <= own < height:
+            if launch.pad_row >= 0 and self._on >> group.site & 1:
+                launch.table_rows[row] = own
                 self._lost = self._repair(
-                    site, launch.table_rows, row, row, height, 0, launch.pad_row
+                    group.site, launch.table_rows, row, 0, height - 1, launch.pad_row
                 )
             return False
-        seq_len, repaired = int(launch.seq_lens[row]), False
+        tokens, repaired = max(0, int(launch.seq_lens[row])) + group.lookahead, False
         for column in range(columns):
-            if column * group.tokens_per_column < seq_len:
-                index = table_row * columns + column
-                repaired |= self._repair(
-                    site, group.table, (table_row, column), index, group.block_high
-                )
+            if column * group.tokens_per_column < tokens or column < (self._held(group) or 0):
+                place, index = (own, column), own * columns + column
+                last = group.block_high - 1
+                repaired |= self._repair(group.site, group.table, place, 0, last, 0, index=index)
         return repaired
 
-    def _repair(self, site, tensor, place, index, high, low=0, fill=0):
+    def _check_slots(self, slots, high, void):
+        pad = self._launch.pad_slot
+        for at in self._tokens:
+            if void or at in self._voided:
+                slots[at] = pad
+            else:
+                self._repair(sites.SLOT_MAPPING, slots, at, pad, high - 1, pad)
+
+    def _check_logits_indices(self, indices, ends):
+        row, first, last = self._row, self._tokens[0], self._tokens[-1]
+        begin, end = (row, row + 1) if ends is None else [0, *ends.tolist()][row : row + 2]
+        end = min(end, len(indices))
+        for at in range(begin, end):
+            own = max(last - (end - 1 - at), first)
+            self._repair(sites.LOGITS_INDICES, indices, at, first, last, own)
+
+    def _repair(self, site, tensor, place, low, last, fill, quiet=False, index=None):
         launch, row, value = self._launch, self._row, int(tensor[place])
-        if low <= value < high:
+        if low <= value <= last or not self._on >> site & 1:
             return False
-        tensor[place] = fill
-        slot = site + sites.DRILL_OFFSET * (row == self._drill_row)
-        self.offenders[slot].append(
-            (index, value, DRAFT_ROW if launch.draft else row, low, high - 1)
-        )
+        bits = 8 * tensor.element_size()
+        tensor[place] = (fill + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)
+        if quiet:
+            return True
+        slot = site + sites.DRILL_OFFSET * (self._drill and value == sites.DRILL_VALUE)
+        owner = DRAFT_ROW if launch.draft else row
+        self.offenders[slot].append((place if index is None else index, value, owner, low, last))
         if not launch.draft:
-            self.flagged[launch.ids is not None and launch.ids.site == sites.SAMPLED_IDS].add(row)
+            self.flagged[row] |= 1 << slot
         return True
-
-
-def tokens_of(rows, row):
-    if rows.starts is None:
-        length = rows.width if rows.used is None else min(int(rows.used[row]), rows.width)
-        begin, end = row * rows.width, row * rows.width + length
-    else:
-        begin, end = [*rows.starts.tolist(), rows.tokens][row : row + 2]
-    return range(begin, min(end, rows.tokens))

@@ -15,8 +15,11 @@ from triton.backends.compiler import GPUTarget
 from guard_telemetry import kernels
 from guard_telemetry.device import kernel
 from guard_telemetry.device.batch import BatchChecker
-from guard_telemetry.device.batch_kernel import BatchKernel, batch_kernel
+from guard_telemetry.device.batch_kernel import batch_kernel
+from guard_telemetry.device.batch_launcher import BatchKernels
 from guard_telemetry.device.counters import Counters
+from guard_telemetry.device.launch import Logits
+from guard_telemetry.device.logits_kernel import logits_kernel
 from guard_telemetry.sites import Sites
 from tests.device.batch_cases import MAX_ROWS, MAX_TOKENS, Case
 from tests.device.check_oracle import DTYPES
@@ -67,6 +70,7 @@ def facts(compiled):
 def main():
     triton.runtime.driver.set_active(driver := RecordingDriver())
     functions = {"check": kernel.check_kernel, "batch": batch_kernel, "example": lookup_kernel}
+    functions["logits"] = logits_kernel
     counters = Counters(torch.device("cpu"), Sites())
 
     for dtype in DTYPES:
@@ -77,13 +81,18 @@ def main():
                 kernel.check(counters.buffer, number % 64, view, number, number, number, number)
 
     checker = BatchChecker(counters, MAX_ROWS, MAX_TOKENS)
+    checker.runner = BatchKernels(checker)
+    through_the_jit, directly = driver.launches[-4:-2], driver.launches[-2:]
+    assert through_the_jit == directly
+    counters.stream_handle = lambda: None  # from here on through the JIT, which could specialize
+    checker.runner = BatchKernels(checker)
     for seed in range(40):
         case = Case(seed)
         for launch in case.launches:
-            run = BatchKernel(checker).run
-            for _ in ("through the JIT", "directly"):
-                run(launch, seed * 2**28, case.drill_row)
-            assert driver.launches[-1] == driver.launches[-2]
+            checker.check(launch, seed * 2**28, case.sites, case.drill)
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        for width in (1, 16, 5001):
+            checker.check_logits(Logits(torch.zeros(2, width + 1, dtype=dtype)[:, 1:], 2), width)
 
     ids, table = torch.zeros(8, dtype=torch.int32), torch.zeros(8)
     for site in (kernels.site("lookup", "cpu"), None):

@@ -2,6 +2,13 @@ import os
 import sys
 
 import pytest
+import torch
+
+from guard_telemetry.device import twin
+from guard_telemetry.device.batch import BatchChecker
+from guard_telemetry.device.counters import Counters
+from guard_telemetry.sites import Sites
+from tests.device.batch_cases import MAX_ROWS, MAX_TOKENS
 
 # Triton chooses between its compiler and its interpreter when it is imported.
 assert "triton" not in sys.modules or os.environ.get("TRITON_INTERPRET") == "1", (
@@ -29,3 +36,25 @@ def quick_interpreter(monkeypatch):
 
     monkeypatch.setattr(InterpretedFunction, "run", launch_afresh)
     monkeypatch.setattr(InterpretedFunction, "__call__", call_prepared)
+
+
+def new_checker(kernel):
+    checker = BatchChecker(Counters(torch.device("cpu"), Sites()), MAX_ROWS, MAX_TOKENS)
+    if kernel:  # not by uses_kernel, which would hide a broken kernel behind the twin
+        from guard_telemetry.device.batch_launcher import BatchKernels
+
+        checker.runner = BatchKernels(checker)
+    return checker
+
+
+@pytest.fixture(params=["kernel", "twin", "twin with no shortcut"])
+def make_checker(request, monkeypatch):
+    if request.param == "twin with no shortcut":  # as on every device but a CPU
+        monkeypatch.setattr(twin, "is_surely_clean", lambda *_: False)
+        monkeypatch.setattr(twin, "is_surely_none", lambda *_: False)
+    return lambda: new_checker(request.param == "kernel")
+
+
+@pytest.fixture
+def checker(make_checker):
+    return make_checker()

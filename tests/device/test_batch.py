@@ -4,35 +4,12 @@ import pytest
 import torch
 
 from guard_telemetry import sites
-from guard_telemetry.device import descriptions, twin
-from guard_telemetry.device.batch import BatchChecker, Ids, KvGroup, Launch, Rows
-from guard_telemetry.device.counters import Counters
+from guard_telemetry.device.launch import Ids, KvGroup, KvLayout, Launch, Rows
 from guard_telemetry.sites import Sites
 from guard_telemetry.violations import NO_STEP
 from tests.device.batch_cases import MAX_ROWS, MAX_TOKENS
 from tests.device.batch_oracle import assert_batch_matches_oracle
-
-
-def new_checker(kernel):
-    counters = Counters(torch.device("cpu"), Sites())
-    checker = BatchChecker(counters, MAX_ROWS, MAX_TOKENS)
-    if kernel:  # not by uses_kernel, which would hide a broken kernel behind the twin
-        from guard_telemetry.device.batch_kernel import BatchKernel
-
-        checker._run = BatchKernel(checker).run
-    return checker
-
-
-@pytest.fixture(params=["kernel", "twin", "twin with no shortcut"])
-def make_checker(request, monkeypatch):
-    if request.param == "twin with no shortcut":  # as on every device but a CPU
-        monkeypatch.setattr(twin, "is_surely_clean", lambda *_: False)
-    return lambda: new_checker(request.param == "kernel")
-
-
-@pytest.fixture
-def checker(make_checker):
-    return make_checker()
+from tests.device.conftest import new_checker
 
 
 def hits(checker):
@@ -44,7 +21,7 @@ def test_random_batches_are_repaired_counted_and_flagged_as_the_oracle_says(make
     for seed in range(40 if "kernel" in request.node.callspec.id else 120):
         print(f"seed {seed}")
         slots_hit |= assert_batch_matches_oracle(seed, make_checker())
-    assert slots_hit >= set(range(len(sites.ENGINE_SITES)))
+    assert slots_hit >= set(range(len(sites.ENGINE_SITES))) - {sites.LOGITS}
     assert any(map(Sites.is_drill, slots_hit))
 
 
@@ -90,13 +67,13 @@ def test_a_draft_is_reported_under_the_step_that_came_before_it(checker):
     checker.check(Launch(Rows(1, 1), Ids(torch.tensor([1]), 10)), step=5)
     checker.check(Launch(Rows(1, 1), Ids(torch.tensor([-1]), 10), draft=True), NO_STEP)
     (report,) = checker.counters.read_now()
-    assert (report.step, report.phase, checker.flagged_rows(5, False)) == (5, "draft", [])
+    assert (report.step, report.phase, checker.flagged(5)) == (5, "draft", {})
 
 
 def test_flags_outlast_later_steps(checker):
     for step, ids in enumerate([[1, -5], [-5, 1], [1, 1]], start=1):
         checker.check(Launch(Rows(2, 2), Ids(torch.tensor(ids), 10)), step)
-    assert [checker.flagged_rows(step, False) for step in (1, 2, 3)] == [[1], [0], []]
+    assert [list(checker.flagged(step)) for step in (1, 2, 3)] == [[1], [0], []]
 
 
 @pytest.mark.parametrize("starts", [[-(2**40), 1, 2**40], [3, -7, 2], [2**62, 2**63 - 1, -(2**63)]])
@@ -123,6 +100,9 @@ FOUR = torch.zeros(4, dtype=torch.int64)
         ({"seq_lens": FOUR.to("meta")}, "seq_lens must be .* on cpu, not .* on meta"),
         ({"table_rows": FOUR[:1]}, "table_rows must be"),
         ({"groups": [KvGroup(slots=FOUR[:3])]}, "slots must be"),
+        ({"groups": [KvGroup(FOUR.view(2, 2), held_at=0)], "seq_lens": FOUR}, "needs held"),
+        ({"logits_indices": FOUR, "logit_ends": FOUR[:3]}, "logit_ends must be"),
+        ({"penalty_ids": FOUR.view(2, 2)}, "penalty_ids must be 8 or more"),
         ({"groups": [KvGroup(FOUR.view(2, 2))]}, "needs seq_lens"),
         ({"groups": [KvGroup(FOUR.view(2, 2).T)], "seq_lens": FOUR}, "table must be"),
     ],
@@ -132,25 +112,68 @@ def test_a_tensor_that_the_kernel_could_overrun_is_refused(change, message):
         new_checker(kernel=False).check(dataclasses.replace(Launch(Rows(4, 4)), **change), step=1)
 
 
-def describe(kept, slot_high):
-    buffer, at, _ = kept.of([KvGroup(slots=torch.zeros(1).long(), slot_high=slot_high)])
-    return buffer[at : at + descriptions.GROUP_WORDS]
+def test_a_layout_is_described_once_and_new_bounds_land_where_a_graph_reads_them():
+    checker, slots = new_checker(kernel=True), torch.tensor([8])
+    launch = Launch(Rows(1, 1), groups=KvLayout([KvGroup(slots=slots, slot_high=9)]))
+    checker.check(launch, step=1)
+    captured = launch.groups.description
+    checker.replace_groups(launch.groups, [KvGroup(slots=slots, slot_high=8)])
+    checker.check(launch, step=2)
+    assert launch.groups.description is captured
+    assert (slots.tolist(), checker.flagged(1), list(checker.flagged(2))) == ([-1], {}, [0])
 
 
-def test_slots_that_are_allocated_anew_share_one_description():
-    kept = descriptions.Descriptions(Counters(torch.device("cpu"), Sites()))
-    launches = [[KvGroup(slots=torch.zeros(1).long())] for _ in range(3)]
-    assert len({kept.of(groups)[1] for groups in launches}) == 1
+def test_a_description_that_only_a_replay_will_write_is_not_used_outside_the_graph(monkeypatch):
+    checker, layout = new_checker(kernel=True), KvLayout([KvGroup(slots=torch.tensor([8]))])
+    monkeypatch.setattr(checker.counters, "is_capturing", lambda: True)
+    checker.check(Launch(Rows(1, 1), groups=layout), step=1)
+    assert layout.description is None
 
 
-def test_a_captured_description_needs_no_copy_and_outlives_the_ring(monkeypatch):
-    monkeypatch.setattr(descriptions, "RING_WORDS", 3 * descriptions.GROUP_WORDS)
-    counters = Counters(torch.device("cpu"), Sites())
-    kept = descriptions.Descriptions(counters)
-    with monkeypatch.context() as capture:
-        capture.setattr(counters, "is_capturing", lambda: True)
-        capture.setattr(torch.Tensor, "copy_", None)
-        captured = describe(kept, 77)
-    for slot_high in (*range(1, 9), 1, 77):
-        assert describe(kept, slot_high)[-1] == slot_high
-        assert captured[-1] == 77
+def test_a_table_is_checked_as_far_as_the_blocks_that_a_request_holds(checker):
+    table, held = torch.full((2, 4), -1), torch.tensor([3, 0])
+    launch = Launch(Rows(2, 2), groups=[KvGroup(table, 9, 16, held_at=0)], held=held)
+    launch.seq_lens = torch.tensor([1, 17])
+    checker.check(launch, step=1)
+    assert table.tolist() == [[0, 0, 0, -1], [0, 0, -1, -1]]
+
+
+@pytest.mark.parametrize(("given", "repaired"), [(20, 20), (8, 20), (0, 20), (10**6, 20)])
+def test_a_length_must_agree_with_its_positions(checker, given, repaired):
+    lengths, slots = torch.tensor([given]), torch.tensor([5, 6])
+    launch = Launch(Rows(1, 2, width=2), None, torch.tensor([18, 19]), 99, [KvGroup(slots=slots)])
+    launch.seq_lens, launch.exact_lengths = lengths, True
+    checker.check(launch, step=1)
+    assert (lengths.item(), slots.tolist()) == (repaired, [5, 6] if given == 20 else [-1, -1])
+
+
+def test_a_length_past_the_blocks_of_its_request_writes_into_no_stale_one(checker):
+    group = KvGroup(torch.ones(1, 4).int(), 9, 16, torch.tensor([24]), held_at=0, spans=True)
+    launch = Launch(Rows(1, 1), None, torch.tensor([40]), 99, [group], torch.tensor([41]))
+    launch.held, launch.exact_lengths = torch.tensor([2]), True
+    checker.check(launch, step=1)
+    assert (launch.seq_lens.item(), group.slots.item(), hits(checker)) == (32, -1, {"seq_lens": 1})
+
+
+def test_a_request_that_samples_from_anothers_token_gets_its_own_last(checker):
+    indices, rows = torch.tensor([4, 4]), Rows(2, 5, torch.tensor([0, 3]))
+    checker.check(Launch(rows, logits_indices=indices), step=1)
+    assert (indices.tolist(), list(checker.flagged(1))) == ([2, 4], [0])
+
+
+def test_a_drafts_padding_is_repaired_and_not_counted(checker):
+    ids, group = torch.tensor([-1, -1]), KvGroup(slots=torch.tensor([3, -1]))
+    checker.check(Launch(Rows(2, 2), Ids(ids, 9), groups=[group], draft=True), NO_STEP)
+    assert (ids.tolist(), hits(checker)) == ([0, 0], {"token_ids": 1})
+
+
+def test_ids_that_are_not_contiguous_are_repaired_in_place(checker):
+    memory = torch.tensor([[3, -5], [99, -5]])
+    checker.check(Launch(Rows(2, 2), Ids(memory[:, :1], 9)), step=1)
+    assert (memory.tolist(), list(checker.flagged(1))) == ([[3, -5], [0, -5]], [1])
+
+
+def test_flags_that_stay_on_the_device_name_the_same_requests(checker):
+    checker._host_flags = None
+    checker.check(Launch(Rows(2, 2), Ids(torch.tensor([1, -5]), 10)), step=3)
+    assert (checker.flagged(3), checker.flagged(4)) == ({1: 1 << sites.TOKEN_IDS}, {})

@@ -19,8 +19,8 @@ def test_every_kernel_compiles_to_one_variant_per_dtype_whatever_its_arguments(c
         check=True,
     )
     variants = json.loads(compiled.stdout)
-    assert (len(variants["check"]), len(variants["batch"])) == (len(DTYPES), 1)
-    for variant in (*variants["check"], *variants["batch"], *variants["example"]):
+    assert [len(variants[name]) for name in ("check", "batch", "logits")] == [len(DTYPES), 1, 1]
+    for variant in (each for kernel in variants.values() for each in kernel):
         assert variant["target"] == f"sm_{capability}"
         assert variant["cubin_bytes"] > 0
         assert variant["scratch_bytes"] == 0  # or each launch would allocate

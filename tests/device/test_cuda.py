@@ -1,6 +1,8 @@
 """CudaCounters against a double of torch.cuda, whose streams run only when they are told to."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
+from threading import get_ident
 from types import SimpleNamespace
 
 import pytest
@@ -46,6 +48,7 @@ class Cuda:
     def __init__(self):
         self.current, self.side, self.index, self.capturing = Stream(), Stream(), 0, False
         self.launches = []  # (device, dtype)
+        self.relaxed = []  # the threads that were exempted from other threads' captures
 
     def Stream(self, device, priority):
         return self.side
@@ -97,6 +100,8 @@ def gpu(monkeypatch):
         gpu.current.queue.append(lambda: check(buffer, slot, tensor, *arguments))
 
     double = SimpleNamespace(cuda=gpu, _C=None, zeros=torch.zeros, empty_like=empty_like)
+    double.inference_mode = torch.inference_mode
+    monkeypatch.setattr(cuda, "_leave_captures_alone", lambda: gpu.relaxed.append(get_ident()))
     monkeypatch.setattr(cuda, "torch", double)
     monkeypatch.setattr(kernel, "check", launch)
     return gpu
@@ -156,6 +161,13 @@ def test_the_readers_thread_moves_to_our_device_first(gpu, counters, call):
     assert gpu.index == 1
 
 
+def test_each_reading_thread_is_exempted_from_captures_before_its_first_query(gpu, counters):
+    counters.place_fence()()
+    with ThreadPoolExecutor(1) as later_reader:
+        later_reader.submit(counters.begin_copy).result()
+        assert gpu.relaxed == [get_ident(), later_reader.submit(get_ident).result()]
+
+
 def test_a_buffer_that_is_not_yet_zeroed_is_not_copied(gpu):
     counters = cuda.CudaCounters(OURS, Sites())
     counters.buffer.fill_(7)
@@ -197,5 +209,5 @@ def test_a_batch_takes_its_kernel_or_else_the_twin_with_a_warning(
         monkeypatch.setattr("guard_telemetry.device.batch_kernel.batch_kernel", None)
     checker, ids = BatchChecker(counters, 1, 1), torch.tensor([-1])
     checker.check(Launch(Rows(1, 1), Ids(ids, 9)), step=1)
-    assert (ids.tolist(), checker.flagged_rows(1, sampled=False)) == ([0], [0])
+    assert (ids.tolist(), checker.flagged(1)) == ([0], {0: 1})
     assert ("falls back" in caplog.text) != builds

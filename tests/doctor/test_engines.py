@@ -6,7 +6,7 @@ import importlib.metadata
 import pytest
 
 from guard_telemetry.doctor.sglang_parts import HEALTH_GENERATES, SGLANG
-from guard_telemetry.doctor.vllm_parts import VLLM
+from guard_telemetry.engines.vllm.checks import VLLM
 from guard_telemetry.engines.vllm.patching import patcher
 from guard_telemetry.sites import ENGINE_SITES
 from tests.engines.vllm.patching.miniature import write_vllm

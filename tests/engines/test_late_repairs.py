@@ -3,7 +3,6 @@ import os
 import uuid
 
 import pytest
-
 from guard_telemetry.engines.late_repairs import RepairReceiver, RepairSender
 
 

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from guard_telemetry.doctor.vllm_parts import VLLM
+from guard_telemetry.engines.vllm.checks import VLLM
 from guard_telemetry.engines.vllm.patching import patcher
 from guard_telemetry.engines.vllm.patching.hunks import HUNKS
 from tests.engines.vllm.patching.miniature import contents

@@ -10,13 +10,13 @@ from tests.integration.servers import VLLM_V1, VLLM_V2, engine_env
 @pytest.mark.parametrize(
     ("engine", "mode", "scenario"),
     [
-        (VLLM_V1, "warn", "scheduling"),
-        (VLLM_V2, "abort", "scheduling"),
-        (VLLM_V1, "abort", "ngram"),
+        (VLLM_V1, "retry", "scheduling"),
+        (VLLM_V2, "retry", "scheduling"),
+        (VLLM_V1, "warn", "ngram"),
         (VLLM_V2, "warn", "ngram"),
-        (VLLM_V1, "abort", "drafter eagle"),
-        (VLLM_V2, "abort", "drafter eagle"),
-        (VLLM_V2, "abort", "drafter draft_model"),
+        (VLLM_V1, "retry", "drafter eagle"),
+        (VLLM_V2, "retry", "drafter eagle"),
+        (VLLM_V2, "retry", "drafter draft_model"),
         (VLLM_V1, "abort", "groups_lora_and_embeddings"),
         (VLLM_V2, "abort", "groups_lora_and_embeddings"),
         (VLLM_V1, "abort", "pooling"),
@@ -28,7 +28,7 @@ from tests.integration.servers import VLLM_V1, VLLM_V2, engine_env
 def test_the_guard_holds_in_the_scenario(engine, mode, scenario, site, tmp_path):
     env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_E2_GUARD_MODE": mode}
     if scenario == "scheduling":
-        env["GUARD_TEST_ASYNC"] = "1"
+        env |= {"GUARD_TEST_ASYNC": "1", "VLLM_E2_GUARD_DRILL": "1"}
     python = engine.home / "bin" / "python"
     done = subprocess.run(
         [python, "-m", "guard_test_plugins.vllm_scenarios", *scenario.split()],

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import os
-from collections.abc import Callable
 from typing import Any
 
 from guard_telemetry.config import VARIABLES, Settings
+from guard_telemetry.engines.coverage import REMEDY
+from guard_telemetry.engines.hooks import Function, around_class
 from guard_telemetry.engines.savings import before_cuda
+from guard_telemetry.engines.stop import refuse_or_warn
 from guard_telemetry.engines.vllm.savings import list_savings
 from guard_telemetry.log import make_visible
 
@@ -19,7 +20,6 @@ _WARNED = "_GUARD_TELEMETRY_WARNED"
 
 def register() -> None:
     """vLLM calls this in each of its processes, some short-lived: so it starts nothing."""
-    from guard_telemetry.engines.rank import refuse_or_warn
     from guard_telemetry.engines.vllm import seams, state
 
     before_cuda(settings := _settings())
@@ -30,10 +30,10 @@ def register() -> None:
         # The first process tells its children, so that there is one warning and not three.
         if settings.require or not os.environ.get(_WARNED):
             os.environ[_WARNED] = "1"
-            refuse_or_warn(settings, f"this vLLM is not supported ({error}). {seams.REMEDY}")
+            refuse_or_warn(settings, f"this vLLM is not supported ({error}). {REMEDY}")
         return
-    _after_init(worker_base, attach_worker)
-    _after_init(scheduler, attach_scheduler)
+    around_class(worker_base, "__init__", _init_worker)
+    around_class(scheduler, "__init__", _init_scheduler)
     state.register()
 
 
@@ -72,13 +72,11 @@ def _is_first_time(target: object) -> bool:
     return True
 
 
-def _after_init(owner: Any, attach: Callable[[Any], None]) -> None:
-    if not _is_first_time(original := owner.__init__):
-        return
+def _init_worker(init: Function, /, worker: Any, *args: Any, **kwargs: Any) -> None:
+    init(worker, *args, **kwargs)
+    attach_worker(worker)
 
-    @functools.wraps(original)  # copies the mark, too
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        attach(self)
 
-    owner.__init__ = __init__
+def _init_scheduler(init: Function, /, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+    init(scheduler, *args, **kwargs)
+    attach_scheduler(scheduler)

@@ -3,44 +3,33 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import signal
 import sys
 from typing import Any
 
 from guard_telemetry.engines import telemetry, traffic
-from guard_telemetry.engines.hooks import Hooks
+from guard_telemetry.engines.hooks import Function, Hooks, around_class
+from guard_telemetry.engines.vllm import seams
 from guard_telemetry.log import log
 from guard_telemetry.state.death import reason_of_exit
-
-_PROCESSES_MODULE = "vllm.v1.engine.utils"
-_REGISTRY_MODULE = "vllm.v1.metrics.prometheus"
-_ROUTE_MODULE = "vllm.entrypoints.serve.instrumentator.metrics"
 
 
 def register() -> None:
     """Only an API server ever reaches these hooks."""
     hooks = Hooks()
     try:
-        if arg_utils := sys.modules.get("vllm.engine.arg_utils"):
-            _before_from_cli_args(arg_utils.AsyncEngineArgs, hooks.contained("the URL", _announce))
-        registries = importlib.import_module(_REGISTRY_MODULE)
-        hooks.after(registries, "get_prometheus_registry", _add_collector)
-        if route := sys.modules.get(_ROUTE_MODULE):  # it has taken the function by name already
+        if seams.SERVER_ARGUMENTS.owner.partition(":")[0] in sys.modules:
+            around_class(seams.SERVER_ARGUMENTS.load(), "from_cli_args", _from_cli_args)
+        hooks.after(seams.REGISTRIES.load(), "get_prometheus_registry", _add_collector)
+        if route := sys.modules.get(seams.METRICS_ROUTE.owner):  # it has taken the function by name
             hooks.after(route, "get_prometheus_registry", _add_collector)
     except (ImportError, AttributeError) as error:
         log.warning("bounds-guard metrics will be missing from this vLLM's /metrics", error=error)
 
 
-def _before_from_cli_args(owner: Any, hook: Any) -> None:
-    original = owner.from_cli_args.__func__
-
-    @functools.wraps(original)
-    def from_cli_args(cls: Any, args: Any, *more: Any, **options: Any) -> Any:
-        hook(args)
-        return original(cls, args, *more, **options)
-
-    owner.from_cli_args = classmethod(from_cli_args)
+def _from_cli_args(original: Function, /, cls: Any, args: Any, *more: Any, **options: Any) -> Any:
+    Hooks().contained("the URL", _announce)(args)
+    return original(cls, args, *more, **options)
 
 
 def _announce(args: Any) -> None:
@@ -55,7 +44,7 @@ def _announce(args: Any) -> None:
 @functools.cache
 def _watch_engine_cores() -> None:
     """The server exits alike whether it was stopped or lost its engine, so ask the processes."""
-    Hooks().before(importlib.import_module(_PROCESSES_MODULE), "shutdown", _note_deaths)
+    Hooks().before(seams.PROCESSES.load(), "shutdown", _note_deaths)
 
 
 def _note_deaths(processes: Any, *_: Any, **__: Any) -> None:

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from typing import Any
 
 from guard_telemetry.engines import modules
+from guard_telemetry.engines.vllm import seams
 
+# The kinds of KV cache group whose tables have a column for every few tokens of a request.
+BLOCKS_BY_TOKEN = ("FULL_ATTENTION", "MLA_ATTENTION", "SLIDING_WINDOW", "CHUNKED_LOCAL_ATTENTION")
 _RANDOM_SUFFIX = re.compile(r"-[0-9a-f]{8}$")
+_CHOICE_PREFIX = re.compile(r"^\d+_(?=(cmpl|chatcmpl|generate-tokens)-|resp_)")  # with n above 1
 
 
 def client_id(request_id: str) -> str:
-    """The id without the suffix that vLLM adds for itself."""
+    """The id without what vLLM adds for itself."""
+    request_id = _CHOICE_PREFIX.sub("", request_id)
     if os.environ.get("VLLM_DISABLE_REQUEST_ID_RANDOMIZATION", "0") != "0":
         return request_id
     return _RANDOM_SUFFIX.sub("", request_id)
@@ -61,17 +67,37 @@ def features(config: Any) -> list[str]:
 
 
 def input_id_high(config: Any, model: Any) -> int:
-    return max(int(config.get_vocab_size()), modules.embedded_ids(model))
+    return max(int(config.get_vocab_size()), modules.embedded_ids(model, seams.EMBEDDING.load()))
 
 
 def has_placeholders_past_vocabulary(model: Any) -> bool:
     """Some multimodal models mark an image's place with such ids, and mask them themselves."""
-    return any(getattr(module, "_has_oov_mm_tokens", False) for module in model.modules())
+    multimodal = seams.MULTIMODAL.load()
+    parts = (part for part in model.modules() if multimodal in type(part).__mro__)
+    return any(part._has_oov_mm_tokens for part in parts)
 
 
-def draft_position_high(drafter: Any) -> int:
-    """A draft may run past the context, but not past its own table of positions."""
-    config = drafter.draft_model_config
-    learned = getattr(config.hf_text_config, "max_position_embeddings", 0)
-    lengths = modules.position_table_lengths(drafter.model)
-    return min(lengths, default=max(learned, config.max_model_len))
+def long_context_rows(config: Any, model: Any) -> int:
+    """Where the operator has allowed it, the context can be longer than the position table."""
+    if not seams.ENVS.load().VLLM_ALLOW_LONG_MAX_MODEL_LEN:
+        return sys.maxsize
+    text_model = model.get_language_model() if config.is_multimodal_model else model
+    return modules.position_rows(text_model, trained_tokens(config)) or sys.maxsize
+
+
+def trained_tokens(config: Any) -> int:
+    return int(getattr(config.hf_text_config, "max_position_embeddings", None) or 0)
+
+
+def block_count(kv_cache_config: Any, group: Any) -> int:
+    on_host = seams.lives_on_host(group)
+    return int(kv_cache_config.hisparse_host_num_blocks if on_host else kv_cache_config.num_blocks)
+
+
+def block_tokens(group: Any) -> int:
+    return int(getattr(group, "kv_cache_spec", group).block_size)  # the group's own from 0.35
+
+
+def has_slots(group: Any) -> bool:
+    """For Mamba, vLLM may compute slots that nothing reads, and that can overflow."""
+    return seams.kind_of(group) != "MAMBA"

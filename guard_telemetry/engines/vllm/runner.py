@@ -1,105 +1,108 @@
-"""What the guards of vLLM's two model runners have in common."""
+"""What the guards of vLLM's two model runners have in common. checks.py names their hooks."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 
 from guard_telemetry import sites
-from guard_telemetry.device.batch import Ids, KvGroup, Launch, Rows
-from guard_telemetry.engines.hooks import Hooks, Seam
+from guard_telemetry.device.arguments import INT64_MAX, INT64_MIN
+from guard_telemetry.device.launch import Ids, Launch, Logits, Rows
+from guard_telemetry.engines.batches import Batch
+from guard_telemetry.engines.checks import Part
+from guard_telemetry.engines.coverage import REMEDY
 from guard_telemetry.engines.rank import Rank
-from guard_telemetry.engines.vllm import model
-from guard_telemetry.log import log
-
-DRAFT_TOKENS_PER_PROGRAM = 512
+from guard_telemetry.engines.vllm import listed_ids, model
+from guard_telemetry.engines.vllm.drafts import Drafts
 
 
 class RunnerGuard:
     name: ClassVar[str]
-    seam: ClassVar[Seam]
-    sites_by_hook: ClassVar[Mapping[str, Sequence[str]]]  # what is lost if that hook fails
+    part: ClassVar[Part]
+    drafters: ClassVar[Part]
 
-    def __init__(self, runner: Any, rank: Rank) -> None:
-        self.runner, self.rank = runner, rank
-        self.config = runner.vllm_config
-
-    def missing(self) -> list[str]:
-        """The seams that this runner lacks."""
-        raise NotImplementedError
-
-    def read_model(self) -> None:
-        self.vocab_size: int = self.config.model_config.get_vocab_size()
-        self._id_high = model.input_id_high(self.config.model_config, self.runner.get_model())
-        self._has_sentinels = model.has_placeholders_past_vocabulary(self.runner.get_model())
-
-    def hook_steps(self, hooks: Hooks) -> None:
+    def __init__(self, runner: Any, rank: Rank, drafter: Any) -> None:
         from vllm.distributed import get_pp_group
 
-        if not get_pp_group().is_first_rank:
-            self.rank.deactivate(["token_ids"], "only the first pipeline stage embeds tokens")
-        if not self._id_high:
-            self.rank.deactivate(["token_ids"], "the model has no vocabulary")
-        if not get_pp_group().is_last_rank:
-            self.rank.deactivate(["sampled_ids"], "only the last pipeline stage samples")
-        if self.config.model_config.runner_type == "pooling":
-            self.rank.deactivate(["sampled_ids"], "a pooling model samples nothing")
-        if not self.runner.kv_cache_config.kv_cache_groups:
-            self.rank.deactivate(["slot_mapping", "block_table"], "the model has no KV cache")
-
-    def hook_drafter(self, hooks: Hooks) -> None:
-        """Called before warm-up, so that the checks become part of the drafter's graphs."""
-        raise NotImplementedError
+        self.runner, self.rank, self.coverage = runner, rank, rank.coverage
+        # The proposals of a drafter with no model are checked as the next step's token ids.
+        self.drafter = drafter if hasattr(drafter, "model") else None
+        self.config, self.stage = runner.vllm_config, get_pp_group()
+        self.vocab_size: int = self.config.model_config.get_vocab_size()
+        self.scheduler_step = 0
+        self.drafts: Drafts | None = None
+        self._id_high, self._has_sentinels = 0, False
+        self._position_rows = INT64_MAX
+        self._dropped: dict[str, int] = {}  # request: an id that it listed past the vocabulary
+        self._rows: Rows | None = None  # of the real step on its way; a dummy run has none
+        # How many rows of logits the step is still to compute, and where each request's end.
+        self._logit_count = 0
+        self._logit_ends: torch.Tensor | None = None
 
     @property
-    def position_high(self) -> int:
-        return int(self.config.model_config.max_model_len)  # vLLM may lower it after the start
+    def model(self) -> Any:
+        return self.runner.get_model()
 
-    def input_ids(self, tensor: torch.Tensor, has_drafts: bool, has_prefill: bool) -> Ids | None:
-        if "token_ids" in self.rank.inactive_sites:
+    def read_id_bounds(self) -> None:
+        self._id_high = model.input_id_high(self.config.model_config, self.model)
+        self._has_sentinels = model.has_placeholders_past_vocabulary(self.model)
+
+    def read_position_bound(self) -> None:
+        self._position_rows = model.long_context_rows(self.config.model_config, self.model)
+
+    def check_logits(self, logits: torch.Tensor | None, *_: Any, **__: Any) -> None:
+        """A model also computes logits for a prompt's logprobs, but only after those it samples."""
+        if (
+            self._logit_count
+            and self._rows
+            and (logits is None or len(logits) == self._logit_count)
+        ):
+            self._logit_count = 0
+            if logits is not None:
+                self.rank.check_logits(Logits(logits, self._rows.count, self._logit_ends))
+
+    def _admit(self, request: Any, prompt: Sequence[int] = ()) -> None:
+        if (bad := listed_ids.drop_bad_ids(request, self.vocab_size, prompt)) is not None:
+            self._dropped[request.req_id] = max(INT64_MIN, min(bad, INT64_MAX))
+
+    def _begin(self, batch: Batch, rows: Rows) -> None:
+        self._rows, batch.scheduler_step = rows, self.scheduler_step
+        self.rank.begin_batch(batch)
+        if self._dropped or (batch.drills and "penalty_ids" in batch.drills.values()):
+            self._count_dropped_ids(batch)
+
+    def _count_dropped_ids(self, batch: Batch) -> None:
+        """They never reached the device, but only a hit there is counted and flags its request."""
+        dropped, self._dropped, count = self._dropped, {}, len(batch.request_ids)
+        ids = torch.zeros(count, dtype=torch.int64, device=self.rank.device)
+        for row, name in enumerate(batch.request_ids):
+            if name in dropped:
+                ids[row].fill_(dropped[name])
+        self.rank.check(Launch(Rows(count, count), Ids(ids, self.vocab_size, sites.PENALTY_IDS)))
+
+    def _position_high(self) -> int:
+        configured: int = self.config.model_config.max_model_len  # vLLM may lower it later
+        return min(configured, self._position_rows)
+
+    def _input_ids(self, tensor: torch.Tensor, batch: Batch) -> Ids | None:
+        if "token_ids" not in self.coverage.live:
             return None
-        exempt_from = self._id_high if self._has_sentinels and has_prefill else None
-        return Ids(tensor, self._id_high, placeholders=has_drafts, exempt_from=exempt_from)
+        ids = Ids(tensor, self._id_high)
+        if self._has_sentinels and any(batch.is_prefill):
+            ids.exempt_from = self._id_high
+        return ids
 
-    def check_sampled(self, sampled: torch.Tensor, used: torch.Tensor | None = None) -> None:
+    def _check_sampled(self, sampled: torch.Tensor, used: torch.Tensor | None = None) -> None:
         """Rows are padded with -1, or else hold garbage past `used`."""
-        assert self.rank.batch is not None
-        count, width = len(self.rank.batch.request_ids), sampled.shape[1]
-        if len(sampled) < count or not sampled.is_contiguous():
-            raise ValueError(f"sampled ids of shape {tuple(sampled.shape)} for {count} requests")
-        ids = Ids(sampled, self.vocab_size, sites.SAMPLED_IDS, placeholders=used is None)
-        self.rank.check(Launch(Rows(count, count * width, width=width, used=used), ids))
+        if self._rows is not None:
+            count, width = self._rows.count, sampled.shape[1]
+            ids = Ids(sampled, self.vocab_size, sites.SAMPLED_IDS, used is None)
+            self.rank.check(Launch(Rows(count, count * width, None, width, used), ids))
 
-    def prepare_drafts(self, drafter: Any, embeds_first: bool = False) -> None:
-        self._draft_position_high = model.draft_position_high(drafter)
-        # A drafter may read the target's embedding or its own, and mask with an id past both.
-        own_high = model.input_id_high(drafter.draft_model_config, drafter.model)
-        mask_id = getattr(drafter, "parallel_drafting_token_id", None) or 0
-        self._draft_vocab_size = max(self._id_high, own_high, mask_id + 1)
-        masks_sentinels = self._has_sentinels and getattr(drafter, "supports_mm_inputs", False)
-        self._draft_exempt_from = self._draft_vocab_size if masks_sentinels else None
-        if embeds_first:
-            self.skip_drafts("this multimodal drafter embeds its ids before they can be checked")
-
-    def skip_drafts(self, reason: str) -> None:
-        log.warning(
-            "bounds-guard site not active", rank=self.rank.index, site="draft", reason=reason
-        )
-
-    def check_draft(
-        self, ids: torch.Tensor, positions: torch.Tensor | None, slots_by_layer: Any
-    ) -> None:
-        """A -1 is padding to the rejection sampler, but here it would reach the embedding."""
-        tokens, width = len(ids), DRAFT_TOKENS_PER_PROGRAM
-        slots = {t.data_ptr(): t for t in (slots_by_layer or {}).values() if len(t) >= tokens}
-        launch = Launch(
-            Rows(-(-tokens // width), tokens, width=width),
-            Ids(ids, self._draft_vocab_size, exempt_from=self._draft_exempt_from),
-            positions if positions is not None and positions.dim() == 1 else None,
-            self._draft_position_high,
-            [KvGroup(slots=tensor) for tensor in slots.values()],
-            draft=True,
-        )
-        self.rank.check(launch)
+    def _end_step(self) -> None:
+        if self._logit_count and self._rows:
+            reason = f"this model's logits do not come from compute_logits(). {REMEDY}"
+            self.coverage.lose(["logits"], reason)
+        self._rows = None

@@ -6,112 +6,125 @@ from typing import Any
 
 import torch
 
-from guard_telemetry.device.batch import KvGroup, Launch, Rows
-from guard_telemetry.engines.hooks import Hooks
-from guard_telemetry.engines.rank import Batch
-from guard_telemetry.engines.vllm import seams
+from guard_telemetry.device.launch import NO_GROUPS, WHOLE_ROW, KvGroup, KvLayout, Launch, Rows
+from guard_telemetry.engines.batches import Batch
+from guard_telemetry.engines.rank import Rank
+from guard_telemetry.engines.vllm import checks, model, seams
+from guard_telemetry.engines.vllm.drafts import Drafts
 from guard_telemetry.engines.vllm.runner import RunnerGuard
-from guard_telemetry.sites import ENGINE_SITES
+from guard_telemetry.log import log
+
+_ALL_LOGPROBS = -1
 
 
 class RunnerV1Guard(RunnerGuard):
-    name = "runner=v1"
-    seam = seams.RUNNER_V1
-    sites_by_hook = {  # noqa: RUF012
-        "_prepare_inputs": ENGINE_SITES,
-        "compute_slot_mapping": ("positions", "block_table"),
-        "_get_slot_mappings": ("token_ids", "slot_mapping"),
-        "_sample": ("sampled_ids",),
-    }
+    name, part, drafters = "runner=v1", checks.RUNNER_V1, checks.DRAFTERS_V1
 
-    def missing(self) -> list[str]:
-        if missing := self.seam.missing_from(self.runner):
-            return missing
-        if missing := seams.BATCH_V1.missing_from(self.runner.input_batch):
-            return missing
-        tables = self.runner.input_batch.block_table
-        return seams.TABLES_V1.missing_from(tables) or [
-            name for table in tables.block_tables[:1] for name in seams.TABLE_V1.missing_from(table)
-        ]
+    def __init__(self, runner: Any, rank: Rank) -> None:
+        super().__init__(runner, rank, getattr(runner, "drafter", None))
+        self._hooked_tables = runner.input_batch.block_table
+        self._tables = self._slots = NO_GROUPS
+        self._logits_indices: torch.Tensor | None = None
+        self._batch: Batch | None = None  # until its inputs have been checked
 
-    def hook_steps(self, hooks: Hooks) -> None:
-        super().hook_steps(hooks)
-        self._hooks, self._tables = hooks, None
-        self._rows: Rows | None = None  # set while a real step is on its way to the model
-        hooks.before(self.runner, "_prepare_inputs", self._begin)
-        hooks.after(self.runner, "_get_slot_mappings", self._check_ids_and_slots)
-        hooks.after(self.runner, "_sample", self._check_sampled)
+    def read_groups(self) -> None:
+        """The runner keeps its counts of blocks on the host, so the reach is worked out here."""
+        blocks, speculation = self.runner.kv_cache_config.num_blocks, self.config.speculative_config
+        shards = self.config.parallel_config.decode_context_parallel_size
+        drafts = speculation.num_speculative_tokens + 1 if speculation else 0
+        kinds = map(seams.kind_of, self.runner.kv_cache_config.kv_cache_groups)
+        tables, slots = [], []
+        for table, kind in zip(
+            self.runner.input_batch.block_table.block_tables,
+            (kind for kind in kinds if kind != "ENCODER_ONLY_ATTENTION"),
+            strict=False,
+        ):
+            buffer, block_high = table.block_table.gpu, blocks * seams.columns_per_block_v1(table)
+            per_column, by_token = table.block_size * shards, kind in model.BLOCKS_BY_TOKEN
+            spans = by_token and buffer.shape[1] * per_column >= self._position_high()
+            lookahead = drafts if by_token and shards == 1 else WHOLE_ROW
+            tables.append(KvGroup(buffer, block_high, per_column, lookahead=lookahead, spans=spans))
+            if kind != "MAMBA":
+                slot_high = block_high * table.block_size
+                slots.append(KvGroup(slots=table.slot_mapping.gpu, slot_high=slot_high))
+        self._tables, self._slots = KvLayout(tables), KvLayout(slots)
 
-    def hook_drafter(self, hooks: Hooks) -> None:
-        drafter: Any = getattr(self.runner, "drafter", None)
-        if not hasattr(drafter, "model"):
-            return  # its proposals are checked as the next step's token ids
-        if missing := seams.DRAFTER_V1.missing_from(drafter):
-            self.skip_drafts(f"this drafter has no {', '.join(missing)}")
-            return
-        self.prepare_drafts(drafter, embeds_first=drafter.supports_mm_inputs)
-        hooks.after(drafter, "_get_slot_mapping", self._check_draft)
-
-    def _begin(self, scheduler_output: Any, *_: Any, **__: Any) -> None:
-        batch = self.runner.input_batch
-        if batch.block_table is not self._tables:  # the runner can build its batch anew
-            self._tables = batch.block_table
-            self._hooks.before(
-                self._tables, "compute_slot_mapping", self._check_positions_and_tables
+    def read_draft_bounds(self) -> None:
+        self.drafts = Drafts(self, self.drafter._draft_attn_layer_names)
+        if self.drafter.supports_mm_inputs:
+            log.warning(
+                "bounds-guard site not active",
+                rank=self.rank.index,
+                site="draft",
+                reason="this multimodal drafter embeds its ids before they can be checked",
             )
+
+    def admit(self, scheduler_output: Any, *_: Any, **__: Any) -> None:
+        for request in scheduler_output.scheduled_new_reqs:
+            self._admit(request)
+
+    def begin(self, scheduler_output: Any, num_scheduled_tokens: Any, *_: Any, **__: Any) -> None:
+        batch = self.runner.input_batch
+        if batch.block_table is not self._hooked_tables:  # the runner can build its batch anew
+            self._hooked_tables = batch.block_table
+            self.coverage.attach(checks.BEFORE_SLOTS_V1, self)
+            if self._tables is not NO_GROUPS:
+                self.read_groups()
         count = len(batch.req_ids)
         computed = batch.num_computed_tokens_cpu[:count].copy()
         is_prefill = computed < batch.num_prompt_tokens[:count]
-        self.rank.begin_batch(Batch(list(batch.req_ids), computed, is_prefill))
+        self._batch = Batch(list(batch.req_ids), computed, is_prefill, num_scheduled_tokens)
         tokens = scheduler_output.total_num_scheduled_tokens
-        self._rows = Rows(count, tokens, self.runner.query_start_loc.gpu)
-        self._has_prefill = bool(is_prefill.any())
+        self._begin(self._batch, Rows(count, tokens, self.runner.query_start_loc.gpu))
 
-    def _check_positions_and_tables(
+    def check_before_slots(
         self, num_reqs: int, query_start_loc: torch.Tensor, positions: torch.Tensor
     ) -> None:
-        if self._rows is None:
-            return
-        shards = self.config.parallel_config.decode_context_parallel_size
-        groups = [
-            KvGroup(table.block_table.gpu, block_high, table.block_size * shards)
-            for table, block_high in self._bounded_tables()
-        ]
-        self.rank.check(
-            Launch(self._rows, None, positions, self.position_high, groups, self.runner.seq_lens)
-        )
+        if self._batch and self._rows:
+            launch = Launch(self._rows, None, positions, self._position_high(), self._tables)
+            launch.seq_lens, launch.exact_lengths = self.runner.seq_lens, True
+            self.rank.check(launch)
 
-    def _check_ids_and_slots(self, *_: Any, **__: Any) -> None:
-        rows, self._rows = self._rows, None
-        if rows is None:
+    def note_logits_indices(self, prepared: Any, *_: Any, **__: Any) -> None:
+        indices, drafts, *_rest = prepared
+        self._logits_indices, self._logit_count = indices, len(indices)
+        self._logit_ends = None if drafts is None else drafts.cu_num_sampled_tokens
+
+    def check_after_slots(self, *_: Any, **__: Any) -> None:
+        batch, rows, self._batch = self._batch, self._rows, None
+        if batch is None or rows is None:
             return  # a dummy run
-        has_drafts = self.config.speculative_config is not None
-        ids = self.input_ids(self.runner.input_ids.gpu, has_drafts, self._has_prefill)
-        if ids and self._has_prefill and self.config.model_config.enable_prompt_embeds:
-            # The device's copy of this mask is refreshed only in steps that have such a row.
-            ids.is_id = self.runner.is_token_ids.gpu if self._has_embeddings(rows) else None
-        groups = [
-            KvGroup(slots=table.slot_mapping.gpu, slot_high=block_high * table.block_size)
-            for table, block_high in self._bounded_tables()
-            if getattr(getattr(table, "slot_mapping_mode", None), "name", None) != "NONE"
-        ]
-        self.rank.check(Launch(rows, ids, groups=groups))
+        runner, live = self.runner, self.coverage.live
+        ids = self._input_ids(runner.input_ids.gpu, batch) if "token_ids" in live else None
+        if ids is not None:
+            ids.placeholders = self.config.speculative_config is not None  # the runner clamps them
+            if self.config.model_config.enable_prompt_embeds and any(batch.is_prefill):
+                # The device's copy of this mask is refreshed only in steps that have such a row.
+                all_are_ids = runner.is_token_ids.np[: rows.tokens].all()
+                ids.is_id = None if all_are_ids else runner.is_token_ids.gpu
+        launch = Launch(rows, ids, groups=self._slots)
+        if "logits_indices" in live:
+            launch.logits_indices, launch.logit_ends = self._logits_indices, self._logit_ends
+        if "penalty_ids" in live and not runner.input_batch.sampling_metadata.no_penalties:
+            launch.penalty_ids = runner.input_batch.sampling_metadata.prompt_token_ids
+            launch.penalty_pad = self.vocab_size
+        self.rank.check(launch)
 
-    def _check_sampled(self, output: Any, *_: Any, **__: Any) -> None:
-        self.check_sampled(output.sampled_token_ids)
+    def check_before_logprobs(
+        self, result: Any, logits: Any, sampling: Any, *_: Any, **__: Any
+    ) -> None:
+        if sampling.max_num_logprobs not in (None, _ALL_LOGPROBS) or sampling.logprob_token_ids:
+            self._check_sampled(result[0][:, None])
 
-    def _check_draft(self, slots_by_layer: Any, num_tokens: int, *_: Any, **__: Any) -> None:
-        drafter = self.runner.drafter
+    def check_verified(self, *args: Any) -> None:
+        self._check_sampled(args[-1])
+
+    def check_sampled(self, output: Any, *_: Any, **__: Any) -> None:
+        self._check_sampled(output.sampled_token_ids)
+        self._end_step()
+
+    def check_draft(self, slots_by_layer: Any, num_tokens: int, *_: Any, **__: Any) -> None:
+        assert self.drafts is not None
         # M-RoPE positions are not token indices, and a drafter that uses them has no others.
-        positions = getattr(drafter, "positions", None)
-        self.check_draft(drafter.input_ids[:num_tokens], positions, slots_by_layer)
-
-    def _has_embeddings(self, rows: Rows) -> bool:
-        return not self.runner.is_token_ids.np[: rows.tokens].all()
-
-    def _bounded_tables(self) -> list[tuple[Any, int]]:
-        if "block_table" in self.rank.inactive_sites and "slot_mapping" in self.rank.inactive_sites:
-            return []
-        blocks = self.runner.kv_cache_config.num_blocks
-        tables = self.runner.input_batch.block_table.block_tables
-        return [(table, blocks * seams.columns_per_block_v1(table)) for table in tables]
+        positions = getattr(self.drafter, "positions", None)
+        self.drafts.check(self.drafter.input_ids, num_tokens, positions, slots_by_layer)

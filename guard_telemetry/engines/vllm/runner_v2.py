@@ -4,106 +4,185 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from guard_telemetry.device.batch import KvGroup, Launch, Rows
-from guard_telemetry.engines.hooks import Hooks
-from guard_telemetry.engines.rank import Batch
-from guard_telemetry.engines.vllm import seams
+from guard_telemetry import sites
+from guard_telemetry.device.launch import NO_GROUPS, WHOLE_ROW, KvGroup, KvLayout, Launch, Rows
+from guard_telemetry.engines.batches import Batch
+from guard_telemetry.engines.rank import Rank
+from guard_telemetry.engines.vllm import checks, listed_ids, model, seams
+from guard_telemetry.engines.vllm.drafts import Drafts
 from guard_telemetry.engines.vllm.runner import RunnerGuard
-from guard_telemetry.sites import ENGINE_SITES
+
+_NO_LOGPROBS = (None, -1)
+_SAMPLES_FROM = sites.site_bits(("logits", "logits_indices"))
 
 
 class RunnerV2Guard(RunnerGuard):
-    name = "runner=v2"
-    seam = seams.RUNNER_V2
-    sites_by_hook = {  # noqa: RUF012
-        "prepare_inputs": ENGINE_SITES,  # the other hooks check the batch that this one saw
-        "prepare_attn": ("slot_mapping", "block_table"),
-        "sample": ("sampled_ids",),
-    }
+    name, part, drafters = "runner=v2", checks.RUNNER_V2, checks.DRAFTERS_V2
 
-    def missing(self) -> list[str]:
-        if missing := self.seam.missing_from(self.runner):
-            return missing
-        fields = {field.name for field in dataclasses.fields(seams.BATCH_V2.load())}
-        missing = [f"InputBatch.{name}" for name in seams.BATCH_V2.fields if name not in fields]
-        return missing + seams.TABLES_V2.missing_from(self.runner.block_tables)
-
-    def hook_steps(self, hooks: Hooks) -> None:
-        super().hook_steps(hooks)
-        if getattr(self.runner, "pcp_manager", None) is not None:
-            reason = "prefill context parallelism lays them out by rank"
-            self.rank.deactivate(["slot_mapping", "block_table", "sampled_ids"], reason)
+    def __init__(self, runner: Any, rank: Rank) -> None:
+        super().__init__(runner, rank, runner.speculator)
         self._batch: Any = None  # of the real step in progress; a dummy run makes its own
-        hooks.after(self.runner, "prepare_inputs", self._check_inputs)
-        if "block_table" not in self.rank.inactive_sites:
-            hooks.after(self.runner, "prepare_attn", self._check_attention)
-        if "sampled_ids" not in self.rank.inactive_sites:
-            hooks.after(self.runner, "sample", self._check_sampled)
+        self._read_from: tuple[Any, int] | None = None  # the tables, and the size of the cache
+        self._sources = self._sources_and_lists = self._gathered = NO_GROUPS
+        self._lists: list[KvGroup] = []
+        self._listing: set[str] = set()  # the requests that have entries in those lists
+        self._verified_rows = 0
 
-    def hook_drafter(self, hooks: Hooks) -> None:
-        drafter = self.runner.speculator
-        if not hasattr(drafter, "model"):
-            return  # its proposals are checked as the next step's token ids
-        missing = seams.DRAFTER_V2.missing_from(drafter)
-        if missing or not hasattr(drafter, "_run_model"):
-            self.skip_drafts(f"this drafter has no {', '.join(missing) or '_run_model()'}")
-            return
-        self.prepare_drafts(drafter)
-        self._draft_parameters = list(inspect.signature(drafter._run_model).parameters)
-        hooks.before(drafter, "_run_model", self._check_draft)
+    @property
+    def sampler(self) -> Any:
+        """None where the model brings a sampler of another kind."""
+        sampler = self.runner.sampler
+        return sampler if isinstance(sampler, seams.SAMPLER_V2.load()) else None
 
-    def _check_inputs(self, batch: Any, *_: Any, **__: Any) -> None:
-        self._batch = batch
-        self._rows = Rows(batch.num_reqs, batch.num_tokens, batch.query_start_loc)
-        is_prefill = batch.is_prefilling_np
-        self.rank.begin_batch(Batch(batch.req_ids, batch.num_computed_tokens_np, is_prefill))
-        ids = self.input_ids(batch.input_ids, batch.num_draft_tokens > 0, bool(is_prefill.any()))
-        # Slots, the drafter's too, are computed from these tables and not from the gathered ones.
-        groups = self._groups([table.gpu for table in self.runner.block_tables.block_tables])
-        positions = (batch.positions, self.position_high)
-        self.rank.check(
-            Launch(self._rows, ids, *positions, groups, batch.seq_lens, batch.idx_mapping)
+    def read_groups(self) -> None:
+        tables, config = self.runner.block_tables, self.runner.kv_cache_config
+        drafts = getattr(self.drafter, "draft_attn_layer_names", ())
+        sources, gathered = [], []
+        for n, group in enumerate(config.kv_cache_groups):
+            kind, split = seams.kind_of(group), seams.columns_per_block(tables, n)
+            blocks, table = model.block_count(config, group), tables.block_tables[n].gpu
+            has_slots = tables._slot_mapping_enabled[n] and model.has_slots(group)
+            by_token = has_slots and kind in model.BLOCKS_BY_TOKEN
+            per_column = tables.block_sizes[n] // split * tables.cp_size if by_token else WHOLE_ROW
+            is_targets = not seams.lives_on_host(group) and set(group.layer_names) - set(drafts)
+            source = KvGroup(table, blocks * split, per_column, held_at=n * len(table))
+            sources.append(dataclasses.replace(source, spans=by_token and bool(is_targets)))
+            gathered.append(
+                dataclasses.replace(
+                    source,
+                    table=tables.input_block_tables[n],
+                    gathered=True,
+                    slots=tables.slot_mappings[n] if has_slots else None,
+                    slot_high=blocks * tables.block_sizes[n],
+                )
+            )
+        self._sources, self._gathered = KvLayout(sources), KvLayout(gathered)
+        self._sources_and_lists = KvLayout([*sources, *self._lists])
+        self._read_from = (tables, config.num_blocks)
+        if self.drafts:
+            self.drafts.read_slot_bounds()
+
+    def read_id_lists(self) -> None:
+        for state in seams.sampler_states(self.sampler) if self.sampler else ():
+            if isinstance(state, seams.BIAS_V2.load()):
+                tables = [state.allowed_token_ids, state.logit_bias_token_ids, state.stop_token_ids]
+            else:
+                is_ours = isinstance(state, seams.BAD_WORDS_V2.load())
+                tables = [state.bad_word_token_ids] if is_ours else []
+            self._lists += [
+                KvGroup(table.gpu, self.vocab_size, lookahead=WHOLE_ROW, site=sites.PENALTY_IDS)
+                for table in tables
+            ]
+        self._sources_and_lists = KvLayout([*self._sources, *self._lists])
+
+    def read_draft_bounds(self) -> None:
+        self.drafts = Drafts(self, self.drafter.draft_attn_layer_names)
+        self._draft_parameters = list(inspect.signature(self.drafter._run_model).parameters)
+
+    def admit(self, scheduler_output: Any, *_: Any, **__: Any) -> None:
+        if self._listing:
+            self._listing -= scheduler_output.finished_req_ids
+        for request in scheduler_output.scheduled_new_reqs:
+            self._admit(request, request.prefill_token_ids)
+            if listed_ids.has_lists(request.sampling_params):
+                self._listing.add(request.req_id)
+
+    def check_inputs(self, inputs: Any, *_: Any, **__: Any) -> None:
+        runner, count = self.runner, inputs.num_reqs
+        tables, read_from = runner.block_tables, self._read_from
+        # The cache can change its size after warm-up.
+        if read_from and read_from != (tables, runner.kv_cache_config.num_blocks):
+            self.read_groups()
+        self._batch, self._verified_rows = inputs, 0
+        batch = Batch(
+            inputs.req_ids,
+            inputs.num_computed_tokens_np,
+            inputs.is_prefilling_np,
+            inputs.num_scheduled_tokens,
         )
+        rows = Rows(count, inputs.num_tokens, inputs.query_start_loc)
+        self._begin(batch, rows)
+        # Slots, the drafter's too, are computed from these tables and not from the gathered ones.
+        launch = Launch(
+            rows,
+            self._input_ids(inputs.input_ids, batch),  # this runner embeds a draft of -1 as it is
+            inputs.positions,
+            self._position_high(),
+            self._sources_and_lists if self._listing else self._sources,
+            inputs.seq_lens,
+            inputs.idx_mapping,
+            tables.num_blocks.gpu if self._sources.groups else None,
+            True,
+        )
+        if self.coverage.sites & _SAMPLES_FROM:
+            launch.logits_indices = indices = inputs.logits_indices
+            self._logit_count = indices.numel()
+            has_drafts = inputs.num_draft_tokens or self._logit_count != count
+            launch.logit_ends = self._logit_ends = inputs.cu_num_logits[1:] if has_drafts else None
+        self.rank.check(launch)
 
-    def _check_attention(self, result: Any, input_batch: Any, *_: Any, **__: Any) -> None:
-        if input_batch is self._batch:
-            groups = self._groups(self.runner.block_tables.input_block_tables, slots=result[1])
-            self.rank.check(Launch(self._rows, groups=groups, seq_lens=input_batch.seq_lens))
+    def check_attention(self, result: Any, inputs: Any, *_: Any, **__: Any) -> None:
+        if inputs is self._batch and self._rows:
+            tables = self.runner.block_tables
+            if result[1].data_ptr() != tables.slot_mappings.data_ptr():
+                raise ValueError("the step's slots are not in the runner's own buffer")
+            held = tables.num_blocks.gpu
+            self.rank.check(
+                Launch(
+                    self._rows,
+                    None,
+                    None,
+                    0,
+                    self._gathered,
+                    inputs.seq_lens,
+                    inputs.idx_mapping,
+                    held,
+                )
+            )
 
-    def _check_sampled(
-        self, result: Any, hidden_states: Any, input_batch: Any, *_: Any, **__: Any
+    def check_before_logprobs(self, result: Any, *_: Any, **options: Any) -> None:
+        if options.get("return_logprobs") and self._is_whole_batch(len(result[0])):
+            self._check_sampled(result[0][:, None])
+
+    def check_verified(self, sampled: torch.Tensor, used: torch.Tensor, *args: Any) -> None:
+        """A batch with very many drafts is verified in parts."""
+        if args[-1] in _NO_LOGPROBS or not self._rows or self._is_sharded():
+            return
+        part = slice(self._verified_rows, self._verified_rows + len(sampled))
+        self._verified_rows = part.stop
+        if len(sampled) == self._rows.count:
+            self._check_sampled(sampled, used)
+            return
+        all_sampled = sampled.new_zeros((self._rows.count, sampled.shape[1]))
+        all_used = used.new_zeros(self._rows.count)
+        all_sampled[part], all_used[part] = sampled, used
+        self._check_sampled(all_sampled, all_used)
+        sampled.copy_(all_sampled[part])
+
+    def check_sampled(
+        self, result: Any, hidden_states: Any, inputs: Any, *_: Any, **__: Any
     ) -> None:
-        if input_batch is self._batch:
-            output, num_sampled, *_rest = result
-            self.check_sampled(output.sampled_token_ids, used=num_sampled)
+        if inputs is self._batch:
+            self._check_sampled(result[0].sampled_token_ids, result[1])
+            self._end_step()
 
-    def _check_draft(self, *args: Any, **kwargs: Any) -> None:
-        given = dict(zip(self._draft_parameters, args, strict=False)) | kwargs
+    def check_draft(self, *args: Any, **kwargs: Any) -> None:
+        assert self.drafts is not None
+        given = dict(zip(self._draft_parameters, args, strict=False), **kwargs)
         if "input_ids" in given:
             ids, positions = given["input_ids"], given["positions"]
+            tokens = ids.shape[0]
         else:
-            buffers = self.runner.speculator.input_buffers
-            ids, positions = buffers.input_ids[: given["num_tokens"]], buffers.positions
-        self.check_draft(ids, positions, given.get("slot_mappings"))
+            buffers, tokens = self.drafter.input_buffers, given["num_tokens"]
+            ids, positions = buffers.input_ids, buffers.positions
+        self.drafts.check(ids, tokens, positions, given.get("slot_mappings"))
 
-    def _groups(
-        self, tables: Sequence[torch.Tensor], slots: torch.Tensor | None = None
-    ) -> list[KvGroup]:
-        if "block_table" in self.rank.inactive_sites:
-            return []
-        layout, groups = self.runner.block_tables, []
-        for group, (table, block_size) in enumerate(zip(tables, layout.block_sizes, strict=True)):
-            # Read at every step: the cache can grow after warm-up.
-            blocks = seams.block_count(self.runner.kv_cache_config, group)
-            split = seams.columns_per_block(layout, group)
-            per_column = block_size // split * layout.cp_size
-            group_slots = None if slots is None else slots[group]
-            groups.append(
-                KvGroup(table, blocks * split, per_column, group_slots, blocks * block_size)
-            )
-        return groups
+    def _is_whole_batch(self, rows: int) -> bool:
+        return self._rows is not None and rows == self._rows.count and not self._is_sharded()
+
+    def _is_sharded(self) -> bool:
+        return getattr(self.runner, "batch_sharder", None) is not None

@@ -1,110 +1,179 @@
-"""The names of vLLM's that the guard verifies at its start, and how releases differ.
+"""Every class and module of vLLM's that the plugin touches, and how releases differ.
 
-What it reads besides is listed in doctor/vllm_parts.py, for the check of a release's source.
+The table in checks.py says which of their names each check needs.
 """
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
-from guard_telemetry.engines.hooks import Seam
+from guard_telemetry.engines.seam import Seam
 
-REMEDY = "Run 'guard-telemetry doctor', and use a release from docs/support.md."
 FORK_READER = "vllm.v1.worker.guard_telemetry"
+_GPU, _CORE = "vllm.v1.worker.gpu", "vllm.v1.core"
+_DRAFTERS = f"{_GPU}.spec_decode"
 
-WORKER_BASE = Seam("vllm.v1.worker.worker_base:WorkerBase", fields=("vllm_config", "rank"))
-WORKER = Seam(
-    "vllm.v1.worker.gpu_worker:Worker",
-    {
-        "compile_or_warm_up_model": (),
-        "execute_model": ("scheduler_output",),
-        "sample_tokens": (),
-        "execute_dummy_batch": (),
-        "sleep": (),
-        "wake_up": ("tags",),
-        "shutdown": (),
-    },
-    ("model_runner", "device"),
-)
+WORKER_BASE = Seam("vllm.v1.worker.worker_base:WorkerBase")
+WORKER = Seam("vllm.v1.worker.gpu_worker:Worker", at="worker")
 # Hooked where a release has them.
 WORKER_RUNS_MODEL = ("sample_tokens", "execute_dummy_batch", "probe_forward")
 WORKER_MOVES_MEMORY = ("extend_kv_cache", "discard", "elastic_ep_execute")
 
-RUNNER_V1 = Seam(
-    "vllm.v1.worker.gpu_model_runner:GPUModelRunner",
-    {"_prepare_inputs": ("scheduler_output",), "_get_slot_mappings": (), "_sample": ()},
-    ("input_batch", "input_ids", "is_token_ids", "kv_cache_config", "query_start_loc", "seq_lens"),
-)
-BATCH_V1 = Seam(
-    "vllm.v1.worker.gpu_input_batch:InputBatch",
-    fields=("block_table", "num_computed_tokens_cpu", "num_prompt_tokens", "req_ids"),
-)
+MODEL = Seam("vllm.model_executor.models.interfaces_base:VllmModelForTextGeneration", at="model")
+MULTIMODAL = Seam("vllm.model_executor.models.interfaces:SupportsMultiModal")
+EMBEDDING = Seam("vllm.model_executor.layers.vocab_parallel_embedding:VocabParallelEmbedding")
+ROTARY = Seam("vllm.model_executor.layers.rotary_embedding.base:RotaryEmbeddingBase")
+KV_CONFIG = Seam("vllm.v1.kv_cache_interface:KVCacheConfig", at="runner.kv_cache_config")
+SAMPLING = Seam("vllm.sampling_params:SamplingParams")
+STEP = Seam(f"{_CORE}.sched.output:SchedulerOutput")
+NEW_REQUEST = Seam(f"{_CORE}.sched.output:NewRequestData")
+OUTPUT = Seam("vllm.v1.outputs:ModelRunnerOutput")
+ASYNC_OUTPUT = Seam("vllm.v1.outputs:AsyncModelRunnerOutput")
+TORCH_UTILS = Seam("vllm.utils.torch_utils")
+ENVS = Seam("vllm.envs")
+
+RUNNER_V1 = Seam("vllm.v1.worker.gpu_model_runner:GPUModelRunner", at="runner")
+BATCH_V1 = Seam("vllm.v1.worker.gpu_input_batch:InputBatch", at="runner.input_batch")
 TABLES_V1 = Seam(
-    "vllm.v1.worker.block_table:MultiGroupBlockTable",
-    {"compute_slot_mapping": ("num_reqs", "query_start_loc", "positions")},
-    ("block_tables",),
+    "vllm.v1.worker.block_table:MultiGroupBlockTable", at="runner.input_batch.block_table"
 )
-TABLE_V1 = Seam(
-    "vllm.v1.worker.block_table:BlockTable",
-    fields=("block_size", "block_table", "slot_mapping"),
+TABLE_V1 = Seam("vllm.v1.worker.block_table:BlockTable")
+BUFFER_V1 = Seam("vllm.v1.utils:CpuGpuBuffer")
+SAMPLER_V1 = Seam("vllm.v1.sample.sampler:Sampler", at="runner.sampler")
+SAMPLING_V1 = Seam("vllm.v1.sample.metadata:SamplingMetadata")
+SAMPLED_V1 = Seam("vllm.v1.outputs:SamplerOutput")
+VERIFIER_V1 = Seam(
+    "vllm.v1.sample.rejection_sampler:RejectionSampler", at="runner.rejection_sampler"
 )
-DRAFTER_V1 = Seam(
-    "vllm.v1.spec_decode.llm_base_proposer:SpecDecodeBaseProposer",
-    {"_get_slot_mapping": ("num_tokens",)},
-    ("draft_model_config", "input_ids", "model", "supports_mm_inputs"),
+DRAFTS_V1 = Seam("vllm.v1.spec_decode.metadata:SpecDecodeMetadata")
+DRAFTER_V1 = Seam("vllm.v1.spec_decode.llm_base_proposer:SpecDecodeBaseProposer", at="drafter")
+
+RUNNER_V2 = Seam(f"{_GPU}.model_runner:GPUModelRunner", at="runner")
+BATCH_V2 = Seam(f"{_GPU}.input_batch:InputBatch")
+TABLES_V2 = Seam(f"{_GPU}.block_table:BlockTables", at="runner.block_tables")
+STAGED_V2 = Seam(f"{_GPU}.buffer_utils:StagedWriteTensor")
+SHARED_V2 = Seam(f"{_GPU}.buffer_utils:UvaBackedTensor")
+SAMPLER_V2 = Seam(f"{_GPU}.sample.sampler:Sampler", at="sampler")
+SAMPLED_V2 = Seam(f"{_GPU}.sample.output:SamplerOutput")
+BIAS_V2 = Seam(f"{_GPU}.sample.logit_bias:LogitBiasState")
+BAD_WORDS_V2 = Seam(f"{_GPU}.sample.bad_words:BadWordsState")
+VERIFIER_V2 = Seam(f"{_DRAFTERS}.rejection_sampler:RejectionSampler", at="runner.rejection_sampler")
+DRAFTER_V2 = Seam(f"{_DRAFTERS}.speculator:DraftModelSpeculator", at="drafter")
+DRAFT_BUFFERS_V2 = Seam(f"{_GPU}.input_batch:InputBuffers")
+EAGLE_V2 = Seam(
+    f"{_DRAFTERS}.target_dependent_ar.speculator:TargetDependentARSpeculator", at="drafter"
+)
+DFLASH_V2 = Seam(f"{_DRAFTERS}.dflash.speculator:DFlashSpeculator")
+MTP_V2 = Seam(f"{_DRAFTERS}.multi_module_mtp.speculator:MultiModuleMTPSpeculator")
+STANDALONE_V2 = Seam(f"{_DRAFTERS}.standalone_ar.speculator:StandaloneARSpeculator")
+
+SCHEDULER = Seam(f"{_CORE}.sched.scheduler:Scheduler", at="scheduler")
+KV_MANAGER = Seam(f"{_CORE}.kv_cache_manager:KVCacheManager", at="scheduler.kv_cache_manager")
+BLOCK_POOL = Seam(f"{_CORE}.block_pool:BlockPool")
+BLOCK = Seam(f"{_CORE}.kv_cache_utils:KVCacheBlock")
+COORDINATOR = Seam(f"{_CORE}.kv_cache_coordinator:KVCacheCoordinator")
+GROUP_MANAGER = Seam(f"{_CORE}.single_type_kv_cache_manager:SingleTypeKVCacheManager")
+REQUEST = Seam("vllm.v1.request:Request")
+REQUEST_STATUS = Seam("vllm.v1.request:RequestStatus")
+CORE_OUTPUT = Seam("vllm.v1.engine:EngineCoreOutput")
+CORE_OUTPUTS = Seam("vllm.v1.engine:EngineCoreOutputs")
+
+CORE = (
+    WORKER_BASE.uses("rank vllm_config"),
+    WORKER.uses(
+        "device model_runner",
+        compile_or_warm_up_model="",
+        execute_dummy_batch="",
+        execute_model="scheduler_output",
+        sample_tokens="",
+        shutdown="",
+        sleep="",
+        wake_up="tags",
+    ),
+    Seam("vllm.plugins").uses(load_general_plugins=""),
+    ENVS.uses("environment_variables"),
+    Seam("vllm.utils.platform_utils").uses(is_uva_available=""),
+    Seam("vllm.distributed").uses(get_pp_group=""),
+    Seam("vllm.distributed.parallel_state:GroupCoordinator").uses("is_first_rank is_last_rank"),
+    Seam("vllm.config:VllmConfig").uses(
+        "cache_config instance_id kv_transfer_config lora_config model_config parallel_config "
+        "scheduler_config speculative_config"
+    ),
+    Seam("vllm.config:ModelConfig").uses(
+        "enable_prompt_embeds enforce_eager hf_text_config is_multimodal_model max_model_len "
+        "runner_type served_model_name",
+        get_vocab_size="",
+    ),
+    Seam("vllm.config:ParallelConfig").uses(
+        "data_parallel_rank data_parallel_size decode_context_parallel_size "
+        "distributed_executor_backend pipeline_parallel_size tensor_parallel_size world_size"
+    ),
+    Seam("vllm.config:SchedulerConfig").uses(
+        "async_scheduling enable_chunked_prefill max_num_batched_tokens max_num_seqs"
+    ),
+    Seam("vllm.config:CacheConfig").uses("enable_prefix_caching"),
+    Seam("vllm.config:SpeculativeConfig").uses("method num_speculative_tokens"),
+    STEP.uses("total_num_scheduled_tokens"),
+    KV_CONFIG.uses("kv_cache_groups num_blocks"),
 )
 
-RUNNER_V2 = Seam(
-    "vllm.v1.worker.gpu.model_runner:GPUModelRunner",
-    {
-        "prepare_inputs": ("scheduler_output",),
-        "prepare_attn": ("input_batch",),
-        "sample": ("hidden_states", "input_batch"),
-    },
-    ("block_tables", "kv_cache_config", "speculator"),
+EXECUTOR = Seam("vllm.v1.executor.abstract:Executor").uses(execute_dummy_batch="", shutdown="")
+WATCHED_SCHEDULER = SCHEDULER.uses(
+    "kv_cache_manager pause_state requests running vllm_config waiting",
+    add_request="",
+    finish_requests="",
+    get_request_counts="",
+    has_requests="",
+    has_unfinished_requests="",
+    make_spec_decoding_stats="spec_decoding_stats num_draft_tokens",
+    schedule="",
+    set_pause_state="",
+    shutdown="",
+    update_from_output="scheduler_output",
 )
-BATCH_V2 = Seam(
-    "vllm.v1.worker.gpu.input_batch:InputBatch",
-    fields=(
-        *("idx_mapping", "input_ids", "is_prefilling_np", "num_computed_tokens_np"),
-        *("num_draft_tokens", "num_reqs", "num_tokens", "positions", "query_start_loc"),
-        *("req_ids", "seq_lens"),
+STATE = (
+    *(EXECUTOR, WATCHED_SCHEDULER),
+    REQUEST.uses(
+        "num_computed_tokens num_in_flight_tokens num_preemptions num_prompt_tokens num_tokens "
+        "resumable"
     ),
-)
-TABLES_V2 = Seam(
-    "vllm.v1.worker.gpu.block_table:BlockTables",
-    fields=("block_sizes", "block_tables", "cp_size", "input_block_tables"),
-)
-DRAFTER_V2 = Seam(
-    "vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator",
-    fields=("draft_model_config", "input_buffers", "model"),
+    BLOCK_POOL.uses("num_gpu_blocks", get_num_free_blocks=""),
+    STEP.uses("preempted_req_ids scheduled_cached_reqs scheduled_new_reqs"),
+    NEW_REQUEST.uses("req_id"),
+    CORE_OUTPUT.uses("new_token_ids prefill_stats"),
+    Seam("vllm.v1.metrics.stats:PrefillStats").uses("num_cached_tokens num_computed_tokens"),
 )
 
-OUTPUT = Seam("vllm.v1.outputs:ModelRunnerOutput", fields=("num_nans_in_logits",))
-SCHEDULER = Seam(
-    "vllm.v1.core.sched.scheduler:Scheduler",
-    {
-        "schedule": (),
-        "update_from_output": ("scheduler_output", "model_runner_output"),
-        "finish_requests": ("request_ids", "finished_status"),
-        "_preempt_request": ("request", "timestamp"),
-        "shutdown": (),
-    },
-    ("connector", "kv_cache_manager", "requests", "running", "vllm_config"),
+SERVER_ARGUMENTS = Seam("vllm.engine.arg_utils:AsyncEngineArgs").uses(from_cli_args="args")
+REGISTRIES = Seam("vllm.v1.metrics.prometheus").uses(get_prometheus_registry="")
+METRICS_ROUTE = Seam("vllm.entrypoints.serve.instrumentator.metrics", REGISTRIES.methods)
+PROCESSES = Seam("vllm.v1.engine.utils").uses(shutdown="")
+METRICS = (SERVER_ARGUMENTS, REGISTRIES, METRICS_ROUTE, PROCESSES)
+
+# From 0.35 a group's kind comes from its manager, and no longer from its spec.
+KIND_BY_MANAGER = Seam(f"{_CORE}.single_type_kv_cache_manager").uses(
+    get_kv_cache_kind="manager_config specs"
 )
-KV_MANAGER = Seam(
-    "vllm.v1.core.kv_cache_manager:KVCacheManager",
-    {"evict_blocks": ("block_ids",), "get_block_ids": ("request_id",)},
-    ("block_pool", "coordinator"),
+KIND_BY_SPEC = Seam("vllm.v1.kv_cache_interface").uses(get_kv_cache_spec_kind="kv_cache_spec")
+KINDS = Seam("vllm.v1.kv_cache_interface:KVCacheSpecKind").uses(
+    "CHUNKED_LOCAL_ATTENTION CROSS_ATTENTION ENCODER_ONLY_ATTENTION FULL_ATTENTION MAMBA "
+    "MLA_ATTENTION SLIDING_WINDOW"
 )
-REQUEST = Seam(
-    "vllm.v1.request:Request",
-    {"get_finished_reason": (), "is_finished": (), "take_events": ()},
-    (
-        *("arrival_time", "block_hashes", "cache_salt", "client_index"),
-        *("num_output_tokens", "num_prompt_tokens", "pooling_params", "request_id"),
-    ),
-)
+OLDER = {
+    KIND_BY_MANAGER.owner: KIND_BY_SPEC,
+    EAGLE_V2.owner: Seam(f"{_DRAFTERS}.autoregressive.speculator:AutoRegressiveSpeculator"),
+    STANDALONE_V2.owner: Seam(f"{_DRAFTERS}.draft_model.speculator:PlainDraftModelSpeculator"),
+}
+
+
+def kind_of(group: Any) -> str:
+    """The name of a KV cache group's `KVCacheSpecKind`."""
+    if hasattr(group, "manager_config"):
+        kind = KIND_BY_MANAGER.load().get_kv_cache_kind(group.manager_config, group.distinct_specs)
+    else:
+        kind = KIND_BY_SPEC.load().get_kv_cache_spec_kind(group.kv_cache_spec)
+    return str(kind.name)
 
 
 def columns_per_block(tables: Any, group: int) -> int:
@@ -118,16 +187,17 @@ def columns_per_block_v1(table: Any) -> int:
     return int(getattr(table, "blocks_per_kv_block", 1))
 
 
-def block_count(kv_cache_config: Any, group: int) -> int:
-    """A group that lives on the host has a pool of its own."""
-    if getattr(kv_cache_config.kv_cache_groups[group], "host_resident", False):
-        return int(kv_cache_config.hisparse_host_num_blocks)
-    return int(kv_cache_config.num_blocks)
+def lives_on_host(group: Any) -> bool:
+    """Such a group has a pool of its own."""
+    return bool(getattr(group, "host_resident", False))
+
+
+def sampler_states(sampler: Any) -> list[Any]:
+    """In 0.30 they are the V2 sampler's fields; from 0.31 some are only in a list."""
+    return [*vars(sampler).values(), *getattr(sampler, "logits_processors", ())]
 
 
 def error_fields(message: str) -> dict[str, Any]:
     """From 0.32 a request's error can carry a message to its client."""
-    import vllm.outputs
-
-    error = getattr(vllm.outputs, "RequestError", None)
+    error = getattr(importlib.import_module("vllm.outputs"), "RequestError", None)
     return {} if error is None else {"error": error("bounds_guard", message)}

@@ -8,24 +8,14 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from guard_telemetry.engines import telemetry
-from guard_telemetry.engines.hooks import Hooks, Seam
-from guard_telemetry.engines.vllm import metrics
-from guard_telemetry.engines.vllm.state_scheduler import (
-    OUTPUT,
-    REQUEST,
-    SCHEDULER,
-    STEP,
-    VllmWatch,
-)
+from guard_telemetry.engines.hooks import Function, Hooks, around_class
+from guard_telemetry.engines.vllm import metrics, seams
+from guard_telemetry.engines.vllm.state_scheduler import VllmWatch
 from guard_telemetry.log import log
 from guard_telemetry.state import EnginePublisher, StateSettings
 
 if TYPE_CHECKING:
     from guard_telemetry.engines.rank import Rank
-
-# A spawned EngineCore loads plugins inside its own __init__, so this is the first seam there is.
-EXECUTOR = Seam("vllm.v1.executor.abstract:Executor", {"execute_dummy_batch": (), "shutdown": ()})
-SEAMS = (EXECUTOR, SCHEDULER, REQUEST, STEP, OUTPUT)
 
 _ID_FOR_WORKERS = "_GUARD_TELEMETRY_ENGINE_ID"  # the default id holds the EngineCore's pid
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode"}
@@ -44,7 +34,7 @@ def attach_scheduler(scheduler: Any) -> None:
     config = getattr(scheduler, "vllm_config", None)
     was_started, publisher = id(config) in _starting, _starting.pop(id(config), None)
     try:
-        if missing := SCHEDULER.missing_from(scheduler):
+        if missing := seams.WATCHED_SCHEDULER.missing_from(scheduler):
             raise AttributeError(f"this vLLM has no {', '.join(missing)}")
         if publisher := publisher if was_started else _start(settings, config):
             VllmWatch(scheduler, publisher)
@@ -67,23 +57,22 @@ def attach_rank(rank: Rank, config: Any) -> None:
 def _hook_classes() -> None:
     metrics.register()
     try:
-        executor = EXECUTOR.load()
+        # A spawned EngineCore loads plugins inside its own __init__, so this is the first seam.
+        around_class(seams.EXECUTOR.load(), "__init__", _start_executor)
     except (ImportError, AttributeError) as error:
         log.warning("engine state will lack the status 'starting', and its ranks", error=error)
-        return
-    original = executor.__init__
 
-    @functools.wraps(original)
-    def __init__(self: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
-        publisher = Hooks().contained("the executor", _before_executor)(self, vllm_config)
-        try:
-            original(self, vllm_config, *args, **kwargs)
-        except BaseException as error:
-            if publisher:
-                publisher.close(error)
-            raise
 
-    executor.__init__ = __init__
+def _start_executor(
+    init: Function, /, executor: Any, vllm_config: Any, *args: Any, **kwargs: Any
+) -> None:
+    publisher = Hooks().contained("the executor", _before_executor)(executor, vllm_config)
+    try:
+        init(executor, vllm_config, *args, **kwargs)
+    except BaseException as error:
+        if publisher:
+            publisher.close(error)
+        raise
 
 
 def _before_executor(executor: Any, config: Any) -> EnginePublisher | None:
@@ -93,7 +82,7 @@ def _before_executor(executor: Any, config: Any) -> EnginePublisher | None:
     if node_rank or not telemetry.is_published(settings):
         return None  # a further node of an engine has workers, and no scheduler
     publisher = _starting[id(config)] = _start(settings, config)
-    if publisher and not EXECUTOR.missing_from(executor):
+    if publisher and not seams.EXECUTOR.missing_from(executor):
         hooks = Hooks()
 
         def shut_down(*_: Any, **__: Any) -> None:

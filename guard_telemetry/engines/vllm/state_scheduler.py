@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from guard_telemetry.engines.hooks import Seam
 from guard_telemetry.engines.scheduler_watch import SchedulerWatch
 from guard_telemetry.state import EnginePublisher
 from guard_telemetry.state.snapshot import (
@@ -17,33 +16,6 @@ from guard_telemetry.state.snapshot import (
     lengths_and_tokens_to_run,
     scheduler_fields,
 )
-
-SCHEDULER = Seam(
-    "vllm.v1.core.sched.scheduler:Scheduler",
-    {
-        "add_request": (),
-        "finish_requests": (),
-        "get_request_counts": (),
-        "has_requests": (),
-        "has_unfinished_requests": (),
-        "make_spec_decoding_stats": ("spec_decoding_stats", "num_draft_tokens"),
-        "schedule": (),
-        "set_pause_state": (),
-        "shutdown": (),
-        "update_from_output": ("scheduler_output",),
-    },
-    ("kv_cache_manager", "pause_state", "requests", "running", "vllm_config", "waiting"),
-)
-# Read at each step, and listed for `doctor`.
-REQUEST = Seam(
-    "vllm.v1.request:Request",
-    fields=("num_computed_tokens", "num_in_flight_tokens", "num_preemptions", "resumable"),
-)
-STEP = Seam(
-    "vllm.v1.core.sched.output:SchedulerOutput",
-    fields=("preempted_req_ids", "scheduled_cached_reqs", "scheduled_new_reqs"),
-)
-OUTPUT = Seam("vllm.v1.engine:EngineCoreOutput", fields=("new_token_ids", "prefill_stats"))
 
 
 class VllmWatch(SchedulerWatch):

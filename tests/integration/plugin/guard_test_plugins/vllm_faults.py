@@ -1,14 +1,18 @@
-"""Corrupts a request whose id holds `fault-SITE-VALUE`, as a bug in vLLM would.
+"""Corrupts a request whose id holds `fault-KIND-VALUE`, as a bug in vLLM would.
 
-`m` in VALUE is a minus sign. The suffix `-rankN` corrupts on that rank only, and `-decode` waits
-for a decode step. This knows nothing of the guard, so it works on an unguarded server too.
+KIND is a site, or one of those that only this file names. `m` in VALUE is a minus sign. The suffix
+`-rankN` corrupts on that rank only, `-decode` waits for a decode step, and `-once` corrupts one
+step only. This knows nothing of the guard, so it works on an unguarded server too.
 """
 
+import copy
 import functools
+import math
 import os
 import re
 
-FAULT = re.compile(r"fault-([a-z_]+)-(m?\d+)(?:-rank(\d))?(-decode)?")
+FAULT = re.compile(r"fault-([a-z_]+)-(m?\d+)(?:-rank(\d))?(-decode)?(-once)?")
+fired = set()
 
 
 def register():
@@ -50,56 +54,124 @@ def after(owner, name, hook):
     setattr(owner, name, call)
 
 
-def faults(site, request_ids, computed_tokens):
-    """(row, value) for each request that asks for a fault at `site` in this step."""
+def faults(kind, request_ids, computed_tokens):
+    """(row, value) for each request that asks for a fault of that kind in this step."""
     import torch.distributed
 
     for row, request_id in enumerate(request_ids):
-        if (fault := FAULT.search(request_id)) and fault[1] == site:
+        if (fault := FAULT.search(request_id)) and fault[1] == kind:
             on_this_rank = fault[3] is None or int(fault[3]) == torch.distributed.get_rank()
-            if on_this_rank and (computed_tokens[row] > 0) == bool(fault[4]):
+            is_spent = fault[5] and request_id in fired
+            if on_this_rank and (computed_tokens[row] > 0) == bool(fault[4]) and not is_spent:
+                fired.add(request_id)
                 yield row, int(fault[2].replace("m", "-"))
+
+
+class Step:
+    """What the faults that both runners share need to know of the step in progress."""
+
+    rows = staticmethod(lambda kind: ())
+    logit_ends = None
+
+    @classmethod
+    def last_logit(cls, row):
+        return row if cls.logit_ends is None else int(cls.logit_ends[row]) - 1
+
+
+def corrupt_inputs(runner, table, logits_indices):
+    for row, value in Step.rows("logits_indices"):
+        logits_indices[Step.last_logit(row)] = value
+    for row, _ in Step.rows("neighbours_token"):
+        logits_indices[Step.last_logit(row)] = logits_indices[Step.last_logit(int(not row))]
+    for row, column in Step.rows("nan_kv"):
+        runner.kv_caches[0][int(table[row, column])] = math.nan
+
+
+def corrupt_logits(_, logits, *__):
+    for row, count in Step.rows("logits"):
+        logits[Step.last_logit(row), :count] = math.nan
+    for row, column in Step.rows("infinite_logit"):
+        logits[Step.last_logit(row), column] = math.inf
+    for row, kept in Step.rows("masked_logits"):  # as some models do; with 0 it is a fault
+        logits[Step.last_logit(row), kept:] = -math.inf
+
+
+def corrupt_inside_sampler(_, result, *__):
+    for row, value in Step.rows("sampler"):
+        result[0][row] = value
+
+
+def list_bad_ids(_, step, *__, **___):
+    """As if the front end had let them through."""
+    for request in step.scheduled_new_reqs:
+        if not (fault := FAULT.search(request.req_id)):
+            continue
+        value = int(fault[2].replace("m", "-"))
+        changes = {
+            "penalty_ids": {"logit_bias": {1 if fault[4] else value: 0.0}},
+            "bad_word": {"_bad_words_token_ids": [[value]]},
+            "allowed_id": {"allowed_token_ids": [5, value]},
+            "stop_id": {"min_tokens": 1, "_all_stop_token_ids": {value}},
+        }.get(fault[1], {})
+        if changes and (fault[4] or not (fault[5] and request.req_id in fired)):
+            fired.update([] if fault[4] else [request.req_id])
+            request.sampling_params = copy.copy(request.sampling_params)
+            # With a penalty, the V1 runner keeps the prompt's ids on the device.
+            for name, changed in (changes | {"presence_penalty": 1e-9}).items():
+                setattr(request.sampling_params, name, changed)
 
 
 @functools.cache
 def patch_runners():
+    from vllm.model_executor.layers.logits_processor import LogitsProcessor
+
+    after(LogitsProcessor, "forward", corrupt_logits)
     patch_v2() if os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "1" else patch_v1()
 
 
 def patch_v1():
+    from vllm.v1.sample.sampler import Sampler
     from vllm.v1.worker.gpu_model_runner import GPUModelRunner
-
-    def rows(runner, site):
-        batch = runner.input_batch
-        return faults(site, batch.req_ids, batch.num_computed_tokens_cpu)
 
     def last_token(runner, row):
         return runner.query_start_loc.np[row + 1] - 1
 
     def before_slots(runner, *_):
+        batch = runner.input_batch
+        Step.rows = lambda kind: faults(kind, batch.req_ids, batch.num_computed_tokens_cpu)
         # The guard wraps this instance's method, and a bug would come before it.
-        tables = runner.input_batch.block_table
+        tables = batch.block_table
         compute = tables.compute_slot_mapping
 
         def corrupt_then_compute(num_reqs, query_start_loc, positions):
             tables.compute_slot_mapping = compute
-            for row, value in rows(runner, "positions"):
+            for row, value in Step.rows("positions"):
                 positions[last_token(runner, row)] = value
-            for row, value in rows(runner, "block_table"):
+            for row, value in Step.rows("block_table"):
                 tables[0].block_table.gpu[row, 0] = value
+            for row, value in Step.rows("seq_lens"):
+                runner.seq_lens[row] = value
             compute(num_reqs, query_start_loc, positions)
 
         tables.compute_slot_mapping = corrupt_then_compute
 
-    def inputs(runner, *_):
-        for row, value in rows(runner, "token_ids"):
+    def inputs(runner, prepared, *_):
+        (logits_indices, drafts, *_), batch = prepared, runner.input_batch
+        Step.logit_ends = drafts and drafts.cu_num_sampled_tokens
+        for row, value in Step.rows("token_ids"):
             runner.input_ids.gpu[runner.query_start_loc.np[row]] = value
-        for row, value in rows(runner, "slot_mapping"):
-            runner.input_batch.block_table[0].slot_mapping.gpu[last_token(runner, row)] = value
+        for row, value in Step.rows("slot_mapping"):
+            batch.block_table[0].slot_mapping.gpu[last_token(runner, row)] = value
+        for row, value in Step.rows("penalty_ids"):
+            if batch.num_computed_tokens_cpu[row]:
+                batch.sampling_metadata.prompt_token_ids[row, 0] = value
+        if batch.block_table.block_tables:
+            corrupt_inputs(runner, batch.block_table[0].block_table.gpu, logits_indices)
 
     def sampled(runner, output, *_):
-        for row, value in rows(runner, "sampled_ids"):
+        for row, value in Step.rows("sampled_ids"):
             output.sampled_token_ids[row, 0] = value
+        Step.rows = lambda kind: ()  # later logits are a drafter's or a prompt's
 
     def pipeline_buffers(runner, *_, **__):
         # vLLM makes these in the warm-up run, which an eager CPU server skips.
@@ -109,34 +181,47 @@ def patch_v1():
             )
 
     before(GPUModelRunner, "sync_and_gather_intermediate_tensors", pipeline_buffers)
+    before(GPUModelRunner, "execute_model", list_bad_ids)
     before(GPUModelRunner, "_prepare_inputs", before_slots)
     after(GPUModelRunner, "_prepare_inputs", inputs)
+    after(Sampler, "sample", corrupt_inside_sampler)
     after(GPUModelRunner, "_sample", sampled)
 
 
 def patch_v2():
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-
-    def rows(batch, site):
-        return faults(site, batch.req_ids, batch.num_computed_tokens_np)
+    from vllm.v1.worker.gpu.sample.sampler import Sampler
 
     def inputs(runner, batch, *_):
-        for row, value in rows(batch, "token_ids"):
+        Step.rows = lambda kind: faults(kind, batch.req_ids, batch.num_computed_tokens_np)
+        Step.logit_ends = batch.cu_num_logits[1:]
+        for row, value in Step.rows("token_ids"):
             batch.input_ids[batch.query_start_loc_np[row]] = value
-        for row, value in rows(batch, "positions"):
+        for row, value in Step.rows("positions"):
             batch.positions[batch.query_start_loc_np[row + 1] - 1] = value
+        for row, value in Step.rows("seq_lens"):
+            batch.seq_lens[row] = value
+        for row, value in Step.rows("penalty_ids"):
+            if batch.num_computed_tokens_np[row]:
+                bias = runner.sampler.logits_processors[0]
+                bias.logit_bias_token_ids.gpu[batch.idx_mapping_np[row], 0] = value
+        for table in runner.block_tables.block_tables[:1]:
+            corrupt_inputs(runner, table.gpu[batch.idx_mapping], batch.logits_indices)
 
     def attention(runner, result, batch):
         tables, slots = result
-        for row, value in rows(batch, "block_table"):
+        for row, value in Step.rows("block_table"):
             tables[0][row, 0] = value
-        for row, value in rows(batch, "slot_mapping"):
+        for row, value in Step.rows("slot_mapping"):
             slots[0, batch.query_start_loc_np[row + 1] - 1] = value
 
-    def sampled(runner, result, hidden_states, batch, *_):
-        for row, value in rows(batch, "sampled_ids"):
+    def sampled(runner, result, *_):
+        for row, value in Step.rows("sampled_ids"):
             result[0].sampled_token_ids[row, 0] = value
+        Step.rows = lambda kind: ()  # later logits are a drafter's or a prompt's
 
+    before(GPUModelRunner, "execute_model", list_bad_ids)
     after(GPUModelRunner, "prepare_inputs", inputs)
     after(GPUModelRunner, "prepare_attn", attention)
+    after(Sampler, "sample", corrupt_inside_sampler)
     after(GPUModelRunner, "sample", sampled)

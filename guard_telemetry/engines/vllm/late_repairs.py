@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import os
 import socket
 import struct
+from collections.abc import Sequence
 
+import msgspec
+
+from guard_telemetry.engines.repairs import Repair
 from guard_telemetry.log import log
 
 MAX_MESSAGE_BYTES = 2**16
@@ -24,20 +27,20 @@ class RepairSender:
 
     def __init__(self, engine_key: str) -> None:
         self._address = _address(engine_key)
-        self._unsent: dict[str, int] = {}
+        self._unsent: list[Repair] = []
         self._warned = False
 
-    def send(self, repairs: dict[str, int]) -> None:
-        self._unsent = repairs | self._unsent
+    def send(self, repairs: Sequence[Repair]) -> None:
+        self._unsent += repairs
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
             channel.settimeout(SEND_TIMEOUT_S)
             try:
-                while part := dict(list(self._unsent.items())[:REQUESTS_PER_MESSAGE]):
-                    channel.sendto(json.dumps(part).encode(), self._address)
-                    self._unsent = {k: v for k, v in self._unsent.items() if k not in part}
+                while part := self._unsent[:REQUESTS_PER_MESSAGE]:
+                    channel.sendto(msgspec.json.encode(part), self._address)
+                    del self._unsent[: len(part)]
             except OSError as error:
                 if not isinstance(error, TimeoutError):
-                    self._unsent = {}
+                    self._unsent = []
                 if not self._warned:
                     self._warned = True
                     log.error(
@@ -54,8 +57,8 @@ class RepairReceiver:
         self._socket.setblocking(False)
         self._socket.bind(_address(engine_key))
 
-    def take(self) -> dict[str, int]:
-        repairs: dict[str, int] = {}
+    def take(self) -> list[Repair]:
+        repairs: list[Repair] = []
         while True:
             try:
                 message, extra, *_ = self._socket.recvmsg(
@@ -65,7 +68,7 @@ class RepairReceiver:
                 return repairs
             # Anyone on the host can write to an abstract socket.
             if extra and _CREDENTIALS.unpack(extra[0][2])[1] == os.getuid():
-                repairs = json.loads(message) | repairs
+                repairs += msgspec.json.decode(message, type=list[Repair])
 
     def close(self) -> None:
         self._socket.close()

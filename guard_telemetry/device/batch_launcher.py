@@ -1,0 +1,181 @@
+"""Launches the batch and logits kernels, with as little work on the host as a step allows."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from guard_telemetry.device import batch_kernel as kernel
+from guard_telemetry.device.launch import (
+    NO_GROUPS,
+    REPAIRED_LOGIT,
+    KvGroup,
+    KvLayout,
+    Launch,
+    Logits,
+    Rows,
+)
+from guard_telemetry.device.logits_kernel import BLOCK_LOGITS, logits_kernel
+from guard_telemetry.violations import NO_STEP
+
+if TYPE_CHECKING:
+    from guard_telemetry.device.batch import BatchChecker
+    from guard_telemetry.device.counters import Counters
+
+_INT64 = torch.int64
+_NO_IDS = (0, 0, 0, 0, 0)
+
+
+class BatchKernels:
+    def __init__(self, checker: BatchChecker) -> None:
+        """Compiles each kernel's only variant: an engine may treat a later compile as fatal."""
+        self._counters = counters = checker.counters
+        self._buffer, self._flags = counters.buffer.data_ptr(), checker.flags.data_ptr()
+        self._voided, self._tallies = checker.voided.data_ptr(), checker.tallies.data_ptr()
+        self._steps_kept, self._flag_bytes = len(checker.flags), checker.flags[0].nbytes
+        self._batch = _Launcher(kernel.batch_kernel, counters)
+        self._logits = _Launcher(logits_kernel, counters)
+        self._float_formats = {
+            dtype: _float_format(dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32)
+        }
+        self._captured: list[torch.Tensor] = []  # for good: a graph holds their addresses
+        clean = Logits(torch.zeros(1, 1, dtype=torch.float32, device=counters.device), 1)
+        for _ in range(2):  # to compile, then to launch as a step will
+            self.run(Launch(Rows(count=1, tokens=0)), NO_GROUPS, NO_STEP, 0, False)
+            self.run_logits(clean, NO_STEP, False)
+
+    def run(self, launch: Launch, layout: KvLayout, step: int, sites: int, drill: bool) -> None:
+        rows, ids, groups = launch.rows, launch.ids, layout.groups
+        starts, indices, penalty_ids = rows.starts, launch.logits_indices, launch.penalty_ids
+        switches = sites | drill * kernel.DRILL | launch.exact_lengths * kernel.EXACT_LENGTHS
+        if ids is None:
+            id_words = _NO_IDS
+        else:
+            switches |= ids.placeholders * kernel.PLACEHOLDERS
+            is_id = 0 if ids.is_id is None else ids.is_id.data_ptr()
+            id_words = (address(ids.tensor), ids.site, ids.high, ids.exempt_from or 0, is_id)
+        description = slots = 0
+        if groups:
+            words = self._describe(layout) if layout.description is None else layout.description
+            description = words.data_ptr()
+            slots = address(groups[0].slots if launch.slots is None else launch.slots)
+        self._batch.launch(
+            rows.count,
+            1,
+            self._buffer,
+            0 if launch.draft else self._flags + step % self._steps_kept * self._flag_bytes,
+            self._voided,
+            step,
+            switches,
+            rows.tokens,
+            0 if starts is None else address(starts),
+            0 if starts is None else starts.numel(),
+            rows.width,
+            0 if rows.used is None else address(rows.used),
+            *id_words,
+            0 if launch.positions is None else address(launch.positions),
+            launch.position_high,
+            description,
+            len(groups),
+            slots,
+            0 if launch.seq_lens is None else address(launch.seq_lens),
+            0 if launch.table_rows is None else address(launch.table_rows),
+            0 if launch.held is None else address(launch.held),
+            0 if indices is None else address(indices),
+            0 if indices is None else indices.numel(),
+            0 if launch.logit_ends is None else address(launch.logit_ends),
+            0 if penalty_ids is None else address(penalty_ids),
+            0 if penalty_ids is None else penalty_ids.shape[1],
+            launch.penalty_pad,
+            launch.pad_row,
+            launch.pad_slot,
+            kernel.BLOCK_TOKENS,
+        )
+
+    def run_logits(self, logits: Logits, step: int, drill: bool) -> None:
+        tensor = logits.tensor
+        height, width = tensor.shape
+        value_bytes, infinity, repaired = self._float_formats[tensor.dtype]
+        self._logits.launch(
+            height,
+            -(-width // BLOCK_LOGITS),
+            self._buffer,
+            self._flags + step % self._steps_kept * self._flag_bytes,
+            self._tallies,
+            step,
+            int(drill),
+            tensor.data_ptr(),
+            tensor.stride(0) * value_bytes,
+            width,
+            int(value_bytes == 2),
+            infinity,
+            repaired,
+            0 if logits.ends is None else address(logits.ends),
+            logits.count,
+            BLOCK_LOGITS,
+        )
+
+    def describe_again(self, layout: KvLayout) -> None:
+        if layout.description is not None:
+            _write(layout.description, layout)
+
+    def _describe(self, layout: KvLayout) -> torch.Tensor:
+        size = len(layout.groups) * kernel.GROUP_WORDS
+        with torch.inference_mode(False):
+            words = torch.empty(size, dtype=_INT64, device=self._counters.device)
+        _write(words, layout)
+        if self._counters.is_capturing():  # it is written only when the graph runs
+            self._captured.append(words)
+        else:
+            layout.description = words
+        return words
+
+
+class _Launcher:
+    """After its first launch, it skips Triton's search for a variant, its device and its stream."""
+
+    def __init__(self, function: Any, counters: Counters) -> None:
+        self._function, self._counters = function, counters
+        self._stream_handle = counters.stream_handle
+        self._direct: tuple[Any, Any, Any] | None = None
+
+    def launch(self, across: int, down: int, *arguments: int) -> None:
+        if self._direct is not None and (stream := self._stream_handle()) is not None:
+            run, handle, metadata = self._direct
+            run(across, down, 1, stream, handle, metadata, None, None, None, *arguments)
+            return
+        with self._counters.made_current():
+            compiled = self._function[across, down, 1](*arguments)
+        if compiled is not None:  # the interpreter gives none
+            self._direct = (compiled.run, compiled.function, compiled.packed_metadata)
+
+
+def address(tensor: torch.Tensor | None) -> int:
+    """With the lowest bit set for int64, and 0 for no tensor."""
+    return 0 if tensor is None else tensor.data_ptr() | (tensor.dtype is _INT64)
+
+
+def _write(description: torch.Tensor, layout: KvLayout) -> None:
+    """Word by word, which needs no pinned memory, waits for nothing, and can be captured."""
+    words = (word for group in layout for word in _words_of(group))
+    for place, word in zip(description, words, strict=True):
+        place.fill_(word)
+
+
+def _words_of(group: KvGroup) -> tuple[int, ...]:
+    table = group.table
+    return (
+        *((0, 0, 0, 0) if table is None else (address(table), *table.shape, table.stride(0))),
+        *(group.tokens_per_column, group.block_high, group.lookahead),
+        -1 if table is None or group.held_at is None else group.held_at,
+        *(int(group.gathered), int(group.spans and table is not None), group.site),
+        *(address(group.slots), group.slot_high),
+    )
+
+
+def _float_format(dtype: torch.dtype) -> tuple[int, int, int]:
+    """The bytes of a value, and the bits of +inf and of a repaired logit."""
+    values = torch.tensor([torch.inf, REPAIRED_LOGIT], dtype=dtype, device="cpu")
+    infinity, repaired = values.view(torch.int16 if dtype.itemsize == 2 else torch.int32).tolist()
+    return dtype.itemsize, infinity, repaired

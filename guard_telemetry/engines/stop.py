@@ -1,0 +1,40 @@
+"""How the guard stops a server: before its start if it must guard and cannot, or after a hit."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+
+from guard_telemetry.config import Settings
+from guard_telemetry.errors import GuardError
+from guard_telemetry.log import log
+
+# Time for the hit request's error and the last counts to get out before the process ends.
+STOP_GRACE_S = 2.0
+
+
+def refuse_if_required(settings: Settings, reason: str) -> None:
+    if settings.require:
+        raise GuardError(f"VLLM_E2_GUARD_REQUIRE=1, but the engine cannot be guarded: {reason}")
+
+
+def refuse_or_warn(settings: Settings, reason: str) -> None:
+    refuse_if_required(settings, reason)
+    log.warning(f"bounds-guard is NOT guarding this engine: {reason}")
+
+
+def end_process(message: str) -> None:
+    """An exception would not do: there may be no next step, and an engine ignores one from any
+    rank but the first. Every engine does notice a dead worker."""
+    log.critical(f"bounds-guard is stopping the server: {message}")
+    timer = threading.Timer(STOP_GRACE_S, _exit)
+    timer.daemon = True
+    timer.start()
+
+
+def _exit() -> None:
+    try:
+        logging.shutdown()
+    finally:
+        os._exit(1)

@@ -1,0 +1,335 @@
+"""vLLM's table of checks: a row for each site of each model runner, and for each duty."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from guard_telemetry.engines.checks import (
+    END_REQUESTS,
+    HEAL_REQUESTS,
+    ISOLATE_KV,
+    SCRUB_KV,
+    Check,
+    Engine,
+    Hook,
+    Part,
+)
+from guard_telemetry.engines.vllm import seams as s
+from guard_telemetry.sites import DRAFT
+
+Reasons = dict[str, Callable[[Any], object]]
+
+_NO_IDS: Reasons = {
+    "only the first pipeline stage embeds tokens": lambda g: not g.stage.is_first_rank,
+    "the model has no vocabulary": lambda g: not g.vocab_size,
+}
+_NO_SAMPLING: Reasons = {
+    "only the last pipeline stage samples": lambda g: not g.stage.is_last_rank,
+    "a pooling model samples nothing": lambda g: g.config.model_config.runner_type == "pooling",
+}
+_NO_KV: Reasons = {
+    "the model has no KV cache": lambda g: not g.runner.kv_cache_config.kv_cache_groups
+}
+_BY_RANK: Reasons = {
+    "prefill context parallelism lays them out by rank": lambda g: getattr(
+        g.runner, "pcp_manager", None
+    )
+}
+_SHARDED: Reasons = {
+    "sampling is sharded by request": lambda g: getattr(g.runner, "batch_sharder", None)
+}
+
+_ID_BOUNDS = (s.EMBEDDING.uses("org_vocab_size"), s.MULTIMODAL.uses("_has_oov_mm_tokens"))
+_POSITION_BOUNDS = (s.ROTARY.uses("cos_sin_cache"), s.ENVS.uses("VLLM_ALLOW_LONG_MAX_MODEL_LEN"))
+_LISTED_IDS = (
+    s.STEP.uses("finished_req_ids scheduled_new_reqs"),
+    s.NEW_REQUEST.uses("req_id sampling_params"),
+    s.SAMPLING.uses(
+        "_all_stop_token_ids _bad_words_token_ids allowed_token_ids frequency_penalty logit_bias "
+        "min_tokens presence_penalty repetition_penalty"
+    ),
+)
+_LOGITS = Hook("after", s.MODEL.uses(compute_logits=""), "check_logits")
+
+_BEGIN_V1 = Hook(
+    "before", s.RUNNER_V1.uses(_prepare_inputs="scheduler_output num_scheduled_tokens"), "begin"
+)
+_PREPARED_V1 = Hook("after", s.RUNNER_V1.uses(_prepare_inputs=""), "note_logits_indices")
+BEFORE_SLOTS_V1 = Hook(
+    "before",
+    s.TABLES_V1.uses(compute_slot_mapping="num_reqs query_start_loc positions"),
+    "check_before_slots",
+)
+_AFTER_SLOTS_V1 = Hook("after", s.RUNNER_V1.uses(_get_slot_mappings=""), "check_after_slots")
+_ADMIT_V1 = Hook("before", s.RUNNER_V1.uses(_update_states="scheduler_output"), "admit")
+_SAMPLED_V1 = (
+    Hook("after", s.RUNNER_V1.uses(_sample=""), "check_sampled"),
+    Hook("after", s.SAMPLER_V1.uses(sample="logits sampling_metadata"), "check_before_logprobs"),
+    Hook("before", s.VERIFIER_V1.uses(_get_logprobs_tensors=""), "check_verified", optional=True),
+)
+_KV_V1 = (
+    s.KINDS,
+    s.TABLES_V1.uses("block_tables"),
+    s.TABLE_V1.uses("block_size block_table slot_mapping"),
+)
+_SAMPLING_V1 = s.SAMPLING_V1.uses(
+    "logprob_token_ids max_num_logprobs no_penalties prompt_token_ids"
+)
+_ENDS_V1 = s.DRAFTS_V1.uses("cu_num_sampled_tokens")
+_EARLY_V1, _LATE_V1 = (_BEGIN_V1, BEFORE_SLOTS_V1), (_BEGIN_V1, _AFTER_SLOTS_V1)
+
+RUNNER_V1 = Part(
+    "V1 runner",
+    (
+        s.RUNNER_V1.uses("input_batch kv_cache_config query_start_loc seq_lens", get_model=""),
+        s.BATCH_V1.uses("block_table num_computed_tokens_cpu num_prompt_tokens req_ids"),
+        s.BUFFER_V1.uses("gpu np"),
+        _BEGIN_V1.seam,
+    ),
+    "that runner is unguarded",
+    (
+        Check(
+            "token_ids",
+            _LATE_V1,
+            (*_ID_BOUNDS, s.RUNNER_V1.uses("input_ids is_token_ids")),
+            "read_id_bounds",
+            _NO_IDS,
+        ),
+        Check("positions", _EARLY_V1, _POSITION_BOUNDS, "read_position_bound"),
+        Check("slot_mapping", _LATE_V1, _KV_V1, "read_groups", _NO_KV),
+        Check("block_table", _EARLY_V1, _KV_V1, "read_groups", _NO_KV),
+        Check(
+            "sampled_ids",
+            (_BEGIN_V1, *_SAMPLED_V1),
+            (_SAMPLING_V1, s.SAMPLED_V1.uses("sampled_token_ids")),
+            off=_NO_SAMPLING,
+        ),
+        Check("logits", (_BEGIN_V1, _PREPARED_V1, _LOGITS), [_ENDS_V1], off=_NO_SAMPLING),
+        Check("seq_lens", _EARLY_V1, _KV_V1, "read_groups"),
+        Check("logits_indices", (*_LATE_V1, _PREPARED_V1), [_ENDS_V1], off=_NO_SAMPLING),
+        Check(
+            "penalty_ids",
+            (*_LATE_V1, _ADMIT_V1),
+            (*_LISTED_IDS, _SAMPLING_V1, s.BATCH_V1.uses("sampling_metadata")),
+            off=_NO_SAMPLING,
+        ),
+    ),
+    optional=True,
+)
+
+_INPUTS_V2 = Hook("after", s.RUNNER_V2.uses(prepare_inputs="scheduler_output"), "check_inputs")
+_ATTENTION_V2 = Hook("after", s.RUNNER_V2.uses(prepare_attn="input_batch"), "check_attention")
+_ADMIT_V2 = Hook("before", s.RUNNER_V2.uses(add_requests="scheduler_output"), "admit")
+_SAMPLED_V2 = (
+    Hook("after", s.RUNNER_V2.uses(sample="hidden_states input_batch"), "check_sampled"),
+    Hook("after", s.SAMPLER_V2.uses(sample="logits"), "check_before_logprobs", optional=True),
+    Hook(
+        "before",
+        s.VERIFIER_V2.uses(_get_logprobs_tensors="sampled num_sampled"),
+        "check_verified",
+        optional=True,
+    ),
+)
+_KV_V2 = (
+    *(s.KINDS, s.STAGED_V2.uses("gpu"), s.SHARED_V2.uses("gpu")),
+    s.TABLES_V2.uses(
+        "_slot_mapping_enabled block_sizes block_tables cp_size input_block_tables num_blocks "
+        "slot_mappings"
+    ),
+)
+_ENDS_V2 = s.BATCH_V2.uses("cu_num_logits logits_indices num_draft_tokens")
+_BOTH_V2, _NO_KV_V2, _NO_SAMPLING_V2 = (
+    (_INPUTS_V2, _ATTENTION_V2),
+    _NO_KV | _BY_RANK,
+    _NO_SAMPLING | _BY_RANK,
+)
+
+RUNNER_V2 = Part(
+    "V2 runner",
+    (
+        s.RUNNER_V2.uses("block_tables kv_cache_config speculator", get_model=""),
+        s.BATCH_V2.uses(
+            "idx_mapping input_ids is_prefilling_np num_computed_tokens_np num_reqs num_tokens "
+            "num_scheduled_tokens positions query_start_loc req_ids seq_lens"
+        ),
+        _INPUTS_V2.seam,
+    ),
+    "that runner is unguarded",
+    (
+        Check("token_ids", [_INPUTS_V2], _ID_BOUNDS, "read_id_bounds", _NO_IDS),
+        Check("positions", [_INPUTS_V2], _POSITION_BOUNDS, "read_position_bound"),
+        Check("slot_mapping", _BOTH_V2, _KV_V2, "read_groups", _NO_KV_V2),
+        Check("block_table", _BOTH_V2, _KV_V2, "read_groups", _NO_KV_V2),
+        Check(
+            "sampled_ids",
+            (_INPUTS_V2, *_SAMPLED_V2),
+            [s.SAMPLED_V2.uses("sampled_token_ids")],
+            off=_NO_SAMPLING_V2,
+        ),
+        Check("logits", (_INPUTS_V2, _LOGITS), [_ENDS_V2], off=_NO_SAMPLING_V2 | _SHARDED),
+        Check("seq_lens", [_INPUTS_V2], _KV_V2, "read_groups", _BY_RANK),
+        Check("logits_indices", [_INPUTS_V2], [_ENDS_V2], off=_NO_SAMPLING_V2),
+        Check(
+            "penalty_ids",
+            (_INPUTS_V2, _ADMIT_V2),
+            (
+                *(*_LISTED_IDS, s.NEW_REQUEST.uses("prefill_token_ids")),
+                s.BIAS_V2.uses("allowed_token_ids logit_bias_token_ids stop_token_ids"),
+                s.BAD_WORDS_V2.uses("bad_word_token_ids"),
+            ),
+            "read_id_lists",
+            _NO_SAMPLING_V2,
+        ),
+    ),
+    optional=True,
+)
+
+_NO_DRAFTS = "drafts are not checked"
+_DRAFT_BOUNDS = (*_ID_BOUNDS, *_POSITION_BOUNDS, s.KINDS)
+DRAFTERS_V1 = Part(
+    "V1 drafters",
+    [s.DRAFTER_V1.uses("model")],
+    _NO_DRAFTS,
+    [
+        Check(
+            DRAFT,
+            [Hook("after", s.DRAFTER_V1.uses(_get_slot_mapping="num_tokens"), "check_draft")],
+            (
+                *_DRAFT_BOUNDS,
+                s.DRAFTER_V1.uses(
+                    "_draft_attn_layer_names draft_model_config input_ids supports_mm_inputs"
+                ),
+            ),
+            "read_draft_bounds",
+            {"this drafter is of a kind of its own": lambda g: not hasattr(g.drafter, "input_ids")},
+        )
+    ],
+    optional=True,
+)
+_RUN_DRAFT = "num_tokens attn_metadata slot_mappings"
+DRAFTERS_V2 = Part(
+    "V2 drafters",
+    (
+        s.DRAFTER_V2.uses("model"),
+        *(kind.uses(_run_model=_RUN_DRAFT) for kind in (s.EAGLE_V2, s.DFLASH_V2, s.MTP_V2)),
+    ),
+    _NO_DRAFTS,
+    [
+        Check(
+            DRAFT,
+            [Hook("before", s.EAGLE_V2.uses(_run_model=""), "check_draft")],
+            (
+                *(*_DRAFT_BOUNDS, s.DRAFT_BUFFERS_V2.uses("input_ids positions")),
+                s.DRAFTER_V2.uses("draft_attn_layer_names draft_model_config input_buffers"),
+            ),
+            "read_draft_bounds",
+            {
+                "this drafter is of a kind of its own": lambda g: (
+                    not hasattr(g.drafter, "_run_model")
+                )
+            },
+        )
+    ],
+    optional=True,
+)
+_DRAFT_MODEL_V2 = Part(
+    "V2 draft model",
+    [s.STANDALONE_V2.uses(_run_model="input_ids positions attn_metadata slot_mappings")],
+    _NO_DRAFTS,
+    optional=True,
+)
+
+# A duty has a row in the worker, which finds the repairs, and one in the scheduler, which acts.
+TAKE_ORDERS = Hook("within", s.WORKER.uses(execute_model="scheduler_output"), "take_orders")
+SEND_REPAIRS = Hook("within", s.WORKER.uses(sample_tokens=""), "send_repairs")
+SCRUB = Hook("within", s.WORKER.uses(execute_model="scheduler_output"), "scrub")
+_LINK = (s.OUTPUT.uses("num_nans_in_logits req_ids"), s.ASYNC_OUTPUT.uses(get_output=""))
+_EACH_RANK_SCHEDULES: Reasons = {
+    "with an external launcher, each rank has a scheduler of its own": lambda g: (
+        g.config.parallel_config.distributed_executor_backend == "external_launcher"
+        and g.config.parallel_config.world_size > 1
+    )
+}
+_SEVERAL_POOLS: Reasons = {
+    "part of this model's KV cache lives on the host": lambda g: any(
+        map(s.lives_on_host, g.kv_cache_config.kv_cache_groups)
+    )
+}
+WORKER_DUTIES = (
+    Check(END_REQUESTS, (TAKE_ORDERS, SEND_REPAIRS), _LINK),
+    Check(HEAL_REQUESTS, (TAKE_ORDERS, SEND_REPAIRS), _LINK, off=_EACH_RANK_SCHEDULES),
+    Check(ISOLATE_KV, (TAKE_ORDERS, SEND_REPAIRS), _LINK),
+    Check(
+        SCRUB_KV,
+        (TAKE_ORDERS, SEND_REPAIRS, SCRUB),
+        (*_LINK, s.RUNNER_V2.uses("kv_caches"), s.TORCH_UTILS.uses(async_tensor_h2d="data")),
+        off=_SEVERAL_POOLS,
+    ),
+)
+
+_READS_REPAIRS = (
+    Hook("before", s.SCHEDULER.uses(schedule=""), "before_schedule"),
+    Hook("after", s.SCHEDULER.uses(schedule=""), "after_schedule"),
+    Hook(
+        "before",
+        s.SCHEDULER.uses(update_from_output="scheduler_output model_runner_output"),
+        "before_output",
+    ),
+)
+_ANSWERS = Hook("after", s.SCHEDULER.uses(update_from_output=""), "after_output")
+_ENDS = (
+    s.SCHEDULER.uses(finish_requests="request_ids finished_status"),
+    s.REQUEST.uses("client_index pooling_params", get_finished_reason="", take_events=""),
+    s.REQUEST_STATUS.uses("FINISHED_ERROR"),
+    s.CORE_OUTPUT.uses("events finish_reason new_token_ids pooling_output request_id"),
+    s.CORE_OUTPUTS.uses("outputs"),
+    s.SAMPLING.uses("eos_token_id output_kind"),
+)
+SCHEDULER = Part(
+    "scheduler",
+    (
+        s.SCHEDULER.uses(
+            "connector kv_cache_config kv_cache_manager requests running vllm_config",
+            _preempt_request="request timestamp drop_stale_output",
+            shutdown="",
+        ),
+        s.KV_MANAGER.uses("block_pool coordinator", evict_blocks="block_ids", get_block_ids=""),
+        s.BLOCK_POOL.uses("blocks"),
+        s.BLOCK.uses("block_id ref_cnt"),
+        s.COORDINATOR.uses("single_type_managers"),
+        s.GROUP_MANAGER.uses("block_size"),
+        s.REQUEST.uses(
+            "arrival_time block_hashes cache_salt drop_stale_output kv_transfer_params "
+            "num_output_tokens num_prompt_tokens request_id sampling_params status",
+            is_finished="",
+        ),
+        s.REQUEST_STATUS.uses("PREEMPTED RUNNING"),
+    ),
+    "a repaired request is not healed, ended or kept out of the cache",
+    (
+        Check(END_REQUESTS, (*_READS_REPAIRS, _ANSWERS), _ENDS),
+        Check(
+            HEAL_REQUESTS,
+            _READS_REPAIRS,
+            [s.SAMPLING.uses("prompt_logprobs")],
+            off=_EACH_RANK_SCHEDULES,
+        ),
+        Check(ISOLATE_KV, _READS_REPAIRS),
+        Check(SCRUB_KV, _READS_REPAIRS, [s.STEP.uses("num_scheduled_tokens")], off=_SEVERAL_POOLS),
+    ),
+)
+
+VLLM = Engine(
+    "vllm",
+    "vLLM",
+    plugin_group="vllm.general_plugins",
+    allow_list="VLLM_PLUGINS",
+    core=Part("worker", (*s.CORE, s.KIND_BY_MANAGER), "nothing is guarded", WORKER_DUTIES),
+    parts=(
+        *(RUNNER_V1, RUNNER_V2, DRAFTERS_V1, DRAFTERS_V2, _DRAFT_MODEL_V2, SCHEDULER),
+        Part("state", s.STATE, "no state record is published"),
+        Part("metrics", s.METRICS, "/metrics lacks the guard's series"),
+    ),
+    older=s.OLDER,
+)

@@ -1,0 +1,91 @@
+"""A worker's half of the duties: it sends each step's repairs, and does what the scheduler asks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from guard_telemetry.engines.batches import Batch
+from guard_telemetry.engines.coverage import REMEDY
+from guard_telemetry.engines.hooks import Function, around_class
+from guard_telemetry.engines.repairs import duties_of
+from guard_telemetry.engines.vllm import checks, link, model, seams
+from guard_telemetry.engines.vllm.blocks import NULL_BLOCK
+from guard_telemetry.engines.vllm.late_repairs import RepairSender
+from guard_telemetry.engines.vllm.runner import RunnerGuard
+
+_ON_OUTPUT = "_guard_telemetry_on_output"
+
+
+class Duties:
+    def __init__(self, worker: Any, runner_guard: RunnerGuard) -> None:
+        self.worker, self.runner, self.config = worker, worker.model_runner, worker.vllm_config
+        self.kv_cache_config = self.runner.kv_cache_config
+        self._runner_guard, self._rank = runner_guard, runner_guard.rank
+        self._names, coverage = duties_of(self._rank.settings.mode), self._rank.coverage
+        self._is_null_block_clean = False  # warm-up can leave NaN in it
+        self._async_outputs: set[type] = set()
+        # The scheduler is often another process, whose first word comes with the first step.
+        for row in checks.SCHEDULER.checks:
+            needed = (*checks.SCHEDULER.seams, *row.seams) if row.name in self._names else ()
+            if missing := [name for seam in needed for name in seam.missing(None)]:
+                coverage.lose([row.name], f"this vLLM has no {', '.join(missing)}. {REMEDY}")
+        coverage.install([row for row in checks.WORKER_DUTIES if row.name in self._names], self)
+        self.on_step = coverage.handler(checks.TAKE_ORDERS)
+        self.on_output = coverage.handler(checks.SEND_REPAIRS)
+        self._scrub = coverage.handler(checks.SCRUB)
+        if key := model.engine_key(self.config):
+            self._rank.on_repairs = RepairSender(key).send
+
+    def take_orders(self, scheduler_output: Any) -> None:
+        if (stamp := link.read_stamp(scheduler_output)) is None:
+            if scheduler_output.total_num_scheduled_tokens:
+                reason = "the guard is not in this engine's scheduler: see the scheduler's log"
+                self._rank.coverage.lose(self._names, reason)
+            return
+        self._runner_guard.scheduler_step, orders = stamp
+        is_first_step = (
+            not self._is_null_block_clean and scheduler_output.total_num_scheduled_tokens
+        )
+        if is_first_step or (orders and orders.scrub):
+            self._is_null_block_clean = True
+            self._scrub([NULL_BLOCK, *(orders.scrub if orders else ())])
+        if orders:
+            for name, reason in orders.lost.items():
+                self._rank.coverage.lose([name], f"in the scheduler, {reason}")
+            for outcome in orders.outcomes:
+                self._rank.note_outcome(outcome)
+
+    def send_repairs(self, output: Any, batch: Batch) -> None:
+        if not hasattr(output, "get_output"):
+            if repairs := self._rank.repairs(batch):
+                link.attach_repairs(output, repairs)
+            return
+        # Its flags are whole once its own copy is: vLLM waits for that, so we need not. The hook
+        # is on the class, since one on each output would make a cycle that holds device tensors.
+        if (kind := output.__class__) not in self._async_outputs:
+            self._async_outputs.add(kind)
+            around_class(kind, "get_output", _get_output)
+        setattr(output, _ON_OUTPUT, functools.partial(self.on_output, batch=batch))
+
+    def scrub(self, block_ids: Sequence[int]) -> None:
+        """Attention multiplies a block's unused part by zero, so NaN there spoils its next user."""
+        caches, blocks = self.runner.kv_caches, self.runner.kv_cache_config.num_blocks
+        if not caches:
+            return
+        to_device = seams.TORCH_UTILS.load().async_tensor_h2d
+        with torch.inference_mode():
+            ids = to_device(list(block_ids), device=self._rank.device, dtype=torch.int64)
+            for cache in caches:
+                as_numbers = cache.view(torch.uint8) if cache.element_size() == 1 else cache
+                as_numbers.unflatten(0, (blocks, -1)).index_fill_(0, ids, 0)
+
+
+def _get_output(get_output: Function, output: Any) -> Any:
+    result = get_output(output)
+    if on_output := getattr(output, _ON_OUTPUT, None):
+        on_output(result)
+    return result

@@ -1,0 +1,87 @@
+"""Checks that a scenario makes of a real vLLM: faults are caught, and nothing else is."""
+
+import collections
+from unittest import mock
+
+from guard_telemetry.config import Mode
+from guard_telemetry.runtime import guard
+from guard_telemetry.sites import ENGINE_SITES
+from guard_telemetry.violations import NO_STEP
+from guard_test_plugins.tiny_models import VOCAB
+from guard_test_plugins.vllm_engine import BAD, assert_no_false_alarm, new_reports, prompt
+
+
+def check_every_site(engine):
+    """With faults that come again when the request is computed again."""
+    ends = guard.settings.mode is not Mode.WARN
+    bystander = prompt(9, "bystander")
+    clean = engine.answer(bystander)
+    for site in ENGINE_SITES:
+        for suffix, phase in (("", "prefill"), ("-decode", "decode")):
+            value = 3 if site == "logits" else BAD
+            name = f"fault-{site}-{value}{suffix}"
+            answers = engine.run({"first": bystander, name: prompt(7, name)})
+            assert answers["first"].tokens == clean.tokens, name
+            assert answers[name].finish_reason == ("error" if ends else "length"), name
+            seen = {(r.site, r.value, r.phase, r.request_id) for r in new_reports()}
+            assert seen == {(site, value, phase, name)}, (name, seen)
+
+
+def check_two_offenders_of_one_token(engine):
+    names = [f"a-fault-token_ids-{BAD}", "clean", f"b-fault-sampled_ids-{VOCAB}"]
+    answers = engine.run({name: prompt(5, name) for name in names}, max_tokens=1)
+    assert {report.request_id for report in new_reports()} == set(names[::2])
+    if guard.settings.mode is not Mode.WARN:
+        assert [answers[name].finish_reason for name in names] == ["error", "length", "error"]
+        assert [len(answers[name].tokens) for name in names] == [0, 1, 0]
+
+
+def check_the_prefix_cache(engine):
+    """The second request finds the first one's blocks in the cache before they are written."""
+    shared, faulty = prompt(100, "shared"), f"fault-token_ids-{BAD}"
+    clean = engine.answer(shared, max_tokens=8)
+    assert engine.answer(shared).cached_tokens > 0
+    for sharers in ({}, {"sharer": shared}):
+        assert engine.llm.reset_prefix_cache()
+        answers = engine.run({faulty: shared, **sharers}, max_tokens=8)
+        assert sharers or answers[faulty].tokens != clean.tokens
+        for name in sharers:
+            assert answers[name][:2] == clean[:2], (answers, clean)
+        later = engine.answer(shared, max_tokens=8)
+        assert later.tokens == clean.tokens
+        assert sharers or later.cached_tokens == 0
+
+    # Blocks that it fills long after the repair are as wrong as the first.
+    start = prompt(20, "start")
+    wrong = engine.run({faulty: start}, max_tokens=16)[faulty].tokens
+    assert engine.answer(start + wrong + [5], max_tokens=1).cached_tokens == 0
+    assert {report.site for report in new_reports()} == {"token_ids"}
+
+
+def check_odd_but_legal_requests(engine):
+    sampling = {
+        "bias": {"logit_bias": {0: 100, VOCAB - 1: -100}, "logprobs": 2},
+        "allowed": {"allowed_token_ids": [VOCAB - 1]},
+        "least": {"min_tokens": 3, "stop_token_ids": [VOCAB - 1]},
+        "penalties": {"repetition_penalty": 1.5, "frequency_penalty": 1, "presence_penalty": 1},
+        "prompt logprobs": {"prompt_logprobs": 1},
+        "fault-masked_logits-1": {},
+    }
+    prompts = {name: [0, VOCAB - 1, *prompt(len(name), name)] for name in sampling}
+    answers = engine.run(prompts, 3, sampling)
+    assert {answer.finish_reason for answer in answers.values()} == {"length"}, answers
+    assert_no_false_alarm()
+
+
+def check_launches_per_step(engine):
+    launches, runner = collections.Counter(), engine.rank.checker.runner
+
+    def counted(run, step_at):
+        return lambda *args: (launches.update([args[step_at]]), run(*args))
+
+    with mock.patch.multiple(
+        runner, run=counted(runner.run, 2), run_logits=counted(runner.run_logits, 1)
+    ):
+        engine.answer(prompt(5, "launches"))
+    del launches[NO_STEP]  # the drafts
+    assert set(launches.values()) == {4}, launches
