@@ -15,7 +15,7 @@ from tests.engines.vllm.patching.miniature import write_vllm
 def write_seams(folder, engine):
     """A package that has just what the plugin needs, and that cannot be imported."""
     bodies = collections.defaultdict(list)
-    for seam in (seam for part in (engine.core, *engine.parts) for seam in part.seams):
+    for seam in (seam for part in (engine.core, *engine.parts) for seam in part.all_seams()):
         this = ["self"] if ":" in seam.owner else []
         bodies[seam.owner] += [f"{name} = None" for name in seam.fields]
         bodies[seam.owner] += [
@@ -110,6 +110,21 @@ def test_a_lost_seam_is_named_with_what_it_costs(doctor, install):
     found = doctor()
     assert "Worker.execute_model(scheduler_output), so nothing is guarded" in found.at("problem")
     assert found.json["engines"]["vllm"]["sites"] == []
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "site"),
+    [
+        ("models/interfaces", "_has_oov_mm_tokens", "token_ids"),
+        ("layers/vocab_parallel_embedding", "org_vocab_size", "token_ids"),
+        ("layers/rotary_embedding/base", "cos_sin_cache", "positions"),
+    ],
+)
+def test_a_renamed_bound_costs_its_own_site_and_no_other(doctor, install, module, name, site):
+    rename(install(VLLM) / "model_executor" / module / "__init__.py", name)
+    found = doctor()
+    assert f".{name}, so {site} will be off" in found.at("problem")
+    assert set(ENGINE_SITES) - set(found.json["engines"]["vllm"]["sites"]) == {site}
 
 
 def test_a_fork_with_its_own_reader_is_a_problem(doctor, install):

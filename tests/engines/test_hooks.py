@@ -1,6 +1,7 @@
 import functools
 
-from guard_telemetry.engines.hooks import Hooks, Seam
+from guard_telemetry.engines.hooks import Hooks, around_class
+from guard_telemetry.engines.seam import Seam
 
 
 class Runner:
@@ -47,3 +48,36 @@ def test_a_seam_names_what_is_missing():
     assert Seam("m:Runner", {"run": ("batch",)}, ("limit",)).missing_from(Runner()) == []
     moved = Seam("m:Runner", {"run": ("step",), "stop": ()}, ("size",))
     assert moved.missing_from(Runner()) == ["Runner.size", "Runner.run(step)", "Runner.stop()"]
+
+
+def test_a_class_is_hooked_once_by_each_hook_also_at_a_classmethod():
+    class Engine:
+        def __init__(self, size):
+            self.size = size
+
+        @classmethod
+        def launch(cls):
+            return [cls]
+
+    def doubled(original, *args):
+        return original(*args) * 2
+
+    def grown(original, engine, size):
+        original(engine, size + 1)
+
+    for _ in range(2):
+        around_class(Engine, "__init__", grown)
+        around_class(Engine, "launch", doubled)
+    assert (Engine(1).size, Engine.launch()) == (2, [Engine, Engine])
+
+
+class Rope:
+    def __init__(self):
+        self.base = 1
+        self.register_buffer("table")
+
+
+def test_with_no_instance_a_seam_is_looked_for_in_the_class():
+    seam = Seam(f"{__name__}:Rope", at="absent").uses("base table size", run="")
+    assert seam.missing(object()) == ["Rope.size", "Rope.run()"]
+    assert Seam("no_such_engine:Rope").missing(None) == ["no_such_engine.Rope"]

@@ -1,12 +1,17 @@
+import math
+
 import pytest
 import torch
 
 import guard_telemetry as gt
 from guard_telemetry.config import Mode, Settings
-from guard_telemetry.device.batch import Ids, KvGroup, Launch, Rows
-from guard_telemetry.engines import rank as rank_module
+from guard_telemetry.device.launch import Ids, KvGroup, Launch, Logits, Rows
+from guard_telemetry.engines import stop
+from guard_telemetry.engines.checks import Check
 from guard_telemetry.engines.drill import drill_request_id
 from guard_telemetry.engines.rank import Batch, Rank
+from guard_telemetry.engines.repairs import Action, Outcome, duties_of
+from guard_telemetry.sites import ENGINE_SITES
 
 
 @pytest.fixture
@@ -17,8 +22,11 @@ def new_rank(start):
         rank = Rank(len(ranks), torch.device("cpu"), Settings(**settings), "vllm")
         ranks.append(rank)
         rank.prepare(max_requests=4, max_tokens=16)
-        with gt.suspended():
+        with gt.suspended(), rank.warming_up():
             warm_up(rank)
+            rank.coverage.install(
+                [*map(Check, (*ENGINE_SITES, *duties_of(rank.settings.mode)))], None
+            )
             rank.start()
         return rank
 
@@ -27,14 +35,17 @@ def new_rank(start):
         rank.close()
 
 
-def step(rank, ids_by_request, **launch):
+def step(rank, ids_by_request, logits=None, **launch):
+    """{request: its first bad token}."""
     ids = torch.tensor(list(ids_by_request.values()))
     count = len(ids)
     with gt.step():
-        rank.begin_batch(Batch(list(ids_by_request), [32] * count, [False] * count))
+        rank.begin_batch(Batch(list(ids_by_request), [32] * count, [False] * count, [1] * count))
         rank.check(Launch(Rows(count, count), Ids(ids, high=100), **launch))
+        if logits is not None:
+            rank.check_logits(Logits(torch.tensor(logits), count))
     gt.drain()
-    return rank.repairs(rank.batch)
+    return {repair.request_id: repair.first_bad_token for repair in rank.repairs(rank.batch)}
 
 
 def test_every_offender_of_a_step_is_flagged_and_one_is_named(new_rank):
@@ -60,7 +71,7 @@ def test_a_drill_mark_does_nothing_unless_drills_are_allowed(new_rank):
 
 def test_a_drill_never_stops_the_server_and_never_hides_a_real_hit(new_rank, monkeypatch):
     ended = []
-    monkeypatch.setattr(rank_module.Rank, "_end_process", lambda _, message: ended.append(message))
+    monkeypatch.setattr(stop, "end_process", ended.append)
     rank, marked = new_rank(mode=Mode.RAISE, drill=True), drill_request_id("token_ids", "x")
     assert step(rank, {"a": 1, marked: 1}).keys() == {marked}
     assert (ended, gt.stats().violations) == ([], {"drill": 1})
@@ -93,16 +104,87 @@ def test_a_sleeping_rank_suspends_the_reader_and_can_still_shut_down(new_rank):
     rank = new_rank(interval_s=3600)
     rank.set_sleeping(True)
     assert not gt.drain()
-    assert rank.status().sleeping
     rank.close()
     assert gt.stats().state == "stopped"
 
 
 def test_a_site_that_is_lost_shows_in_the_log_and_the_status(new_rank, caplog):
     rank = new_rank()
-    rank.deactivate(["positions"], "its hook failed")
+    assert rank.status().guarded
+    rank.coverage.lose(["positions"], "its hook failed")
     assert 'site not active rank=0 site=positions reason="its hook failed"' in caplog.text
-    assert "positions" not in rank.status().active_sites
+    status = rank.status()
+    assert "positions" not in status.sites
+    assert (status.guarded, status.lost) == (False, {"positions": "its hook failed"})
+
+
+def test_a_skipped_site_is_neither_checked_nor_drilled_and_is_no_fault(new_rank):
+    rank = new_rank(skip_sites=frozenset({"token_ids"}), drill=True)
+    assert step(rank, {"a": -1, drill_request_id("token_ids", "x"): 1}) == {}
+    assert step(rank, {"a": 1}, positions=torch.tensor([9]), position_high=9) == {"a": 32}
+    status = rank.status()
+    assert status.guarded and "SKIP_SITES" in status.off["token_ids"]
+
+
+def test_a_rank_that_never_comes_to_guard_is_not_taken_to_be_warming_up():
+    rank = Rank(0, torch.device("cpu"), Settings(), "vllm")
+    with pytest.raises(MemoryError), rank.warming_up():
+        assert rank.status().active is None
+        raise MemoryError
+    assert rank.status().active is False
+
+
+def test_a_lost_row_stops_the_start_if_a_guard_is_required(new_rank):
+    with pytest.raises(gt.GuardError, match="logits: renamed"):
+        new_rank(lambda rank: rank.coverage.lose(["logits"], "renamed"), require=True)
+
+
+def test_steps_that_the_engine_makes_up_later_are_not_checked(new_rank):
+    rank = new_rank()
+    with rank.warming_up():
+        rank.begin_batch(Batch(["made up"], [0], [True]))
+        rank.check(Launch(Rows(1, 1), Ids(torch.tensor([-1]), high=100)))
+    assert gt.drain() and gt.recent_violations() == []
+
+
+def test_a_real_hit_in_a_drilled_request_counts_as_real(new_rank):
+    rank, marked = new_rank(drill=True), drill_request_id("positions", "x")
+    step(rank, {marked: 100}, positions=torch.tensor([1]), position_high=9)
+    assert gt.stats().violations == {"token_ids": 1, "drill": 1}
+    assert [repair.drill for repair in rank.repairs(rank.batch)] == [False]
+
+
+def test_every_drill_of_a_batch_runs(new_rank):
+    marks = [("token_ids", "a"), ("token_ids", "b"), ("logits", "c")]
+    rank, ids = new_rank(drill=True), {drill_request_id(*mark): 1 for mark in marks}
+    assert step(rank, ids, logits=[[0.0, 1.0]] * 3) == dict.fromkeys(ids, 32)
+    assert gt.stats().violations == {"drill": 3}
+
+
+def test_after_nan_none_of_a_requests_kv_is_trusted(new_rank):
+    assert step(new_rank(), {"a": 1, "b": 1}, logits=[[0.0], [math.nan]]) == {"b": 0}
+
+
+def test_a_report_gives_the_tokens_position_in_its_request(new_rank, caplog):
+    rank, ids = new_rank(), torch.tensor([1, 1, 1, -1, 1])
+    with gt.step():
+        rank.begin_batch(Batch(["a", "b"], [7, 40], [True, True], [2, 3]))
+        rank.check(Launch(Rows(2, 5, torch.tensor([0, 2])), Ids(ids, high=100)))
+    assert gt.drain() and "index=3" in caplog.text
+    assert "request=b position=41" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("mode", "actions"),
+    [("warn", ["heal", "none"]), ("retry", ["heal", "end"]), ("abort", ["end", "end"])],
+)
+def test_a_report_says_what_becomes_of_its_request(new_rank, mode, actions):
+    rank = new_rank(mode=Mode(mode))
+    step(rank, {"a": -1})
+    rank.note_outcome(Outcome("a", Action(actions[0]), drill=False))
+    step(rank, {"a": -1})
+    assert [report.action for report in gt.recent_violations()] == actions
+    assert (rank.status().healed, rank.status().ended) == ((0, 1) if mode == "abort" else (1, 0))
 
 
 def test_a_misspelt_fatal_site_is_pointed_out(new_rank, caplog):

@@ -49,6 +49,12 @@ def command(*words):
 
 
 class EndToEnd:
+    SITES = ENGINE_SITES  # those that the engine has something to check at
+
+    def pytest_generate_tests(self, metafunc):
+        if "at" in metafunc.fixturenames:
+            metafunc.parametrize("at", self.SITES)
+
     @pytest.fixture
     def server(self, guarded, engine):
         return guarded(engine)
@@ -56,7 +62,7 @@ class EndToEnd:
     def test_the_start_log_gives_the_settings_and_every_site(self, server):
         started = "bounds-guard reader started (mode=abort, interval=0.05s, idle tail=1s)."
         assert server.log.count(started) == 1
-        assert f"bounds-guard sites rank=0 active={','.join(ENGINE_SITES)}" in server.log
+        assert f"bounds-guard sites rank=0 active={','.join(self.SITES)}" in server.log
         assert not re.search(r"Unknown vLLM environment variable.*VLLM_E2_GUARD", server.log)
 
     def test_a_server_parks_with_no_request(self, server):
@@ -99,17 +105,17 @@ class EndToEnd:
             unguarded.wait_for_exit(90)
             assert "IndexError" in unguarded.log
 
-    @pytest.mark.parametrize("at", ENGINE_SITES)
     def test_a_bad_index_is_named_and_ends_only_its_request(self, server, at):
         clean = server.complete(PROMPTS[1], max_tokens=3)
-        since, request_id = len(server.log), f"fault-{at}-{BAD}"
+        value = 3 if at == "logits" else BAD  # there it is how many values are NaN
+        since, request_id = len(server.log), f"fault-{at}-{value}"
         with ThreadPoolExecutor() as pool:
             bystander = pool.submit(server.complete, PROMPTS[1], max_tokens=3)
             status, _ = server.complete(f"A {at} fault", max_tokens=1, request_id=request_id)
         assert status == 500
         assert bystander.result() == clean
         server.wait_for_log(
-            rf"bounds-guard violation site={at} count=1 index=\d+ value={BAD} low=-?\d+ "
+            rf"bounds-guard violation site={at} count=1 index=\d+ value={value} low=-?\d+ "
             rf"high=\d+ step=\d+ phase=prefill rank=0 request=\S*{request_id}",
             since=since,
         )
@@ -130,7 +136,7 @@ class EndToEnd:
         assert request_id in command("incidents", log).stdout
 
     def test_a_drill_passes_at_every_site_and_is_labelled(self, server):
-        for site in ENGINE_SITES:
+        for site in self.SITES:
             since = len(server.log)
             drill = command("drill", "--url", server.url, "--site", site)
             assert drill.returncode == 0, drill.stdout + drill.stderr

@@ -1,0 +1,30 @@
+import subprocess
+import sys
+
+HIT_ON_THE_LAST_STEP = """
+import time, torch
+import guard_telemetry as gt
+from guard_telemetry.config import Mode, Settings
+from guard_telemetry.device.launch import Ids, Launch, Rows
+from guard_telemetry.engines import stop
+from guard_telemetry.engines.checks import Check
+from guard_telemetry.engines.rank import Batch, Rank
+
+stop.STOP_GRACE_S = 0.1
+rank = Rank(0, torch.device("cpu"), Settings(Mode.RAISE), "vllm")
+rank.prepare(1, 1)
+rank.coverage.install([Check("token_ids")], None)
+rank.start()
+with gt.step():
+    rank.begin_batch(Batch(["a"], [0], [True]))
+    rank.check(Launch(Rows(1, 1), Ids(torch.tensor([-1]), 9)))
+time.sleep(30)
+"""
+
+
+def test_raise_ends_the_process_although_no_step_follows_the_hit():
+    done = subprocess.run(
+        [sys.executable, "-c", HIT_ON_THE_LAST_STEP], capture_output=True, text=True
+    )
+    assert done.returncode == 1
+    assert "stopping the server: bounds-guard violation site=token_ids" in done.stderr

@@ -1,0 +1,54 @@
+import math
+from types import SimpleNamespace as Fields
+
+import pytest
+import torch
+
+from guard_telemetry.config import Mode, Settings
+from guard_telemetry.engines.rank import Rank
+from guard_telemetry.engines.repairs import duties_of
+from guard_telemetry.engines.vllm import link, seams
+from guard_telemetry.engines.vllm.duties import Duties
+from tests.engines.vllm import stand_in
+
+
+@pytest.fixture
+def worker(monkeypatch):
+    stand_in.install(monkeypatch)
+    utils = Fields(load=lambda: Fields(async_tensor_h2d=torch.tensor))
+    monkeypatch.setattr(seams, "TORCH_UTILS", utils)
+    # Two kernel blocks to each of the scheduler's four.
+    runner = Fields(kv_caches=[torch.full((8, 3), math.nan)])
+    runner.kv_cache_config = Fields(num_blocks=4, kv_cache_groups=[])
+    worker = Fields(model_runner=runner, vllm_config=stand_in.Scheduler().vllm_config)
+    worker.rank = Rank(0, torch.device("cpu"), Settings(Mode.RETRY), "vllm")
+    worker.duties = Duties(worker, Fields(rank=worker.rank))
+    return worker
+
+
+def step(worker, orders=None, stamped=True):
+    output = Fields(total_num_scheduled_tokens=1)
+    if stamped:
+        link.stamp(output, 1, orders)
+    worker.duties.on_step(output)
+
+
+def clean_blocks(worker):
+    return worker.model_runner.kv_caches[0].view(4, -1).eq(0).all(dim=1).tolist()
+
+
+def test_the_null_block_is_scrubbed_first_and_other_blocks_only_when_ordered(worker):
+    step(worker)
+    assert clean_blocks(worker) == [True, False, False, False]
+    step(worker, link.Orders([2], [], {}))
+    assert clean_blocks(worker) == [True, False, True, False]
+
+
+def test_a_duty_that_the_scheduler_has_lost_shows_in_the_ranks_status(worker):
+    step(worker, link.Orders([], [], {"end_requests": "its hook failed"}))
+    assert worker.rank.status().lost == {"end_requests": "in the scheduler, its hook failed"}
+
+
+def test_a_scheduler_that_says_nothing_is_not_trusted_with_any_duty(worker):
+    step(worker, stamped=False)
+    assert set(worker.rank.status().lost) == set(duties_of(Mode.RETRY))
