@@ -5,6 +5,7 @@
 Without a GPU it says that nothing was measured. Exits with 1 on a missed target.
 """
 
+import dataclasses
 import itertools
 import statistics
 import sys
@@ -17,23 +18,32 @@ from guard_telemetry.config import Settings
 from guard_telemetry.demo import model
 from guard_telemetry.demo.engine import PAD_SLOT, Engine
 from guard_telemetry.demo.model import BLOCK_TOKENS, build_decoder
+from guard_telemetry.device.launch import Logits
 from guard_telemetry.runtime import guard
 from guard_telemetry.violations import NO_STEP
 from tests.gpu.support import IS_EMULATED, sized
 
 ROUNDS = sized(30, 2)
 CALLS = sized(100, 5)  # few enough that the launch queue never fills and blocks the host
+VOCABULARY = sized(150_000, 5_000)
+BATCHES = (1, 256)
 FIGURES = {
-    "on": Figure("throughput, guards on / off", None, at_least=0.995),
-    "control": Figure("throughput, off / off", None),
+    **{
+        f"{name} {batch}": Figure(f"throughput, batch of {batch}, {text}", None, at_least=least)
+        for batch in BATCHES
+        for name, text, least in (("on", "guards on / off", 0.995), ("control", "off / off", None))
+    },
     "captured": Figure("host µs per step, checks in the graph", None, at_most=50),
     "launched": Figure("host µs per step, checks launched as in vLLM", None, at_most=50),
     "where": Figure("a step's checks, where and sum / ours", None, at_least=3),
 }
 
 
-def throughput(decoder):
+def throughput(device, batch):
     """The reader runs only in the guarded engine's turns."""
+    requests = sized(batch, min(batch, 4))
+    shape = dataclasses.replace(model.GPU_SHAPE, vocabulary=VOCABULARY, requests=requests)
+    decoder = build_decoder(device, shape)
     engines = {name: Engine(decoder, guarded=name == "on") for name in ("on", "off", "control")}
     seconds = {name: [] for name in engines}
     for order in itertools.islice(itertools.cycle(itertools.permutations(engines)), ROUNDS):
@@ -50,7 +60,11 @@ def throughput(decoder):
         ratios = [off / other for off, other in zip(seconds["off"], seconds[name], strict=True)]
         low, middle, high = statistics.quantiles(ratios, n=4)
         step_us = statistics.median(seconds[name]) / decoder.shape.max_tokens * 1e6
-        yield name, middle, f"quartiles {low:.4f} to {high:.4f}; {step_us:.0f} µs per step"
+        yield (
+            f"{name} {batch}",
+            middle,
+            f"quartiles {low:.4f} to {high:.4f}; {step_us:.0f} µs per step",
+        )
 
 
 def host_times(engine):
@@ -64,7 +78,10 @@ def host_times(engine):
                 engine.checker.check(launch, guard.activity.steps)
                 engine.checker.counters.note_stream()
                 guard.activity.mark()
+            engine.checker.check_logits(logits, guard.activity.steps)
 
+    shape = engine.decoder.shape
+    logits = Logits(engine.table.new_zeros(shape.requests, shape.vocabulary).half(), shape.requests)
     for step in (captured, launched):
         yield step.__name__, median_us(step, wait=False), ""
 
@@ -120,7 +137,7 @@ def measure(device):
     decoder = build_decoder(device)
     guard.start_reader(Settings())
     with guard.suspended():
-        results = [*throughput(decoder)]
+        results = [result for batch in BATCHES for result in throughput(device, batch)]
         engine = Engine(decoder, guarded=True)
         results += check_times(engine)
     results += host_times(engine)

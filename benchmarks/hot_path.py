@@ -14,7 +14,8 @@ from support.timing import seconds_per_call
 
 import guard_telemetry as gt
 from guard_telemetry.config import Settings
-from guard_telemetry.device.batch import BatchChecker, KvGroup, Launch, Rows
+from guard_telemetry.device.batch import BatchChecker
+from guard_telemetry.device.launch import KvGroup, Launch, Rows
 from guard_telemetry.runtime import guard
 
 BLOCKS, BLOCK_TOKENS, COLUMNS_IN_USE = 10_000, 16, 32

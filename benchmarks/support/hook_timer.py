@@ -15,20 +15,13 @@ spent_ns = collections.Counter()
 writers = set()
 
 
-def timed(name, hook):
-    def call(original, /, *args, **kwargs):
-        def untimed(*args, **kwargs):
-            spent_ns[name] += time.thread_time_ns()
-            try:
-                return original(*args, **kwargs)
-            finally:
-                spent_ns[name] -= time.thread_time_ns()
-
-        spent_ns[name] -= time.thread_time_ns()
+def timed(name, function, sign):
+    def call(*args, **kwargs):
+        spent_ns[name] -= sign * time.thread_time_ns()
         try:
-            return hook(untimed, *args, **kwargs)
+            return function(*args, **kwargs)
         finally:
-            spent_ns[name] += time.thread_time_ns()
+            spent_ns[name] += sign * time.thread_time_ns()
 
     return call
 
@@ -46,16 +39,16 @@ def write_for_ever(path):
 def install():
     from guard_telemetry.engines.hooks import Hooks
 
-    around = Hooks.around
+    install_wrapper = Hooks._wrap
 
-    def timed_around(self, target, name, hook):
+    def install_timed(self, target, name, wrap):
         if (pid := os.getpid()) not in writers:
             writers.add(pid)
             path = os.path.abspath(f"hook-time-{pid}.json")
             threading.Thread(target=write_for_ever, args=(path,), daemon=True).start()
-        around(self, target, name, timed(name, hook))
+        install_wrapper(self, target, name, lambda f: timed(name, wrap(timed(name, f, -1)), 1))
 
-    Hooks.around = timed_around
+    Hooks._wrap = install_timed
 
 
 if os.environ.get("GUARD_BENCH_TIME_HOOKS"):

@@ -1,4 +1,4 @@
-"""A full batch that decodes for ever, guarded at the five sites as a real engine is."""
+"""A full batch that decodes for ever, guarded with the four launches of a real engine."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import torch
 
 from guard_telemetry import sites
 from guard_telemetry.demo.model import BLOCK_TOKENS, Decoder
-from guard_telemetry.device.batch import BatchChecker, Ids, KvGroup, Launch, Rows
+from guard_telemetry.device.batch import BatchChecker
+from guard_telemetry.device.launch import Ids, KvGroup, KvLayout, Launch, Logits, Rows
 from guard_telemetry.runtime import guard
 from guard_telemetry.violations import NO_STEP
 
@@ -33,12 +34,25 @@ class Engine:
         self.table = blocks.view(shape.columns, count).T.contiguous()
 
         rows = Rows(count, tokens=count)
-        tables = [KvGroup(self.table, shape.blocks, BLOCK_TOKENS)]
-        slots = [KvGroup(slots=self.slots, slot_high=shape.blocks * BLOCK_TOKENS)]
+        tables = KvLayout([KvGroup(self.table, shape.blocks, BLOCK_TOKENS, spans=True)])
+        slots = KvLayout([KvGroup(slots=self.slots, slot_high=shape.blocks * BLOCK_TOKENS)])
         ids = Ids(self.token_ids, shape.vocabulary)
         self.launches = (
-            Launch(rows, ids, self.positions, shape.max_tokens, tables, self.seq_lens),
-            Launch(rows, groups=slots, pad_slot=PAD_SLOT),
+            Launch(
+                rows,
+                ids,
+                self.positions,
+                shape.max_tokens,
+                tables,
+                self.seq_lens,
+                exact_lengths=True,
+            ),
+            Launch(
+                rows,
+                groups=slots,
+                logits_indices=torch.arange(count, device=device),
+                pad_slot=PAD_SLOT,
+            ),
             Launch(rows, Ids(self.sampled_ids, shape.vocabulary, sites.SAMPLED_IDS)),
         )
         self.checker = BatchChecker(guard.counters_on(device), count, count) if guarded else None
@@ -62,6 +76,8 @@ class Engine:
         self.slots.copy_(block * BLOCK_TOKENS + self.positions % BLOCK_TOKENS)
         self._check(slots, step)
         logits = self.decoder(self.token_ids, self.positions, self.slots, self.table, self.seq_lens)
+        if self.checker:
+            self.checker.check_logits(Logits(logits, len(logits)), step)
         self.sampled_ids.copy_(logits.argmax(dim=1))
         self._check(sampled, step)
         self.token_ids.copy_(self.sampled_ids)

@@ -62,12 +62,12 @@ class Decoder(nn.Module):
         return logits
 
 
-def build_decoder(device: torch.device) -> Decoder:
+def build_decoder(device: torch.device, shape: Shape | None = None) -> Decoder:
     """The same weights every time."""
     on_gpu = device.type == "cuda"
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        decoder = Decoder(GPU_SHAPE if on_gpu else CPU_SHAPE)
+        decoder = Decoder(shape or (GPU_SHAPE if on_gpu else CPU_SHAPE))
     return decoder.to(device, torch.float16 if on_gpu else torch.float32).requires_grad_(False)
 
 

@@ -1,4 +1,4 @@
-"""Runs an engine's launches, and flags the requests that they repair."""
+"""Validates an engine's launches, and runs them with the kernels or their twin."""
 
 from __future__ import annotations
 
@@ -8,19 +8,16 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from guard_telemetry.device.arguments import INT64_MAX
-from guard_telemetry.device.launch import Ids as Ids
-from guard_telemetry.device.launch import KvGroup as KvGroup
-from guard_telemetry.device.launch import KvLayout, Logits
-from guard_telemetry.device.launch import Launch as Launch
-from guard_telemetry.device.launch import Rows as Rows
-from guard_telemetry.sites import ALL_SITES, OTHER
+from guard_telemetry.device.batch_twin import BatchTwin
+from guard_telemetry.device.cuda import warn_of_twin
+from guard_telemetry.device.launch import MAX_GROUPS, KvGroup, KvLayout, Launch, Logits
+from guard_telemetry.device.workspace import Workspace
+from guard_telemetry.sites import ALL_SITES
 
 if TYPE_CHECKING:
     from guard_telemetry.device.batch_launcher import BatchKernels
     from guard_telemetry.device.counters import Counters
 
-FLAG_STEP_SHIFT = OTHER  # below it, a flag has a bit for each slot that its request hit
-MAX_GROUPS = 512
 _INDEX_DTYPES = (torch.int32, torch.int64)
 _LOGIT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -32,35 +29,16 @@ class _LayoutFacts(NamedTuple):
 
 
 class BatchChecker:
-    """A flag holds its step's number, and is written straight into host memory, only on a hit.
-
-    So a clean step copies and resets nothing, and the flags can be read once that step's output
-    has arrived. Where the device cannot write host memory, they stay on it and are fetched.
-    """
-
-    STEPS_KEPT = 512
-
     def __init__(
         self, counters: Counters, max_rows: int, max_tokens: int, shares_memory: bool = True
     ) -> None:
-        from guard_telemetry.device.batch_twin import BatchTwin
-
+        """`shares_memory` says whether the host would see what a kernel writes to pinned memory."""
         self.counters = counters
         self.max_rows, self.max_tokens = max_rows, max_tokens
         self._on_cpu = counters.device.type == "cpu"
-        with torch.inference_mode(False):
-            # For each token of the batch: the step, if its slot must not be written in it.
-            self.voided = torch.full((max_tokens,), -1, dtype=torch.int64, device=counters.device)
-            # For each row of logits: what its programs have found so far. Zero between launches.
-            self.tallies = torch.zeros_like(self.voided)
-        self._make_flags(on_host=counters.uses_kernel and counters.can_pin and shares_memory)
-        self.runner: BatchTwin | BatchKernels = BatchTwin(self)
-        if counters.uses_kernel:
-            self._use_kernel()
-
-    @property
-    def fetches_flags(self) -> bool:
-        return self._host_flags is None
+        self.runner = self._new_runner(counters.can_pin and shares_memory)
+        self.workspace = self.runner.workspace
+        self.flagged = self.workspace.flagged
 
     def check(self, launch: Launch, step: int, sites: int = ALL_SITES, drill: bool = False) -> None:
         """Check the launch at `sites`. With `drill`, a hit on the drill's value counts apart."""
@@ -101,26 +79,6 @@ class BatchChecker:
         assert len(groups) == len(layout.groups)
         layout.groups, layout.facts = tuple(groups), None
         self.runner.describe_again(layout)
-
-    def flagged(self, step: int) -> dict[int, int]:
-        """For each row that was repaired in `step`, a bit for each slot that it hit."""
-        place = step % self.STEPS_KEPT
-        if self._host_flags is None:
-            flags = self.counters.fetch(self.flags[place]).numpy()
-        elif self._host_flags[place, 0] != step:
-            return {}
-        else:
-            flags = self._host_flags[place]
-        rows = (flags[1:] >> FLAG_STEP_SHIFT == step).nonzero()[0]
-        return {int(row): int(flags[1 + row]) % 2**FLAG_STEP_SHIFT for row in rows}
-
-    def _make_flags(self, on_host: bool) -> None:
-        shape = (self.STEPS_KEPT, 1 + self.max_rows)  # the step if any row was hit, then each row
-        device = "cpu" if on_host else self.counters.device
-        with torch.inference_mode(False):
-            pinned = on_host and not self._on_cpu
-            self.flags = torch.full(shape, -1, dtype=torch.int64, device=device, pin_memory=pinned)
-        self._host_flags = self.flags.numpy() if self.flags.is_cpu else None
 
     def _validate(self, launch: Launch, layout: KvLayout) -> None:
         """The kernel sees only addresses, so a wrong tensor would send it out of bounds."""
@@ -206,13 +164,15 @@ class BatchChecker:
             f"{tuple(tensor.shape)} and strides {tensor.stride()} on {tensor.device}"
         )
 
-    def _use_kernel(self) -> None:
-        from guard_telemetry.device.cuda import warn_of_twin
+    def _new_runner(self, shares_memory: bool) -> BatchKernels | BatchTwin:
+        def workspace(on_host: bool) -> Workspace:
+            return Workspace(self.counters, self.max_rows, self.max_tokens, on_host)
 
-        try:
-            from guard_telemetry.device.batch_launcher import BatchKernels
+        if self.counters.uses_kernel:
+            try:
+                from guard_telemetry.device.batch_launcher import BatchKernels
 
-            self.runner = BatchKernels(self)
-        except Exception as error:
-            warn_of_twin(error)
-            self._make_flags(on_host=False)
+                return BatchKernels(workspace(on_host=shares_memory))
+            except Exception as error:
+                warn_of_twin(error)
+        return BatchTwin(workspace(on_host=False))

@@ -12,9 +12,9 @@ import triton.language as tl
 
 from guard_telemetry import sites, violations
 from guard_telemetry.device.arguments import INT64_MAX
-from guard_telemetry.device.batch import FLAG_STEP_SHIFT, MAX_GROUPS
 from guard_telemetry.device.kernel import STEP_WORD, record, unspecialized, wide
-from guard_telemetry.device.launch import PLACEHOLDER_ID
+from guard_telemetry.device.launch import MAX_GROUPS, PLACEHOLDER_ID
+from guard_telemetry.device.workspace import FLAG_STEP_SHIFT
 
 BLOCK_TOKENS = MAX_GROUPS  # the groups are looked at in one block, too
 # The bits of `switches` above those of the sites.

@@ -20,20 +20,21 @@ from guard_telemetry.device.logits_kernel import BLOCK_LOGITS, logits_kernel
 from guard_telemetry.violations import NO_STEP
 
 if TYPE_CHECKING:
-    from guard_telemetry.device.batch import BatchChecker
     from guard_telemetry.device.counters import Counters
+    from guard_telemetry.device.workspace import Workspace
 
 _INT64 = torch.int64
 _NO_IDS = (0, 0, 0, 0, 0)
 
 
 class BatchKernels:
-    def __init__(self, checker: BatchChecker) -> None:
+    def __init__(self, workspace: Workspace) -> None:
         """Compiles each kernel's only variant: an engine may treat a later compile as fatal."""
-        self._counters = counters = checker.counters
-        self._buffer, self._flags = counters.buffer.data_ptr(), checker.flags.data_ptr()
-        self._voided, self._tallies = checker.voided.data_ptr(), checker.tallies.data_ptr()
-        self._steps_kept, self._flag_bytes = len(checker.flags), checker.flags[0].nbytes
+        self.workspace = workspace
+        self._counters = counters = workspace.counters
+        self._buffer, self._flags = counters.buffer.data_ptr(), workspace.flags.data_ptr()
+        self._voided, self._tallies = workspace.voided.data_ptr(), workspace.tallies.data_ptr()
+        self._steps_kept, self._flag_bytes = len(workspace.flags), workspace.flags[0].nbytes
         self._batch = _Launcher(kernel.batch_kernel, counters)
         self._logits = _Launcher(logits_kernel, counters)
         self._float_formats = {

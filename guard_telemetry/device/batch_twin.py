@@ -9,28 +9,28 @@ import torch
 from guard_telemetry import sites
 from guard_telemetry.device import twin
 from guard_telemetry.device.arguments import INT64_MAX
-from guard_telemetry.device.batch import BatchChecker
 from guard_telemetry.device.hits_twin import Hits, check_logits
 from guard_telemetry.device.launch import PLACEHOLDER_ID, Ids, KvGroup, KvLayout, Launch, Logits
+from guard_telemetry.device.workspace import Workspace
 from guard_telemetry.violations import NO_STEP
 
 
 class BatchTwin:
-    def __init__(self, checker: BatchChecker) -> None:
-        self.checker = checker
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
         self.voided_step = -1  # on a CPU, no other step has a voided token
 
     def run(self, launch: Launch, layout: KvLayout, step: int, on: int, drill: bool) -> None:
         with torch.inference_mode():
             if step != NO_STEP:
-                self.checker.counters.step_word.fill_(step)
-            hits = Hits(self.checker, launch.rows.count, step, drill, launch.draft)
+                self.workspace.counters.step_word.fill_(step)
+            hits = Hits(self.workspace, launch.rows.count, step, drill, launch.draft)
             _Pass(self, launch, layout, step, hits).run(on)
             hits.flag()
 
     def run_logits(self, logits: Logits, step: int, drill: bool) -> None:
         with torch.inference_mode():
-            check_logits(logits, Hits(self.checker, logits.count, step, drill))
+            check_logits(logits, Hits(self.workspace, logits.count, step, drill))
 
     def describe_again(self, layout: KvLayout) -> None:
         """The twin reads the groups themselves."""
@@ -49,7 +49,7 @@ class _Pass:
         self._slots = [group.slots for group in layout]
         if launch.slots is not None:
             self._slots[:1] = [launch.slots] * bool(self._groups)
-        self._voided = owner.checker.voided[: self._tokens]
+        self._voided = owner.workspace.voided[: self._tokens]
         self._lost: torch.Tensor | None = None  # the rows whose entry of table_rows was repaired
 
     def run(self, on: int) -> None:

@@ -6,16 +6,16 @@ import torch
 
 from guard_telemetry import sites
 from guard_telemetry.device import twin
-from guard_telemetry.device.batch import FLAG_STEP_SHIFT, BatchChecker
 from guard_telemetry.device.launch import REPAIRED_LOGIT, Logits
+from guard_telemetry.device.workspace import FLAG_STEP_SHIFT, Workspace
 from guard_telemetry.violations import DRAFT_ROW
 
 
 class Hits:
     def __init__(
-        self, checker: BatchChecker, count: int, step: int, drill: bool, draft: bool = False
+        self, workspace: Workspace, count: int, step: int, drill: bool, draft: bool = False
     ) -> None:
-        self._checker, self._count, self._step = checker, count, step
+        self._workspace, self._count, self._step = workspace, count, step
         self._drill, self._draft = drill, draft
         self._slots_by_row: torch.Tensor | None = None
 
@@ -34,7 +34,7 @@ class Hits:
         if self._drill:
             drilled = values == sites.DRILL_VALUE if drilled is None else drilled
             parts = {site: bad & ~drilled, site + sites.DRILL_OFFSET: bad & drilled}
-        counters, owner = self._checker.counters, DRAFT_ROW if self._draft else row
+        counters, owner = self._workspace.counters, DRAFT_ROW if self._draft else row
         for slot, part in parts.items():
             twin.record(counters, slot, part, values, low, last, self._step, owner, indices)
             found = self.rows_of(part, row).long() << slot
@@ -47,7 +47,7 @@ class Hits:
     def flag(self) -> None:
         if (slots := self._slots_by_row) is None or self._draft:
             return
-        flags, step = self._checker.flags[self._step % len(self._checker.flags)], self._step
+        flags, step = self._workspace.flags[self._step % len(self._workspace.flags)], self._step
         rows = flags[1 : 1 + self._count]
         known = torch.where(rows >> FLAG_STEP_SHIFT == step, rows, step << FLAG_STEP_SHIFT)
         rows.copy_(torch.where(slots != 0, known | slots, rows))

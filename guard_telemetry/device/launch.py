@@ -12,6 +12,7 @@ from guard_telemetry.device.arguments import INT64_MAX
 from guard_telemetry.sites import BLOCK_TABLE, ENGINE_SITES, TOKEN_IDS
 
 PLACEHOLDER_ID = -1
+MAX_GROUPS = 512
 WHOLE_ROW = 2**40  # as a lookahead
 # Far below any real logit, yet finite in every dtype and at any temperature.
 REPAIRED_LOGIT = -1e4

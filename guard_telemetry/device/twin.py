@@ -5,14 +5,18 @@ Nothing here reads a value on the host, except from a CPU tensor, where that is 
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import threading
+from typing import Protocol
 
 import torch
 
 from guard_telemetry import violations as words
 
-if TYPE_CHECKING:
-    from guard_telemetry.device.counters import Counters
+
+class Counters(Protocol):
+    slots: torch.Tensor
+    step_word: torch.Tensor
+    twin_lock: threading.Lock
 
 
 def is_surely_clean(tensor: torch.Tensor, low: int, last: int) -> bool:

@@ -42,7 +42,8 @@ def survey(engine: Engine, source: Source) -> Survey:
         modules = (seam.owner.partition(":")[0] for seam in spellings(part.seams[0]))
         return any(map(source.file_of, modules))
 
-    missing, losses, working = {}, {}, set()
+    missing, losses = {}, {}
+    working: set[str] = set()
     for part in (engine.core, *engine.parts):
         if part.optional and not has(part):
             continue

@@ -1,4 +1,4 @@
-"""Runs the guard's two kernels and its copy once, and prints the outcome as a line of JSON."""
+"""Runs the guard's kernels and its copy once, and prints the outcome as a line of JSON."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from typing import TypeVar
 
 import torch
 
-from guard_telemetry.device.batch import BatchChecker, Ids, Launch, Rows
+from guard_telemetry.device.batch import BatchChecker
 from guard_telemetry.device.counters import resolve_device
 from guard_telemetry.device.cuda import new_counters
+from guard_telemetry.device.launch import Ids, Launch, Logits, Rows
 from guard_telemetry.errors import GuardError
 from guard_telemetry.log import LOGGER_NAME
 from guard_telemetry.sites import POSITIONS, Sites
@@ -34,13 +35,15 @@ def trial(device: torch.device) -> tuple[str, str]:
     checker = BatchChecker(counters, max_rows=1, max_tokens=3)
     checker.check(Launch(Rows(1, 3, width=3), Ids(ids, HIGH)), STEP)
     counters.check(POSITIONS, positions, 0, HIGH, 0, STEP)
+    checker.check_logits(Logits(torch.tensor([[0.0, torch.nan]], device=device), 1), STEP)
     counters.note_stream()
 
     _wait_for(counters.place_fence(), "the kernels")
     counters.ledger.update(_wait_for(counters.begin_copy(), "the copy"))
     reports = {(r.site, r.count, r.index, r.value) for r in counters.ledger.take_reports()}
     seen = (ids.tolist(), positions.tolist(), list(checker.flagged(STEP)), reports)
-    if seen != ([1, 0, 3], [1, 2, 0], [0], {("token_ids", 1, 1, -5), ("positions", 1, 2, 77)}):
+    hits = {("token_ids", 1, 1, -5), ("positions", 1, 2, 77), ("logits", 1, 1, 1)}
+    if seen != ([1, 0, 3], [1, 2, 0], [0], hits):
         raise GuardError(f"wrong repairs, flags or reports: {seen}")
     if fallbacks.buffer:
         return "twin", fallbacks.buffer[0].getMessage().rpartition("error=")[2]

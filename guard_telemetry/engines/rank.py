@@ -81,8 +81,8 @@ class Rank:
 
         counters = guard.counters_on(self.device)
         self.checker = BatchChecker(counters, max_requests, max_tokens, shares_memory)
-        self._batches = deque(maxlen=self.checker.STEPS_KEPT)
-        if self.checker.fetches_flags:
+        self._batches = deque(maxlen=len(self.checker.workspace.flags))
+        if self.checker.workspace.host_flags is None:
             log.warning(
                 "bounds-guard cannot have this device write to host memory. It still names and "
                 "ends requests, at the cost of one small copy after each step."

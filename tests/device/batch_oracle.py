@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from guard_telemetry import sites
 from guard_telemetry.device.launch import PLACEHOLDER_ID
+from guard_telemetry.device.workspace import STEPS_KEPT
 from guard_telemetry.violations import DRAFT_ROW
 from tests.device.batch_cases import Case, tokens_of
 from tests.device.check_oracle import witness_of
@@ -25,7 +26,7 @@ def assert_batch_matches_oracle(seed, checker, step=41):
         assert not count or (witness in oracle.offenders[slot] and seen_step == step)
     assert checker.counters.step_word.item() == step
     assert checker.flagged(step) == oracle.flagged
-    assert checker.flagged(step + checker.STEPS_KEPT) == {}
+    assert checker.flagged(step + STEPS_KEPT) == {}
     return set(oracle.offenders)
 
 

@@ -81,11 +81,11 @@ def main():
                 kernel.check(counters.buffer, number % 64, view, number, number, number, number)
 
     checker = BatchChecker(counters, MAX_ROWS, MAX_TOKENS)
-    checker.runner = BatchKernels(checker)
+    checker.runner = BatchKernels(checker.workspace)
     through_the_jit, directly = driver.launches[-4:-2], driver.launches[-2:]
     assert through_the_jit == directly
     counters.stream_handle = lambda: None  # from here on through the JIT, which could specialize
-    checker.runner = BatchKernels(checker)
+    checker.runner = BatchKernels(checker.workspace)
     for seed in range(40):
         case = Case(seed)
         for launch in case.launches:

@@ -43,7 +43,7 @@ def new_checker(kernel):
     if kernel:  # not by uses_kernel, which would hide a broken kernel behind the twin
         from guard_telemetry.device.batch_launcher import BatchKernels
 
-        checker.runner = BatchKernels(checker)
+        checker.runner = BatchKernels(checker.workspace)
     return checker
 
 

@@ -174,6 +174,6 @@ def test_ids_that_are_not_contiguous_are_repaired_in_place(checker):
 
 
 def test_flags_that_stay_on_the_device_name_the_same_requests(checker):
-    checker._host_flags = None
+    checker.workspace.host_flags = None
     checker.check(Launch(Rows(2, 2), Ids(torch.tensor([1, -5]), 10)), step=3)
     assert (checker.flagged(3), checker.flagged(4)) == ({1: 1 << sites.TOKEN_IDS}, {})

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from guard_telemetry.device import cuda, kernel
-from guard_telemetry.device.batch import BatchChecker, Ids, Launch, Rows
+from guard_telemetry.device.batch import BatchChecker
+from guard_telemetry.device.launch import Ids, Launch, Rows
 from guard_telemetry.errors import GuardError
 from guard_telemetry.sites import Sites
 from guard_telemetry.violations import COUNT, NO_STEP, STEP

@@ -15,9 +15,9 @@ def sized(on_a_card, emulated):
     return emulated if IS_EMULATED else on_a_card
 
 
-def new_checker(counters, max_rows=MAX_ROWS, max_tokens=MAX_TOKENS):
-    checker = BatchChecker(counters, max_rows, max_tokens)
-    uses_twin = isinstance(checker._run.__self__, BatchTwin)
+def new_checker(counters, max_rows=MAX_ROWS, max_tokens=MAX_TOKENS, **options):
+    checker = BatchChecker(counters, max_rows, max_tokens, **options)
+    uses_twin = isinstance(checker.runner, BatchTwin)
     assert uses_twin != counters.uses_kernel, "the batch kernel did not build: see the log"
     return checker
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import guard_telemetry as gt
+from guard_telemetry.device.launch import KvLayout, Logits
 from guard_telemetry.runtime import guard
 from tests.device.batch_cases import Case
 from tests.device.check_oracle import DTYPES
@@ -17,6 +18,11 @@ def steps(device):
     cases = [Case(seed, device) for seed in range(30)]
     memories = [torch.ones(4096, dtype=dtype, device=device) for dtype in DTYPES]
     views = [v for m in memories for v in (m, m[1:2], m[3::16], m.view(16, 16, 16).mT)]
+    for launch in (launch for case in cases for launch in case.launches):
+        launch.groups = KvLayout(launch.groups)
+        checker.check(launch, 0)  # a layout is described at its first use
+    floats = (torch.bfloat16, torch.float16, torch.float32)
+    logits = [Logits(torch.ones(2, 17, dtype=dtype, device=device)[:, 1:], 2) for dtype in floats]
     highs = (1, 16, 17, 2**40)
 
     def run():
@@ -26,17 +32,20 @@ def steps(device):
                     gt.check("ids", view, 0, high, fill=1)
             for step, case in enumerate(cases, start=1):
                 for launch in case.launches:
-                    checker.check(launch, step, case.drill_row)
+                    checker.check(launch, step, case.sites, case.drill)
+            for each in logits:
+                checker.check_logits(each, 1)
 
-    yield run, len(views) * len(highs) + sum(len(case.launches) for case in cases)
+    yield run, len(views) * len(highs) + len(logits) + sum(len(case.launches) for case in cases)
     torch.cuda.synchronize()  # before the checker's pinned memory is freed
 
 
 def test_nothing_compiles_after_warm_up(steps, monkeypatch):
     from guard_telemetry.device.batch_kernel import batch_kernel
     from guard_telemetry.device.kernel import check_kernel
+    from guard_telemetry.device.logits_kernel import logits_kernel
 
-    for function in (check_kernel, batch_kernel):
+    for function in (check_kernel, batch_kernel, logits_kernel):
         monkeypatch.setattr(function, "compile", lambda *_, **__: pytest.fail("a late compile"))
     steps[0]()
 
@@ -67,6 +76,8 @@ def test_each_check_is_one_launch_with_no_copy(steps):
         torch.cuda.synchronize()
 
     names = cuda_activity(run_to_the_end)
-    assert sum(name in ("check_kernel", "batch_kernel") for name in names) == launches
+    assert (
+        sum(name in ("check_kernel", "batch_kernel", "logits_kernel") for name in names) == launches
+    )
     assert sum("LaunchKernel" in name for name in names) <= launches
     assert not [name for name in names if "Memcpy" in name or "Memset" in name]

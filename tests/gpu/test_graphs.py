@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -5,7 +7,7 @@ import guard_telemetry as gt
 from guard_telemetry.config import Settings
 from guard_telemetry.demo import model
 from guard_telemetry.demo.engine import Engine
-from guard_telemetry.device.batch import KvGroup, Launch, Rows
+from guard_telemetry.device.launch import KvGroup, Launch, Rows
 from guard_telemetry.runtime import guard
 from guard_telemetry.violations import NO_STEP
 from tests.gpu.support import new_checker, sized, wait_until
@@ -41,6 +43,18 @@ def test_a_group_first_seen_in_a_capture_works_before_and_after_the_replay(
         run()
         assert slots.tolist() == [3, -1]
     assert [report.count for report in counters.read_now()] == [3]
+
+
+def test_a_capture_that_the_guard_was_not_told_of_survives_the_readers_polls(device):
+    guard.start_reader(Settings(interval_s=0.001, idle_tail_s=math.inf))
+    ids, graph = torch.ones(3, dtype=torch.int64, device=device), torch.cuda.CUDAGraph()
+    gt.check("ids", ids, 0, 9)
+    with torch.cuda.graph(graph):
+        ids += 1
+        polls = gt.stats().polls
+        wait_until(lambda: gt.stats().polls > polls + 3)
+    graph.replay()
+    assert (ids.tolist(), gt.stats().error) == ([2, 2, 2], None)
 
 
 def test_the_built_in_model_decodes_the_same_when_guarded_and_survives_a_bad_id(

@@ -5,7 +5,7 @@ import torch
 
 from guard_telemetry import sites
 from guard_telemetry.device import twin
-from guard_telemetry.device.batch import Ids, KvGroup, Launch, Rows
+from guard_telemetry.device.launch import REPAIRED_LOGIT, Ids, KvGroup, Launch, Logits, Rows
 from guard_telemetry.violations import COUNT, INDEX, ROW, SERIAL, VALUE, checksum
 from tests.device.batch_oracle import assert_batch_matches_oracle
 from tests.device.check_oracle import assert_check_matches_oracle, witness_of
@@ -75,21 +75,56 @@ def test_racing_requests_are_all_counted_flagged_and_voided(counters, device):
         checker.check(launch, step)
         assert torch.equal(slots, torch.where(void, -1, 5))
         assert not ids.any()
-        assert checker.flagged_rows(step, sampled=False) == list(range(count))
+        assert list(checker.flagged(step)) == list(range(count))
         stored = counters.slots[sites.TOKEN_IDS].tolist()
         assert witness_of(counters, sites.TOKEN_IDS)[0] == step * tokens
         assert (stored[VALUE], stored[ROW]) == (-1 - stored[INDEX], stored[INDEX] // width)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_racing_programs_of_a_row_of_logits_judge_it_once(counters, device, dtype):
+    rows, width = sized(256, 4), sized(150_000, 17_000)
+    checker = new_checker(counters, rows, rows)
+    for step in range(1, sized(50, 6)):
+        logits = torch.full((rows, width), -torch.inf, dtype=dtype, device=device)
+        logits[1:, -1] = 1  # the first row has nothing finite
+        logits[1, step * 2000] = torch.nan
+        checker.check_logits(Logits(logits, rows), step)
+        assert logits.eq(REPAIRED_LOGIT).sum(dim=1).tolist() == [width, 1] + [0] * (rows - 2)
+        assert list(checker.flagged(step)) == [0, 1]
+        assert witness_of(counters, sites.LOGITS)[0] == 2 * step
+
+
+def test_racing_threads_void_every_slot_of_a_request_whose_length_is_wrong(counters, device):
+    count, width = sized(256, 4), 700
+    checker = new_checker(counters, count, count * width)
+    for step in range(1, 11):
+        slots, lengths = torch.ones(count * width, device=device).int(), torch.ones(count).int()
+        launch = Launch(Rows(count, count * width, width=width), None, slots.clone(), 9)
+        launch.groups, launch.seq_lens = [KvGroup(slots=slots)], lengths.to(device)
+        launch.exact_lengths = True
+        checker.check(launch, step)
+        assert slots.eq(-1).all() and launch.seq_lens.eq(2).all()
+
+
+def test_with_no_shared_memory_flags_are_fetched_past_the_work_that_is_queued(counters, device):
+    checker, ids = new_checker(counters, shares_memory=False), torch.tensor([1, -1], device=device)
+    checker.check(Launch(Rows(2, 2), Ids(ids, 9)), step=1)
+    torch.cuda.synchronize()
+    next_step = keep_busy(2)
+    assert (checker.workspace.flags.is_cuda, list(checker.flagged(1))) == (True, [1])
+    assert not next_step.query()
+
+
 def test_flags_are_in_pinned_memory_once_the_steps_own_event_has_passed(counters, device):
     checker, ids = new_checker(counters), torch.tensor([1, -1, 1], device=device)
-    assert checker.flags.is_pinned()
+    assert checker.workspace.flags.is_pinned()
     keep_busy(0.5)
     checker.check(Launch(Rows(3, 3), Ids(ids, 9)), step=1)
     output_is_ready = torch.cuda.current_stream().record_event()
-    assert checker.flagged_rows(1, sampled=False) == []
+    assert list(checker.flagged(1)) == []
     wait_until(output_is_ready.query)
-    assert checker.flagged_rows(1, sampled=False) == [1]
+    assert list(checker.flagged(1)) == [1]
 
 
 def test_an_index_past_int32_is_reported_exactly(counters, device):

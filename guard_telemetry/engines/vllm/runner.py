@@ -28,7 +28,7 @@ class RunnerGuard:
 
         self.runner, self.rank, self.coverage = runner, rank, rank.coverage
         # The proposals of a drafter with no model are checked as the next step's token ids.
-        self.drafter = drafter if hasattr(drafter, "model") else None
+        self.drafter: Any = drafter if hasattr(drafter, "model") else None
         self.config, self.stage = runner.vllm_config, get_pp_group()
         self.vocab_size: int = self.config.model_config.get_vocab_size()
         self.scheduler_step = 0

@@ -1,0 +1,47 @@
+"""The memory that a rank's launches share: above all the flags of the requests that they hit."""
+
+from __future__ import annotations
+
+import torch
+
+from guard_telemetry.device.counters import Counters
+from guard_telemetry.sites import OTHER
+
+STEPS_KEPT = 512
+FLAG_STEP_SHIFT = OTHER  # below it, a flag has a bit for each slot that its request hit
+
+
+class Workspace:
+    """A flag holds its step's number, and is written straight into host memory, only on a hit.
+
+    So a clean step copies and resets nothing, and the flags can be read once that step's output
+    has arrived. Where the device cannot write host memory, they stay on it and are fetched.
+    """
+
+    def __init__(self, counters: Counters, max_rows: int, max_tokens: int, on_host: bool) -> None:
+        self.counters = counters
+
+        def unset(*shape: int, host: bool = False) -> torch.Tensor:
+            device, pinned = "cpu" if host else counters.device, host and counters.can_pin
+            return torch.full(shape, -1, dtype=torch.int64, device=device, pin_memory=pinned)
+
+        with torch.inference_mode(False):
+            # For each step: the step if any row was hit, and then each row's flag.
+            self.flags = unset(STEPS_KEPT, 1 + max_rows, host=on_host)
+            # For each token of the batch: the step, if its slot must not be written in it.
+            self.voided = unset(max_tokens)
+            # For each row of logits: what its programs have found so far. Zero between launches.
+            self.tallies = torch.zeros_like(self.voided)
+        self.host_flags = self.flags.numpy() if self.flags.is_cpu else None
+
+    def flagged(self, step: int) -> dict[int, int]:
+        """For each row that was repaired in `step`, a bit for each slot that it hit."""
+        place = step % STEPS_KEPT
+        if self.host_flags is None:
+            flags = self.counters.fetch(self.flags[place]).numpy()
+        elif self.host_flags[place, 0] != step:
+            return {}
+        else:
+            flags = self.host_flags[place]
+        rows = (flags[1:] >> FLAG_STEP_SHIFT == step).nonzero()[0]
+        return {int(row): int(flags[1 + row]) % 2**FLAG_STEP_SHIFT for row in rows}
