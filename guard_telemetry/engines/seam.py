@@ -63,7 +63,7 @@ class Seam:
 
 def _names_in(owner: Any) -> set[str]:
     """A plain class's fields show only as names in its code, or as text if they are buffers."""
-    names = set(dir(owner))
+    names = {*dir(owner), *vars(owner)}  # a module may have a __dir__ of its own
     for each in getattr(owner, "__mro__", ()):
         names.update(getattr(each, "__annotations__", ()))
         for function in filter(inspect.isfunction, vars(each).values()):

@@ -6,6 +6,7 @@ known, another request may already be reading the bad blocks; that one is comput
 
 from __future__ import annotations
 
+import math
 import time
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ class _Case:
     """What has been done about one request."""
 
     arrival_s: float | None  # a client may use an id again
-    first_bad_token: int
+    first_bad_token: float  # from which its KV has been taken out of the cache
     action: Action
     dropped_through: int  # the last step whose result the request will not get
     was_healed: bool
@@ -138,7 +139,7 @@ class Quarantine:
         if repair.spoils_kv or drops_steps:
             self._cases[repair.request_id] = _Case(
                 request.arrival_time if request else None,
-                repair.first_bad_token,
+                repair.first_bad_token if repair.spoils_kv else math.inf,
                 action,
                 self._scheduled_step if drops_steps else 0,
                 was_healed or action is Action.HEAL,
@@ -161,7 +162,8 @@ class Quarantine:
 
     def _can_heal(self, request: Any, repair: Repair) -> bool:
         has_answered = request.num_output_tokens > 0
-        if has_answered and repair.step <= self._answered_step:
+        is_late = has_answered and repair.step <= self._answered_step
+        if is_late or request.request_id in self._to_end:
             return False  # its client has a token that came after the hit
         params = request.sampling_params
         # The V1 runner gives a prompt's logprobs only once, and they would be dropped too.

@@ -134,3 +134,13 @@ def test_a_hook_that_fails_tells_the_workers_which_duties_are_lost(guarded):
     lost = next_orders(scheduler).lost
     assert set(lost) == set(duties_of(Mode.RETRY))
     assert "update_from_output failed" in lost["isolate_kv"]
+
+
+def test_bad_kv_from_a_step_in_flight_is_evicted_although_the_first_hit_left_it_clean(guarded):
+    scheduler = guarded("abort")
+    scheduler.run("a", [1, 2])
+    first, in_flight = scheduler.schedule(), scheduler.schedule()
+    answer(scheduler, first, ("a", 0, "penalty_ids"))
+    assert {1, 2} <= scheduler.cached
+    answer(scheduler, in_flight, ("a", 4, "token_ids"))
+    assert 2 not in scheduler.cached
