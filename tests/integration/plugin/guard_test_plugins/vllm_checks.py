@@ -13,7 +13,8 @@ from guard_test_plugins.vllm_engine import BAD, assert_no_false_alarm, new_repor
 
 def check_every_site(engine):
     """With faults that come again when the request is computed again."""
-    ends = guard.settings.mode is not Mode.WARN
+    mode, features = guard.settings.mode, engine.rank.features
+    ends = mode is not Mode.WARN
     bystander = prompt(9, "bystander")
     clean = engine.answer(bystander)
     for site in ENGINE_SITES:
@@ -22,7 +23,10 @@ def check_every_site(engine):
             name = f"fault-{site}-{value}{suffix}"
             answers = engine.run({"first": bystander, name: prompt(7, name)})
             assert answers["first"].tokens == clean.tokens, name
-            assert answers[name].finish_reason == ("error" if ends else "length"), name
+            # The V1 runner keeps a request's parameters, from which the bad id has been dropped.
+            is_cured = (site, phase) == ("penalty_ids", "prefill") and "runner=v1" in features
+            expected = "error" if mode is Mode.ABORT or (ends and not is_cured) else "length"
+            assert answers[name].finish_reason == expected, name
             seen = {(r.site, r.value, r.phase, r.request_id) for r in new_reports()}
             assert seen == {(site, value, phase, name)}, (name, seen)
 
