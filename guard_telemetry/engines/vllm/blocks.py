@@ -56,9 +56,6 @@ class Blocks:
         self.dirty -= free
         return free
 
-    def held_by(self, requests: Iterator[Any]) -> set[int]:
-        return {b for request in requests for blocks, _ in self._blocks(request) for b in blocks}
-
     def _blocks(self, request: Any) -> list[tuple[list[int], int]]:
         sizes = (manager.block_size for manager in self._cache.coordinator.single_type_managers)
         return list(zip(self._cache.get_block_ids(request.request_id), sizes, strict=False))

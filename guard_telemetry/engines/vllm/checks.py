@@ -251,10 +251,13 @@ _EACH_RANK_SCHEDULES: Reasons = {
         and g.config.parallel_config.world_size > 1
     )
 }
-_SEVERAL_POOLS: Reasons = {
+_NO_SCRUB: Reasons = {
+    "a KV connector may still be saving a block that is free": lambda g: (
+        g.config.kv_transfer_config
+    ),
     "part of this model's KV cache lives on the host": lambda g: any(
         map(s.lives_on_host, g.kv_cache_config.kv_cache_groups)
-    )
+    ),
 }
 WORKER_DUTIES = (
     Check(END_REQUESTS, (TAKE_ORDERS, SEND_REPAIRS), _LINK),
@@ -264,7 +267,7 @@ WORKER_DUTIES = (
         SCRUB_KV,
         (TAKE_ORDERS, SEND_REPAIRS, SCRUB),
         (*_LINK, s.RUNNER_V2.uses("kv_caches"), s.TORCH_UTILS.uses(async_tensor_h2d="data")),
-        off=_SEVERAL_POOLS,
+        off=_NO_SCRUB,
     ),
 )
 
@@ -316,7 +319,7 @@ SCHEDULER = Part(
             off=_EACH_RANK_SCHEDULES,
         ),
         Check(ISOLATE_KV, _READS_REPAIRS),
-        Check(SCRUB_KV, _READS_REPAIRS, [s.STEP.uses("num_scheduled_tokens")], off=_SEVERAL_POOLS),
+        Check(SCRUB_KV, _READS_REPAIRS, off=_NO_SCRUB),
     ),
 )
 

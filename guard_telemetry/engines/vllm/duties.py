@@ -26,7 +26,7 @@ class Duties:
         self.kv_cache_config = self.runner.kv_cache_config
         self._runner_guard, self._rank = runner_guard, runner_guard.rank
         self._names, coverage = duties_of(self._rank.settings.mode), self._rank.coverage
-        self._is_null_block_clean = False  # warm-up can leave NaN in it
+        self._unscrubbed = [NULL_BLOCK]  # warm-up can leave NaN in it
         self._async_outputs: set[type] = set()
         # The scheduler is often another process, whose first word comes with the first step.
         for row in checks.SCHEDULER.checks:
@@ -47,17 +47,16 @@ class Duties:
                 self._rank.coverage.lose(self._names, reason)
             return
         self._runner_guard.scheduler_step, orders = stamp
-        is_first_step = (
-            not self._is_null_block_clean and scheduler_output.total_num_scheduled_tokens
-        )
-        if is_first_step or (orders and orders.scrub):
-            self._is_null_block_clean = True
-            self._scrub([NULL_BLOCK, *(orders.scrub if orders else ())])
         if orders:
+            self._unscrubbed += [NULL_BLOCK, *orders.scrub] if orders.scrub else []
             for name, reason in orders.lost.items():
                 self._rank.coverage.lose([name], f"in the scheduler, {reason}")
             for outcome in orders.outcomes:
                 self._rank.note_outcome(outcome)
+        # An empty step uses no block, and may come while the cache's memory is given back.
+        if self._unscrubbed and scheduler_output.total_num_scheduled_tokens:
+            self._scrub(self._unscrubbed)
+            self._unscrubbed = []
 
     def send_repairs(self, output: Any, batch: Batch) -> None:
         if not hasattr(output, "get_output"):
@@ -73,7 +72,7 @@ class Duties:
 
     def scrub(self, block_ids: Sequence[int]) -> None:
         """Attention multiplies a block's unused part by zero, so NaN there spoils its next user."""
-        caches, blocks = self.runner.kv_caches, self.runner.kv_cache_config.num_blocks
+        caches, blocks = seams.caches_by_block(self.runner), self.runner.kv_cache_config.num_blocks
         if not caches:
             return
         to_device = seams.TORCH_UTILS.load().async_tensor_h2d

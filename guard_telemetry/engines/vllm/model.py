@@ -41,6 +41,11 @@ def bypasses_worker(config: Any) -> bool:
     return uses_ray and not getattr(vllm.envs, "VLLM_USE_RAY_V2_EXECUTOR_BACKEND", True)
 
 
+def gives_prompt_logprobs_once(config: Any) -> bool:
+    """The V1 runner does, so they would be lost with a step that is dropped."""
+    return not getattr(config, "use_v2_model_runner", True)
+
+
 def features(config: Any) -> list[str]:
     parallel, model = config.parallel_config, config.model_config
     sizes = {

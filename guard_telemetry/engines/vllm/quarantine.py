@@ -14,7 +14,7 @@ from typing import Any
 
 from guard_telemetry.config import Mode, Settings
 from guard_telemetry.engines import stop
-from guard_telemetry.engines.checks import ISOLATE_KV, SCRUB_KV
+from guard_telemetry.engines.checks import HEAL_REQUESTS, ISOLATE_KV, SCRUB_KV
 from guard_telemetry.engines.coverage import REMEDY, Coverage
 from guard_telemetry.engines.hooks import Hooks
 from guard_telemetry.engines.rank import REMEMBERED_REQUESTS
@@ -26,7 +26,7 @@ from guard_telemetry.engines.repairs import (
     duties_of,
     log_outcome,
 )
-from guard_telemetry.engines.vllm import checks, ending, link, model
+from guard_telemetry.engines.vllm import checks, ending, link, model, seams
 from guard_telemetry.engines.vllm.blocks import Blocks, match_no_other_prompt
 from guard_telemetry.engines.vllm.late_repairs import RepairReceiver
 from guard_telemetry.log import log
@@ -54,6 +54,7 @@ class Quarantine:
         self.coverage = Coverage(on_change=self._lost)
         self._cases: OrderedDict[str, _Case] = OrderedDict()
         self._scheduled_step = self._answered_step = 0
+        self._met_nan: set[str] = set()  # in the step that is being read
         self._to_end: dict[str, Outcome] = {}
         self._ended: list[Any] = []
         self._outcomes: list[Outcome] = []
@@ -86,21 +87,24 @@ class Quarantine:
 
     def before_schedule(self, *_: Any, **__: Any) -> None:
         self._take_late_repairs()
-        if self._blocks.dirty:
+        if self._blocks.dirty and SCRUB_KV in self.coverage.live:
             self._scrub = self._blocks.take_scrubbable()
 
     def after_schedule(self, step: Any, *_: Any, **__: Any) -> None:
         self._scheduled_step += 1
         orders = None
         if self._scrub or self._outcomes or self._unsaid:
-            orders = link.Orders(self._blocks_to_scrub(step), self._outcomes, self._unsaid)
+            orders = link.Orders(sorted(self._scrub), self._outcomes, self._unsaid)
             self._scrub, self._outcomes, self._unsaid = set(), [], {}
         link.stamp(step, self._scheduled_step, orders)
 
     def before_output(self, step: Any, output: Any, *_: Any, **__: Any) -> None:
         """Before vLLM reads the output, so that the step's token can be dropped."""
-        for repair in link.take_repairs(output):
-            self._handle(repair)
+        if repairs := link.take_repairs(output):
+            self._met_nan = {repair.request_id for repair in repairs if repair.may_hold_nan}
+            for repair in repairs:
+                self._handle(repair)
+            self._met_nan = set()
         self._take_late_repairs()
         if stamp := link.read_stamp(step):
             self._answered_step = stamp[0]
@@ -135,21 +139,16 @@ class Quarantine:
         was_healed = bool(case and case.was_healed)
         can_heal = request is not None and not was_healed and self._can_heal(request, repair)
         action = action_for(self.coverage.live, can_heal)
-        drops_steps = action is not Action.NONE or request is None
-        if repair.spoils_kv or drops_steps:
-            self._cases[repair.request_id] = _Case(
-                request.arrival_time if request else None,
-                repair.first_bad_token if repair.spoils_kv else math.inf,
-                action,
-                self._scheduled_step if drops_steps else 0,
-                was_healed or action is Action.HEAL,
+        if repair.spoils_kv or action is not Action.NONE:
+            first_bad = repair.first_bad_token if repair.spoils_kv else math.inf
+            self._remember(
+                repair.request_id, first_bad, action, was_healed or action is Action.HEAL
             )
-            if len(self._cases) > REMEMBERED_REQUESTS:
-                self._cases.popitem(last=False)
         if repair.spoils_kv:
-            # A connector may have saved the bad KV, and would give it back.
-            if request and (action is not Action.HEAL or self.scheduler.connector):
+            if request and action is not Action.HEAL:
                 match_no_other_prompt(request)
+            elif request and self.scheduler.connector:
+                seams.read_no_cache(request)  # the connector may have saved the bad KV
             if request and action is Action.NONE:
                 request.kv_transfer_params = None  # no hand-over to a decode engine
             self._isolate(request, repair)
@@ -160,16 +159,24 @@ class Quarantine:
         elif request and action is Action.END:
             self._to_end[repair.request_id] = outcome
 
+    def _remember(self, name: str, first_bad: float, action: Action, was_healed: bool) -> None:
+        request = self._live(name)
+        dropped_through = 0 if request and action is Action.NONE else self._scheduled_step
+        arrival_s = request.arrival_time if request else None
+        self._cases[name] = _Case(arrival_s, first_bad, action, dropped_through, was_healed)
+        if len(self._cases) > REMEMBERED_REQUESTS:
+            self._cases.popitem(last=False)
+
     def _can_heal(self, request: Any, repair: Repair) -> bool:
-        has_answered = request.num_output_tokens > 0
-        is_late = has_answered and repair.step <= self._answered_step
-        if is_late or request.request_id in self._to_end:
+        if request.num_output_tokens and repair.step <= self._answered_step:
             return False  # its client has a token that came after the hit
+        return request.request_id not in self._to_end and self._can_recompute(request)
+
+    def _can_recompute(self, request: Any) -> bool:
         params = request.sampling_params
-        # The V1 runner gives a prompt's logprobs only once, and they would be dropped too.
-        loses_logprobs = params and params.prompt_logprobs is not None and not has_answered
-        is_v2 = getattr(self.config, "use_v2_model_runner", True)
-        return request.status.name in ("RUNNING", "PREEMPTED") and (is_v2 or not loses_logprobs)
+        awaits = params and params.prompt_logprobs is not None and not request.num_output_tokens
+        loses_logprobs = awaits and model.gives_prompt_logprobs_once(self.config)
+        return request.status.name in ("RUNNING", "PREEMPTED") and not loses_logprobs
 
     def _isolate(self, request: Any, repair: Repair) -> None:
         if ISOLATE_KV not in self.coverage.live:
@@ -178,16 +185,19 @@ class Quarantine:
         if request and first_bad > request.num_prompt_tokens:
             first_bad = max(request.num_prompt_tokens, first_bad - self._drafts_in_flight)
         bad = self._blocks.evict(request, first_bad, repair.may_hold_nan)
-        for other, read_from in self._blocks.readers(bad, besides=request):
+        for reader, read_from in self._blocks.readers(bad, besides=request):
+            name = reader.request_id
+            if name in self._met_nan or name in self._to_end:
+                continue  # its own hit sees to it
             # One that has read NaN is hit itself, so of NaN no reader need be suspected.
             in_time = repair.step > self._answered_step or repair.may_hold_nan
-            if in_time or not other.num_output_tokens:
-                self._blocks.evict(other, read_from, repair.may_hold_nan)
-                self._recompute(other)
-            else:  # it may have answered from them already
-                self._handle(
-                    repair._replace(request_id=other.request_id, first_bad_token=read_from)
-                )
+            if (in_time or not reader.num_output_tokens) and self._can_recompute(reader):
+                self._blocks.evict(reader, read_from, repair.may_hold_nan)
+                self._recompute(reader)
+                was_healed = name in self._cases and self._cases[name].was_healed
+                self._remember(name, read_from, Action.HEAL, was_healed)
+            elif not repair.may_hold_nan:  # it may have answered from them already
+                self._handle(repair._replace(request_id=name, first_bad_token=read_from))
 
     def _recompute(self, request: Any) -> None:
         scheduler = self.scheduler
@@ -197,16 +207,6 @@ class Quarantine:
         scheduler.running.remove(request)
         scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
         getattr(scheduler, "prev_step_scheduled_req_ids", set()).discard(request.request_id)
-
-    def _blocks_to_scrub(self, step: Any) -> list[int]:
-        if SCRUB_KV not in self.coverage.live:
-            return []
-        if self._scrub and self.scheduler.connector:
-            # A connector fills the blocks of a waiting request at a time of its own.
-            requests = self.scheduler.requests.items()
-            waiting = (each for name, each in requests if name not in step.num_scheduled_tokens)
-            self._scrub -= self._blocks.held_by(waiting)
-        return sorted(self._scrub)
 
     def _take_late_repairs(self) -> None:
         for repair in self._receiver.take() if self._receiver else ():
@@ -236,6 +236,10 @@ class Quarantine:
             log.warning(
                 "bounds-guard keeps repaired KV blocks out of this engine's prefix cache, but not "
                 "out of its KV connector, which may have sent them on already."
+            )
+        if HEAL_REQUESTS in self.coverage.live and model.gives_prompt_logprobs_once(self.config):
+            log.info(
+                "bounds-guard cannot heal a prompt whose logprobs are asked for, on this runner."
             )
         if self.config.parallel_config.pipeline_parallel_size > 1:
             log.warning(

@@ -9,7 +9,7 @@ import torch
 
 from guard_telemetry import sites
 from guard_telemetry.device.arguments import INT64_MAX, INT64_MIN
-from guard_telemetry.device.launch import Ids, Launch, Logits, Rows
+from guard_telemetry.device.launch import Ids, KvGroup, Launch, Logits, Rows
 from guard_telemetry.engines.batches import Batch
 from guard_telemetry.engines.checks import Part
 from guard_telemetry.engines.coverage import REMEDY
@@ -44,6 +44,16 @@ class RunnerGuard:
     @property
     def model(self) -> Any:
         return self.runner.get_model()
+
+    @property
+    def prompts_hold_other_ids(self) -> bool:
+        """Whether a healthy prompt may hold ids that the model cannot sample."""
+        config = self.config.model_config
+        return (
+            config.is_multimodal_model
+            or config.enable_prompt_embeds
+            or self._id_high > self.vocab_size
+        )
 
     def read_id_bounds(self) -> None:
         self._id_high = model.input_id_high(self.config.model_config, self.model)
@@ -85,6 +95,11 @@ class RunnerGuard:
     def _position_high(self) -> int:
         configured: int = self.config.model_config.max_model_len  # vLLM may lower it later
         return min(configured, self._position_rows)
+
+    def _has_room_for_context(self, group: KvGroup) -> bool:
+        """Some caches of an attention kind are a ring of a few blocks."""
+        assert group.table is not None
+        return group.table.shape[1] * group.tokens_per_column >= self._position_high()
 
     def _input_ids(self, tensor: torch.Tensor, batch: Batch) -> Ids | None:
         if "token_ids" not in self.coverage.live:

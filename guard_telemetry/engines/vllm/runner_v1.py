@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -41,9 +42,9 @@ class RunnerV1Guard(RunnerGuard):
         ):
             buffer, block_high = table.block_table.gpu, blocks * seams.columns_per_block_v1(table)
             per_column, by_token = table.block_size * shards, kind in model.BLOCKS_BY_TOKEN
-            spans = by_token and buffer.shape[1] * per_column >= self._position_high()
             lookahead = drafts if by_token and shards == 1 else WHOLE_ROW
-            tables.append(KvGroup(buffer, block_high, per_column, lookahead=lookahead, spans=spans))
+            group = KvGroup(buffer, block_high, per_column, lookahead=lookahead)
+            tables.append(replace(group, spans=by_token and self._has_room_for_context(group)))
             if kind != "MAMBA":
                 slot_high = block_high * table.block_size
                 slots.append(KvGroup(slots=table.slot_mapping.gpu, slot_high=slot_high))
@@ -106,8 +107,10 @@ class RunnerV1Guard(RunnerGuard):
         if "logits_indices" in live:
             launch.logits_indices, launch.logit_ends = self._logits_indices, self._logit_ends
         if "penalty_ids" in live and not runner.input_batch.sampling_metadata.no_penalties:
-            launch.penalty_ids = runner.input_batch.sampling_metadata.prompt_token_ids
-            launch.penalty_pad = self.vocab_size
+            prompts = runner.input_batch.sampling_metadata.prompt_token_ids
+            if self.prompts_hold_other_ids:  # no fault, but the penalties would die of them
+                prompts.clamp_(0, self.vocab_size)
+            launch.penalty_ids, launch.penalty_pad = prompts, self.vocab_size
         self.rank.check(launch)
 
     def check_before_logprobs(

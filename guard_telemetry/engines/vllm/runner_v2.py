@@ -50,7 +50,8 @@ class RunnerV2Guard(RunnerGuard):
             per_column = tables.block_sizes[n] // split * tables.cp_size if by_token else WHOLE_ROW
             is_targets = not seams.lives_on_host(group) and set(group.layer_names) - set(drafts)
             source = KvGroup(table, blocks * split, per_column, held_at=n * len(table))
-            sources.append(dataclasses.replace(source, spans=by_token and bool(is_targets)))
+            spans = by_token and bool(is_targets) and self._has_room_for_context(source)
+            sources.append(dataclasses.replace(source, spans=spans))
             gathered.append(
                 dataclasses.replace(
                     source,
@@ -87,7 +88,7 @@ class RunnerV2Guard(RunnerGuard):
         if self._listing:
             self._listing -= scheduler_output.finished_req_ids
         for request in scheduler_output.scheduled_new_reqs:
-            self._admit(request, request.prefill_token_ids)
+            self._admit(request, () if self.prompts_hold_other_ids else request.prefill_token_ids)
             if listed_ids.has_lists(request.sampling_params):
                 self._listing.add(request.req_id)
 

@@ -197,6 +197,19 @@ def sampler_states(sampler: Any) -> list[Any]:
     return [*vars(sampler).values(), *getattr(sampler, "logits_processors", ())]
 
 
+def read_no_cache(request: Any) -> None:
+    """Neither the prefix cache nor a connector's. Newer releases have a limit for it."""
+    if hasattr(request, "prefix_cache_hit_limit"):
+        request.prefix_cache_hit_limit = 0
+    else:
+        request.skip_reading_prefix_cache = True
+
+
+def caches_by_block(runner: Any) -> list[Any]:
+    """Newer releases keep some of a Mamba layer's state beside the KV cache."""
+    return [*runner.kv_caches, *getattr(runner, "replayssm_block_copy_tensors", ())]
+
+
 def error_fields(message: str) -> dict[str, Any]:
     """From 0.32 a request's error can carry a message to its client."""
     error = getattr(importlib.import_module("vllm.outputs"), "RequestError", None)

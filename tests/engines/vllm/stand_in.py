@@ -66,7 +66,9 @@ class Scheduler:
         parallel = Fields(
             pipeline_parallel_size=1, world_size=1, distributed_executor_backend="uni"
         )
-        self.vllm_config = Fields(speculative_config=None, parallel_config=parallel)
+        self.vllm_config = Fields(
+            speculative_config=None, parallel_config=parallel, kv_transfer_config=None
+        )
         self._pool = [Fields(block_id=block, ref_cnt=0) for block in range(10)]
         self.kv_cache_manager = Fields(
             block_pool=Fields(blocks=self._pool),
@@ -83,7 +85,7 @@ class Scheduler:
         return request
 
     def schedule(self):
-        return Fields(num_scheduled_tokens={request.request_id: 1 for request in self.running})
+        return Fields()
 
     def update_from_output(self, scheduler_output, model_runner_output):
         return {}

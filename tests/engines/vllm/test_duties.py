@@ -26,8 +26,8 @@ def worker(monkeypatch):
     return worker
 
 
-def step(worker, orders=None, stamped=True):
-    output = Fields(total_num_scheduled_tokens=1)
+def step(worker, orders=None, stamped=True, tokens=1):
+    output = Fields(total_num_scheduled_tokens=tokens)
     if stamped:
         link.stamp(output, 1, orders)
     worker.duties.on_step(output)
@@ -40,7 +40,9 @@ def clean_blocks(worker):
 def test_the_null_block_is_scrubbed_first_and_other_blocks_only_when_ordered(worker):
     step(worker)
     assert clean_blocks(worker) == [True, False, False, False]
-    step(worker, link.Orders([2], [], {}))
+    step(worker, link.Orders([2], [], {}), tokens=0)
+    assert clean_blocks(worker) == [True, False, False, False], "the engine may be asleep"
+    step(worker)
     assert clean_blocks(worker) == [True, False, True, False]
 
 

@@ -13,8 +13,10 @@ from tests.engines.vllm.stand_in import Status
 def guarded(monkeypatch):
     stand_in.install(monkeypatch)
 
-    def new(mode):
-        quarantine.attach(scheduler := stand_in.Scheduler(), Settings(Mode(mode)))
+    def new(mode, connector=None):
+        scheduler = stand_in.Scheduler()
+        scheduler.connector = scheduler.vllm_config.kv_transfer_config = connector
+        quarantine.attach(scheduler, Settings(Mode(mode)))
         return scheduler
 
     return new
@@ -122,6 +124,13 @@ def test_a_block_is_scrubbed_only_once_it_is_free_and_out_of_the_cache(guarded):
     assert (next_orders(scheduler).scrub, 2 in scheduler.cached) == ([2], False)
 
 
+def test_a_connector_is_given_no_zeros_to_save_and_gives_a_healed_request_nothing_back(guarded):
+    scheduler = guarded("retry", connector="offloading")
+    request = scheduler.run("a", [1])
+    hit(scheduler, ("a", 0, "logits"))
+    assert (next_orders(scheduler).scrub, request.skip_reading_prefix_cache) == ([], True)
+
+
 def test_where_the_bad_blocks_were_given_back_the_whole_cache_goes(guarded):
     scheduler = guarded("abort")
     hit(scheduler, ("cancelled", 0, "token_ids"))
@@ -144,3 +153,24 @@ def test_bad_kv_from_a_step_in_flight_is_evicted_although_the_first_hit_left_it_
     assert {1, 2} <= scheduler.cached
     answer(scheduler, in_flight, ("a", 4, "token_ids"))
     assert 2 not in scheduler.cached
+
+
+def test_two_requests_that_meet_nan_in_one_prefix_cost_only_their_own_blocks(guarded):
+    scheduler = guarded("retry")
+    requests = [scheduler.run("a", [1, 2]), scheduler.run("b", [1, 3])]
+    hit(scheduler, ("a", 0, "logits"), ("b", 0, "logits"))
+    assert [request.status for request in requests] == [Status.PREEMPTED] * 2
+    assert set(range(1, 10)) - scheduler.cached == {1, 2, 3}
+
+
+def test_a_reader_is_not_blamed_for_what_its_dropped_step_met(guarded):
+    scheduler = guarded("abort")
+    scheduler.run("a", [1])
+    reader, first, in_flight = (
+        scheduler.run("b", [1, 2]),
+        scheduler.schedule(),
+        scheduler.schedule(),
+    )
+    answer(scheduler, first, ("a", 0, "logits"))
+    assert answer(scheduler, in_flight, ("b", 0, "logits")) == []
+    assert reader.status is Status.PREEMPTED

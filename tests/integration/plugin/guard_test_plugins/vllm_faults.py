@@ -19,6 +19,8 @@ def register():
     from vllm.v1.worker.worker_base import WorkerBase
 
     before(WorkerBase, "__init__", lambda *_, **__: patch_runners())
+    if os.environ.get("TRITON_INTERPRET"):
+        prepare_the_interpreter_once()
     if os.environ.get("GUARD_TEST_ASYNC"):  # the default on a GPU, which the CPU platform forbids
         from vllm.platforms.cpu import CpuPlatform
 
@@ -29,6 +31,22 @@ def register():
             config.scheduler_config.async_scheduling = True
 
         CpuPlatform.check_and_update_config = staticmethod(keep_async)
+
+
+@functools.cache
+def prepare_the_interpreter_once():
+    """It patches Triton's modules for each launch and each helper, which is most of a step."""
+    from triton.runtime import interpreter
+
+    prepare, prepared = interpreter._patch_lang, set()
+
+    def prepare_for_good(function):
+        if function.__module__ not in prepared:
+            prepared.add(function.__module__)
+            prepare(function)
+        return interpreter._LangPatchScope()
+
+    interpreter._patch_lang = prepare_for_good
 
 
 def before(owner, name, hook):

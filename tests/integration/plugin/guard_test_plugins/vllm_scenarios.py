@@ -96,7 +96,10 @@ def groups_lora_and_embeddings():
     engine.run({"slides": prompt(120, 0), "short": prompt(4, 1)}, max_tokens=12)
     engine.answer(prompt(4, 1), lora_request=LoRARequest("a", 1, tiny_models.lora()))
     assert engine.llm.llm_engine.list_loras() == {1}
-    engine.run({"embedded": {"prompt_embeds": torch.randn(40, HIDDEN)}, "ids": prompt(9, 2)})
+    engine.run(
+        {"embedded": {"prompt_embeds": torch.randn(40, HIDDEN)}, "ids": prompt(9, 2)},
+        sampling={"ids": {"repetition_penalty": 1.2}},
+    )
     assert_no_false_alarm()
     checks.check_every_site(engine)
 
