@@ -63,7 +63,7 @@ def burst_starts_s(gpu: Series, states: States) -> Values:
     is_new = np.append(True, firsts[1:] - lasts[:-1] > 2)
     firsts, lasts = firsts[is_new], lasts[np.append(is_new[1:], True)]
     # Work that takes up much of the time until the next is a load. Power outlasts the work.
-    worked = np.append(0, np.cumsum(is_used if gpu.has("utilization_pct") else is_burst))
+    worked = np.append(0, np.cumsum(is_used if gpu.has("utilization_pct") else is_sure))
     room = np.diff(firsts, append=firsts[-1] + (np.diff(firsts[-2:]).sum() or len(gpu)))
     starts_s: Values = time_s[firsts[worked[lasts + 1] - worked[firsts] <= 0.4 * room]]
     return starts_s
@@ -113,7 +113,7 @@ def _weigh(
     period_s = float(gaps_s.sum() / strides.sum())
     # How near to its due time an event had to fall. Sampling makes a near miss look exact.
     off_s = float(np.abs(gaps_s - strides * period_s).mean())
-    window_s = max(8 * (off_s - _SCHEDULING_S), 0.4 * interval_s, _SCHEDULING_S)
+    window_s = max(8 * (off_s - _SCHEDULING_S), 0.4 * interval_s, 4 * _SCHEDULING_S)
     events = sum(time_s > beats_s[0] - period_s for time_s in times_s)
     # The ways to pick these events among all, and their places among those that were due.
     ways = math.comb(events, count) * math.comb(int(strides.sum()) + 1, count)

@@ -45,3 +45,9 @@ def test_a_burst_is_counted_once_though_its_noisy_power_outlasts_it(rise_w):
     }
     gpu = Series(0, np.arange(400) / 10, readings)
     assert burst_starts_s(gpu, classify(gpu)) == pytest.approx(np.arange(0.3, 40, 2))
+
+
+def test_power_alone_shows_a_burst_that_takes_long_to_fade():
+    power_w = np.tile(np.repeat([112.0, 200.0, 135.0, 112.0], [5, 10, 12, 23]), 6)
+    gpu = Series(0, np.arange(300) / 10, {"pstate": np.full(300, 2.0), "power_w": power_w})
+    assert burst_starts_s(gpu, classify(gpu)) == pytest.approx(np.arange(0.5, 30, 5))
