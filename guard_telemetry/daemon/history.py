@@ -11,7 +11,7 @@ from guard_telemetry.reports.incident import Xid
 from guard_telemetry.state.crashes import Crash, recent_crashes
 
 EVERY_S = 5.0
-XID_IS_RECENT_S = 120.0  # a server may take this long to die of one
+XID_IS_RECENT_S = 600.0  # a server may hang for minutes before it dies of one
 
 
 class History:

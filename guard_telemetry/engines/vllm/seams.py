@@ -119,6 +119,7 @@ CORE = (
 )
 
 EXECUTOR = Seam("vllm.v1.executor.abstract:Executor").uses(execute_dummy_batch="", shutdown="")
+CORE_PROCESS = Seam("vllm.v1.engine.core:EngineCoreProc")
 WATCHED_SCHEDULER = SCHEDULER.uses(
     "kv_cache_manager pause_state requests running vllm_config waiting",
     add_request="",
@@ -133,7 +134,7 @@ WATCHED_SCHEDULER = SCHEDULER.uses(
     update_from_output="scheduler_output",
 )
 STATE = (
-    *(EXECUTOR, WATCHED_SCHEDULER),
+    *(EXECUTOR, WATCHED_SCHEDULER, CORE_PROCESS.uses(_send_engine_dead="")),
     REQUEST.uses(
         "num_computed_tokens num_in_flight_tokens num_preemptions num_prompt_tokens num_tokens "
         "resumable"

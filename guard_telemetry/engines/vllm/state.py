@@ -94,7 +94,16 @@ def _before_executor(executor: Any, config: Any) -> EnginePublisher | None:
         hooks.before(executor, "execute_dummy_batch", lambda *_: publisher.step_began())
         hooks.after(executor, "execute_dummy_batch", lambda *_: publisher.step_ended())
         hooks.before(executor, "shutdown", shut_down)
+    if publisher and seams.CORE_PROCESS.owner.partition(":")[0] in sys.modules:
+        hook = functools.partial(_tell_of_death, publisher)
+        around_class(seams.CORE_PROCESS.load(), "_send_engine_dead", hook)
     return publisher
+
+
+def _tell_of_death(publisher: EnginePublisher, send: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """The last record comes first: the server answers by killing us, as it does in a clean stop."""
+    Hooks().contained("the engine's end", publisher.close)(sys.exc_info()[1])
+    return send(*args, **kwargs)
 
 
 def _start(settings: StateSettings, config: Any) -> EnginePublisher | None:
