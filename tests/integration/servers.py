@@ -91,6 +91,7 @@ def engine_env(engine, site, extra=None):
         if not name.startswith(("VLLM_", "AGENTIC_", "TRITON_", "PYTHONDONTWRITEBYTECODE"))
     }
     ours = {"PYTHONPATH": str(site), "PATH": f"{engine.home / 'bin'}:{os.environ['PATH']}"}
+    ours["VLLM_E2_GUARD_HISTORY_DIR"] = str(Path(site).parent)  # a killed engine leaves its rings
     return inherited | QUIET_AND_LOCAL | ours | engine.env() | (extra or {})
 
 
@@ -116,6 +117,8 @@ class Server:
 
     def __init__(self, engine, site, folder, env=None, args=(), **command_options):
         self.engine, self.folder = engine, folder
+        self.history = folder / "history"
+        env = {"VLLM_E2_GUARD_HISTORY_DIR": str(self.history)} | (env or {})
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         with open(folder / "server.log", "wb") as log:

@@ -30,3 +30,7 @@ def test_vllm_lists_its_savings_and_its_workers_start_without_the_boost(launch):
         }
         assert ("reader_tail", True) in listed
         assert [each["CUDA_DISABLE_PERF_BOOST"] for each in worker_variables(server)] == ["1"]
+
+        server.process.terminate()  # a clean stop, though vLLM kills its engine at once
+        server.wait_for_exit(60)
+        assert "bounds-guard crash" not in server.log and not list(server.history.glob("*/*"))

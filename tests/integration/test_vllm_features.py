@@ -39,4 +39,5 @@ def test_the_guard_holds_in_the_scenario(engine, mode, scenario, site, tmp_path)
         text=True,
     )
     assert "scenario passed" in done.stdout, done.stdout[-8000:]
+    assert "NO step history" not in done.stdout
     assert "site=draft" not in done.stdout

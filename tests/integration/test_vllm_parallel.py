@@ -1,5 +1,6 @@
 """Faults that only a rank other than the output rank can see."""
 
+import re
 import time
 
 import pytest
@@ -33,4 +34,6 @@ def test_a_hit_on_one_rank_ends_its_request_and_a_fatal_one_the_server(launch, f
         server.complete(PROMPTS[1], max_tokens=1, request_id=f"fault-positions-{BAD}-rank{rank}")
         server.wait_for_exit(30 - (time.monotonic() - hit_s))
         assert "stopping the server: bounds-guard violation site=positions" in server.log
+        [crash] = re.findall("bounds-guard crash .*", server.log)
+        assert re.search(rf'rank={rank} .* reason="stopped by the guard', crash)
         server.wait_until_all_processes_end(30 - (time.monotonic() - hit_s))

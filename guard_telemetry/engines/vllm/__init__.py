@@ -20,7 +20,7 @@ _WARNED = "_GUARD_TELEMETRY_WARNED"
 
 def register() -> None:
     """vLLM calls this in each of its processes, some short-lived: so it starts nothing."""
-    from guard_telemetry.engines.vllm import seams, state
+    from guard_telemetry.engines.vllm import history_server, seams, state
 
     before_cuda(settings := _settings())
     register_variables()
@@ -35,6 +35,7 @@ def register() -> None:
     around_class(worker_base, "__init__", _init_worker)
     around_class(scheduler, "__init__", _init_scheduler)
     state.register()
+    history_server.register()
 
 
 def register_variables() -> None:

@@ -331,6 +331,7 @@ VLLM = Engine(
     core=Part("worker", (*s.CORE, s.KIND_BY_MANAGER), "nothing is guarded", WORKER_DUTIES),
     parts=(
         *(RUNNER_V1, RUNNER_V2, DRAFTERS_V1, DRAFTERS_V2, _DRAFT_MODEL_V2, SCHEDULER),
+        Part("step history", s.HISTORY, "a crash or hang may leave no incident"),
         Part("state", s.STATE, "no state record is published"),
         Part("metrics", s.METRICS, "/metrics lacks the guard's series"),
     ),

@@ -12,16 +12,19 @@ from guard_telemetry.engines.vllm import seams
 
 # The kinds of KV cache group whose tables have a column for every few tokens of a request.
 BLOCKS_BY_TOKEN = ("FULL_ATTENTION", "MLA_ATTENTION", "SLIDING_WINDOW", "CHUNKED_LOCAL_ATTENTION")
-_RANDOM_SUFFIX = re.compile(r"-[0-9a-f]{8}$")
-_CHOICE_PREFIX = re.compile(r"^\d+_(?=(cmpl|chatcmpl|generate-tokens)-|resp_)")  # with n above 1
+_RANDOM_SUFFIX = r"-[0-9a-f]{8}$"
+_CHOICE_PREFIX = r"^\d+_(?=(cmpl|chatcmpl|generate-tokens)-|resp_)"  # with n above 1
 
 
 def client_id(request_id: str) -> str:
     """The id without what vLLM adds for itself."""
-    request_id = _CHOICE_PREFIX.sub("", request_id)
-    if os.environ.get("VLLM_DISABLE_REQUEST_ID_RANDOMIZATION", "0") != "0":
-        return request_id
-    return _RANDOM_SUFFIX.sub("", request_id)
+    return re.sub(added_to_ids(), "", request_id)
+
+
+def added_to_ids() -> str:
+    """As a pattern, so that whoever reads a dead rank's history can take it off too."""
+    has_suffix = os.environ.get("VLLM_DISABLE_REQUEST_ID_RANDOMIZATION", "0") == "0"
+    return f"{_CHOICE_PREFIX}|{_RANDOM_SUFFIX}" if has_suffix else _CHOICE_PREFIX
 
 
 def engine_key(config: Any) -> str | None:

@@ -152,6 +152,28 @@ METRICS_ROUTE = Seam("vllm.entrypoints.serve.instrumentator.metrics", REGISTRIES
 PROCESSES = Seam("vllm.v1.engine.utils").uses(shutdown="")
 METRICS = (SERVER_ARGUMENTS, REGISTRIES, METRICS_ROUTE, PROCESSES)
 
+CORE_MANAGER = Seam("vllm.v1.engine.utils:CoreEngineProcManager")
+CORE_PROCESS = Seam("vllm.v1.engine.core:EngineCoreProc")
+DUMMY_STEPS = ("execute_dummy_batch", "probe_forward")  # hooked where a release has them
+# Without its runner's, the history does not know a step's graph and padded size.
+GRAPHS_V1 = RUNNER_V1.uses(_determine_batch_execution_and_padding="")
+GRAPHS_V2 = RUNNER_V2.uses(prepare_inputs="scheduler_output batch_req_state batch_desc")
+HISTORY = (
+    CORE_MANAGER.uses("processes", __init__="local_engine_count start_index", shutdown=""),
+    CORE_PROCESS.uses("model_executor", _send_engine_dead=""),
+    EXECUTOR.uses("vllm_config", shutdown=""),
+    STEP.uses(
+        "num_scheduled_tokens scheduled_cached_reqs scheduled_new_reqs scheduled_spec_decode_tokens"
+    ),
+    Seam(f"{_CORE}.sched.output:CachedRequestData").uses(
+        "num_computed_tokens num_output_tokens req_ids"
+    ),
+    NEW_REQUEST.uses("num_computed_tokens req_id"),
+    Seam("vllm.config:ParallelConfig").uses("data_parallel_backend"),
+    GRAPHS_V2,
+    Seam(f"{_GPU}.cudagraph_utils:BatchExecutionDescriptor").uses("cg_mode num_tokens"),
+)
+
 # From 0.35 a group's kind comes from its manager, and no longer from its spec.
 KIND_BY_MANAGER = Seam(f"{_CORE}.single_type_kv_cache_manager").uses(
     get_kv_cache_kind="manager_config specs"

@@ -47,10 +47,13 @@ def attach_scheduler(scheduler: Any) -> None:
 def attach_rank(rank: Rank, config: Any) -> None:
     settings = StateSettings.from_env()
     try:
-        engine_id = os.environ.get(_ID_FOR_WORKERS) or settings.id_of(_dp_rank(config))
-        telemetry.publish_rank(rank, settings, engine_id)
+        telemetry.publish_rank(rank, settings, engine_id(config))
     except Exception:
         log.exception("bounds-guard state is NOT published", rank=rank.index)
+
+
+def engine_id(config: Any) -> str:
+    return os.environ.get(_ID_FOR_WORKERS) or StateSettings.from_env().id_of(_dp_rank(config))
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from guard_telemetry.engines.coverage import REMEDY
 from guard_telemetry.engines.hooks import Function, Hooks
 from guard_telemetry.engines.rank import Rank
 from guard_telemetry.engines.seam import Seam
-from guard_telemetry.engines.vllm import model, seams, state
+from guard_telemetry.engines.vllm import history, model, seams, state
 from guard_telemetry.engines.vllm.duties import Duties
 from guard_telemetry.engines.vllm.runner import RunnerGuard
 from guard_telemetry.engines.vllm.runner_v1 import RunnerV1Guard
@@ -108,6 +108,7 @@ class GuardedWorker:
         except Exception as error:
             rank.cannot_guard(f"starting it failed with {error!r}. {REMEDY}")
             return
+        history.attach(worker, rank, self._hooks)
         wrappers: dict[str, Function] = {
             "execute_model": self._execute_model,
             **dict.fromkeys(seams.WORKER_RUNS_MODEL, self._run_model),

@@ -205,7 +205,7 @@ def _requests(slot: Slot, about: Description, most: int) -> list[Request]:
 
     return [
         Request(
-            re.sub(about.id_suffix, "", request_id)[:MAX_TEXT_CHARS],
+            re.sub(about.added_to_ids, "", request_id)[:MAX_TEXT_CHARS],
             entry(scheduled, row),
             entry(slot.computed, row),
         )

@@ -36,7 +36,7 @@ class Description(msgspec.Struct):
     hung_after_s: float
     log_path: str | None = None
     facts: dict[str, Any] = {}  # fields of its incidents, such as `model`
-    id_suffix: str = ""  # a pattern for what the engine adds to a client's request id
+    added_to_ids: str = ""  # a pattern for what the engine adds to a client's request id
     is_killed_to_stop: bool = False  # so being killed between steps is no crash
     pid: int = 0
     pid_namespace: str = ""

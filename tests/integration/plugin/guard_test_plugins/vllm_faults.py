@@ -11,6 +11,8 @@ import math
 import os
 import re
 
+from guard_test_plugins import deaths
+
 FAULT = re.compile(r"fault-([a-z_]+)-(m?\d+)(?:-rank(\d))?(-decode)?(-once)?")
 fired = set()
 
@@ -139,10 +141,16 @@ def list_bad_ids(_, step, *__, **___):
                 setattr(request.sampling_params, name, changed)
 
 
+def die_or_hang(_, scheduler_output):
+    deaths.strike(scheduler_output.scheduled_cached_reqs.req_ids)
+
+
 @functools.cache
 def patch_runners():
     from vllm.model_executor.layers.logits_processor import LogitsProcessor
+    from vllm.v1.worker.gpu_worker import Worker
 
+    before(Worker, "execute_model", die_or_hang)
     after(LogitsProcessor, "forward", corrupt_logits)
     patch_v2() if os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "1" else patch_v1()
 

@@ -1,0 +1,25 @@
+"""Stops or ends a rank in the first decode step of a request whose id holds `death-HOW-rankN`.
+
+HOW is `raise`, `segfault`, or `hang`, which lasts until the server's folder has a file `go-on`.
+"""
+
+import ctypes
+import os
+import re
+import time
+
+DEATH = re.compile(r"death-(raise|segfault|hang)-rank(\d)")
+
+
+def strike(decoding_ids):
+    import torch.distributed
+
+    for death in filter(None, map(DEATH.search, decoding_ids)):
+        if int(death[2]) != torch.distributed.get_rank():
+            continue
+        if death[1] == "raise":
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        if death[1] == "segfault":
+            ctypes.string_at(0)
+        while not os.path.exists("go-on"):
+            time.sleep(0.05)

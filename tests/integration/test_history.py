@@ -1,0 +1,115 @@
+"""Real engines hang and die. Each server shows a hang and then one kind of death.
+
+A clean stop and a fatal violation are shown by the tests that end a server in those ways.
+"""
+
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.integration.end_to_end import command
+from tests.integration.servers import VLLM_V1, VLLM_V2, wait_until
+
+PROMPT = "A private matter, of seven tokens"
+
+
+class Night:
+    """One incident log and one history folder, for servers that follow one another."""
+
+    def __init__(self, folder):
+        self.folder, self.log = folder, folder / "incidents.jsonl"
+        self.env = {
+            "VLLM_E2_GUARD_LOG": str(self.log),
+            "VLLM_E2_GUARD_HISTORY_DIR": str(folder),
+            "AGENTIC_ENGINE_HUNG_AFTER_S": "8",
+        }
+
+    def incidents(self, kind, request_id=""):
+        lines = self.log.read_text().splitlines() if self.log.exists() else []
+        records = (json.loads(line) for line in lines)
+        # On a loaded machine a prefill may hang too.
+        records = (r for r in records if r["kind"] == kind and r["phase"] == "decode")
+        return [r for r in records if request_id in (r["request_id"] or "")]
+
+    def hang(self, server, pool, rank):
+        """Leave a step hanging, and give its incident."""
+        request_id = f"death-hang-rank{rank}"
+        reply = pool.submit(server.complete, PROMPT, request_id=request_id)
+        before = len(self.incidents("hang", request_id))
+        wait_until(lambda: self.incidents("hang", request_id)[before:], 120, lambda: server.log)
+        hang = self.incidents("hang", request_id)[-1]
+        assert (hang["phase"], hang["site"], hang["count"]) == ("decode", None, None)
+        assert "in strike" in hang["ranks"][rank]["stack"]
+        *_, prefill, stuck = hang["steps"]
+        assert (prefill["phase"], prefill["state"], prefill["graph"]) == (
+            "prefill",
+            "ended",
+            "eager",
+        )
+        assert (stuck["step"], stuck["state"]) == (hang["step"], "running")
+        assert stuck["computed_tokens"] == prefill["computed_tokens"] + prefill["tokens"] == 7
+        return hang, reply
+
+    def crash_of(self, server, since=0):
+        """The one crash that the server has written by the time that it has exited."""
+        server.wait_for_exit(120)
+        log = server.log[since:]
+        assert log.count("bounds-guard crash") == 1, log[-8000:]
+        crash = self.incidents("crash")[-1]
+        assert f"incident={crash['id']}" in log
+        server.wait_until_all_processes_end(60)
+        assert self.incidents("crash")[-1] == crash
+        assert not list(self.folder.glob("*/engine-*"))
+        report = command("incidents", self.log, "--report").stdout
+        assert crash["reason"] in report and server.engine.version in report
+        assert "--dtype=float32" in report and "distilgpt2" in report
+        for text in (report, self.log.read_text()):
+            assert "private matter" not in text
+        return crash
+
+
+@pytest.fixture
+def night(tmp_path):
+    return Night(tmp_path)
+
+
+def test_the_next_start_explains_a_killed_server_and_two_ranks_show_where_they_parted(
+    launch, night
+):
+    with ThreadPoolExecutor() as pool, launch(VLLM_V2, night.env) as server:
+        hang, _ = night.hang(server, pool, rank=0)
+        server.kill()
+        server.wait_until_all_processes_end(60)
+    assert not night.incidents("crash")
+
+    flags = ["--tensor-parallel-size", "2"]
+    with ThreadPoolExecutor() as pool, launch(VLLM_V1, night.env, flags) as server:
+        [killed] = night.incidents("crash")
+        assert (killed["signal"], killed["step"]) == ("SIGKILL", hang["step"])
+        assert killed["request_id"] == hang["request_id"] == "cmpl-death-hang-rank0-0"
+        offset = len(server.log)
+
+        hang, _ = night.hang(server, pool, rank=1)
+        assert hang["parted_at_step"] == hang["step"] == 2
+        assert "all_reduce" in hang["ranks"][0]["stack"]
+        os.kill(hang["ranks"][1]["pid"], signal.SIGKILL)
+        crash = night.crash_of(server, since=offset)
+        assert (crash["rank"], crash["reason"], crash["step"]) == (1, "killed by SIGKILL", 2)
+    assert len(night.incidents("crash")) == 2
+    assert len(night.incidents("hang", "death-hang-rank1")) == 1
+
+
+def test_an_exception_in_vllms_engine_core_is_one_crash(launch, night):
+    with launch(VLLM_V2, night.env | {"GUARD_TEST_ASYNC": "1"}) as server:
+        assert server.complete(PROMPT, request_id="death-raise-rank0")[0] != 200
+        crash = night.crash_of(server)
+    assert (
+        crash["exception"] == "RuntimeError: CUDA error: an illegal memory access was encountered"
+    )
+    assert (crash["request_id"], crash["steps"][-1]["state"]) == (
+        "cmpl-death-raise-rank0-0",
+        "failed",
+    )
