@@ -6,7 +6,6 @@ import dataclasses
 import re
 
 from guard_telemetry.doctor.report import Report, Section
-from guard_telemetry.doctor.sglang_parts import judge_health_probes
 from guard_telemetry.engines.sglang import health
 from guard_telemetry.inputs.client import Client, ServerError
 from guard_telemetry.reports.reporter import DRILL_TOTAL
@@ -95,3 +94,14 @@ def _is_sglang(client: Client, metrics: str) -> bool:
         return re.search(r'"owned_by":\s*"sglang"', client.get("/v1/models")) is not None
     except ServerError:
         return False
+
+
+def judge_health_probes(section: Section, runs_model: bool) -> None:
+    if not runs_model:
+        section.ok("/health runs no forward pass, so probing it lets the GPU idle")
+        return
+    section.warning(
+        "by default SGLang's /health runs a forward pass, so a probe on it keeps an idle GPU awake",
+        f"start SGLang with VLLM_E2_GUARD_SAVE=on and without {health.GENERATES}, "
+        "which also lets its idle loop sleep",
+    )

@@ -6,10 +6,10 @@ import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from guard_telemetry.doctor.sglang_parts import SGLANG
 from guard_telemetry.doctor.source import Source
 from guard_telemetry.engines.checks import Engine, Part
 from guard_telemetry.engines.seam import Seam
+from guard_telemetry.engines.sglang.checks import SGLANG
 from guard_telemetry.engines.vllm.checks import VLLM
 from guard_telemetry.sites import ENGINE_SITES
 
@@ -53,6 +53,6 @@ def survey(engine: Engine, source: Source) -> Survey:
             continue
         if lost := [row.name for row in part.checks if lacks(row.seams)]:
             losses[part] = f"{', '.join(lost)} will be off"
-        working.update(row.name for row in part.checks if row.name not in lost)
+        working.update(row.name for row in part.checks if row.hooks and row.name not in lost)
     sites = [] if lacks(engine.core.seams) else [site for site in ENGINE_SITES if site in working]
     return Survey(missing, losses, sites)

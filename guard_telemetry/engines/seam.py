@@ -65,7 +65,7 @@ def _names_in(owner: Any) -> set[str]:
     """A plain class's fields show only as names in its code, or as text if they are buffers."""
     names = {*dir(owner), *vars(owner)}  # a module may have a __dir__ of its own
     for each in getattr(owner, "__mro__", ()):
-        names.update(getattr(each, "__annotations__", ()))
+        names.update(vars(each), getattr(each, "__annotations__", ()))  # dir() hides an enum's
         for function in filter(inspect.isfunction, vars(each).values()):
             if code := getattr(inspect.unwrap(function), "__code__", None):
                 names.update(code.co_names, (c for c in code.co_consts if isinstance(c, str)))

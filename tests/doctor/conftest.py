@@ -3,7 +3,7 @@ import json
 import pytest
 
 from guard_telemetry.cli.main import main
-from guard_telemetry.doctor import sglang_parts
+from guard_telemetry.engines.sglang import health
 
 
 class Diagnosis:
@@ -18,7 +18,7 @@ class Diagnosis:
 
 @pytest.fixture
 def doctor(capsys, monkeypatch):
-    for name in ("VLLM_PLUGINS", "SGLANG_PLUGINS", sglang_parts.HEALTH_GENERATES):
+    for name in ("VLLM_PLUGINS", "SGLANG_PLUGINS", health.GENERATES):
         monkeypatch.delenv(name, raising=False)
 
     def run(*words, **env):

@@ -5,7 +5,8 @@ import importlib.metadata
 
 import pytest
 
-from guard_telemetry.doctor.sglang_parts import HEALTH_GENERATES, SGLANG
+from guard_telemetry.engines.sglang import health
+from guard_telemetry.engines.sglang.checks import SGLANG
 from guard_telemetry.engines.vllm.checks import VLLM
 from guard_telemetry.engines.vllm.patching import patcher
 from guard_telemetry.sites import ENGINE_SITES
@@ -60,7 +61,8 @@ def test_a_whole_engine_has_every_site_and_no_problem(doctor, install, engine):
     facts = found.json["engines"][engine.name]
     assert (found.status, found.at("problem")) == (0, "")
     assert (facts["version"], facts["plugin_loads"]) == ("7.1", True)
-    assert facts["sites"] == list(ENGINE_SITES)
+    absent = ("logits_indices", "penalty_ids") if engine is SGLANG else ()
+    assert facts["sites"] == [site for site in ENGINE_SITES if site not in absent]
 
 
 @pytest.mark.parametrize(
@@ -144,5 +146,5 @@ def test_sglangs_health_probe_is_pointed_out_until_it_is_made_free(doctor, insta
         "warning"
     )
     assert "/health" not in doctor(VLLM_E2_GUARD_SAVE="on").at("warning")
-    assert "/health" not in doctor(**{HEALTH_GENERATES: "0"}).at("warning")
-    assert "/health runs a forward" in doctor(**{HEALTH_GENERATES: "1"}).at("warning")
+    assert "/health" not in doctor(**{health.GENERATES: "0"}).at("warning")
+    assert "/health runs a forward" in doctor(**{health.GENERATES: "1"}).at("warning")

@@ -73,7 +73,8 @@ def assert_a_repair_stays_out_of_the_cache(server, status, tokens, suffix=""):
 def assert_table_hits_spoil_no_other_answer(server, hit_status, suffix="", requests=96):
     """Ten clients keep the queue full, and turn the pool over several times.
 
-    Every eighth request has a bad table entry, in its prefill or in a decode step.
+    Every eighth request has a bad table entry, in its prefill or in a decode step. Where it is
+    healed, its answer must be right too.
     """
 
     def ask(number, rid=None):
@@ -89,7 +90,7 @@ def assert_table_hits_spoil_no_other_answer(server, hit_status, suffix="", reque
         return status, [logprob for logprob, *_ in answer["meta_info"]["output_token_logprobs"]]
 
     def ask_or_hit(number):
-        fault = f"{number}-fault-block_table-{BAD}{suffix}{'-decode' * (number % 16 == 0)}"
+        fault = f"{number}-fault-block_table-{BAD}{suffix}{'-decode' * (number % 16 == 0)}-once"
         return ask(number, None if number % 8 else fault)
 
     clean, since = [ask(number)[1] for number in range(3)], len(server.log)
@@ -98,9 +99,10 @@ def assert_table_hits_spoil_no_other_answer(server, hit_status, suffix="", reque
     wrong = [
         number
         for number, answer in enumerate(answers)
-        if number % 8 and answer != (200, pytest.approx(clean[number % 3], abs=1e-3))
+        if (number % 8 or hit_status == 200)
+        and answer != (200, pytest.approx(clean[number % 3], abs=1e-3))
     ]
-    assert wrong == [], f"{len(wrong)} of {requests * 7 // 8} healthy requests"
+    assert wrong == [], f"{len(wrong)} wrong answers"
     assert {status for status, _ in answers[::8]} == {hit_status}
     assert "flush" not in server.log[since:]
     settled_record(server)  # SGLang counts its pool when idle, and stops if a slot is missing

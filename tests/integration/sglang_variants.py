@@ -85,15 +85,18 @@ class TestWarnWithNoOverlap(Variant):
     args = ("--disable-overlap-schedule", "--enable-metrics")
 
     @pytest.mark.parametrize("tokens", [12, LONG], ids=["one chunk", "three chunks"])
-    def test_a_repaired_request_finishes_and_leaves_nothing_in_the_cache(self, server, tokens):
+    def test_a_request_hit_twice_finishes_and_leaves_nothing_in_the_cache(self, server, tokens):
         assert_a_repair_stays_out_of_the_cache(server, 200, tokens)
 
-    def test_a_bad_sample_gets_sglangs_own_stop_and_is_counted_beside_its_metrics(self, server):
+    def test_a_second_bad_sample_gets_sglangs_own_stop_and_both_are_counted(self, server):
         assert_sglang_stops_a_bad_sample(server)
-        assert_sglang_stops_a_bad_sample(server, "-decode", tokens=2)
+        assert_sglang_stops_a_bad_sample(server, "-decode", tokens=3)  # healing gave it one more
         assert command("drill", "--url", server.url).returncode == 0
         (rank,) = parse_guard_states(server.get("/metrics")[1])
-        assert rank.violations["sampled_ids"] == 2
+        assert rank.violations["sampled_ids"] == 4
+
+    def test_table_hits_are_healed(self, server):
+        assert_table_hits_spoil_no_other_answer(server, 200, requests=32)
 
     def test_the_records_totals_equal_sglangs_own_metrics(self, server):
         time.sleep(1)
@@ -109,7 +112,7 @@ class TestWarnWithNoOverlap(Variant):
 
 
 class TestTensorParallelWithPages(Variant):
-    env = TWO_RANKS | {"VLLM_E2_GUARD_MODE": "abort", "VLLM_E2_GUARD_FATAL_SITES": "slot_mapping"}
+    env = TWO_RANKS | {"VLLM_E2_GUARD_MODE": "retry", "VLLM_E2_GUARD_FATAL_SITES": "slot_mapping"}
     args = ("--tp-size", "2", "--page-size", "16")
 
     def test_both_ranks_are_in_the_record_and_the_metrics(self, server):
@@ -117,13 +120,13 @@ class TestTensorParallelWithPages(Variant):
         assert [rank.active for rank in parse_guard_states(server.get("/metrics")[1])] == [True] * 2
 
     @pytest.mark.parametrize("tokens", [17, LONG - 3], ids=["one chunk", "three chunks"])
-    def test_a_hit_that_one_rank_saw_ends_the_request_on_both(self, server, tokens):
+    def test_two_hits_that_one_rank_saw_end_the_request_on_both(self, server, tokens):
         assert_a_repair_stays_out_of_the_cache(server, 500, tokens, suffix="-rank1")
         server.wait_for_log(r"violation site=positions .* rank=1")
         assert not re.search(r"violation .* rank=0", server.log)
 
-    def test_table_hits_on_one_rank_cost_no_healthy_request_its_answer(self, server):
-        assert_table_hits_spoil_no_other_answer(server, 500, suffix="-rank1")
+    def test_table_hits_on_one_rank_are_healed_on_both(self, server):
+        assert_table_hits_spoil_no_other_answer(server, 200, suffix="-rank1", requests=48)
 
     def test_a_fatal_site_on_one_rank_stops_the_server(self, server):
         generate(server, [1, 2], max_tokens=1, rid=f"fault-slot_mapping-{BAD}-rank1")

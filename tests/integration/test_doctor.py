@@ -8,7 +8,11 @@ import pytest
 from guard_telemetry.sites import ENGINE_SITES
 from tests.integration.end_to_end import command, next_stats, wait_until_parked
 from tests.integration.servers import VLLM_V1, VLLM_V2, engine_env
-from tests.integration.sglang_server import SGLANG
+from tests.integration.sglang_server import SGLANG, SITES
+
+
+def sites_of(engine):
+    return SITES if engine is SGLANG else ENGINE_SITES
 
 
 def doctor_beside(engine, site, **env):
@@ -27,7 +31,7 @@ def test_it_finds_every_seam_and_site_of_a_real_engine(engine, site):
     status, report = doctor_beside(engine, site)
     found = report["engines"][name]
     assert status == 0, report["findings"]
-    assert (found["version"], found["sites"]) == (engine.version, list(ENGINE_SITES))
+    assert (found["version"], found["sites"]) == (engine.version, list(sites_of(engine)))
     assert found["plugin_loads"] and not any(found["missing_seams"].values())
 
     status, report = doctor_beside(engine, site, **{f"{name.upper()}_PLUGINS": "another"})
@@ -42,6 +46,6 @@ def test_it_says_that_a_server_is_guarded_and_lets_its_reader_sleep(engine, guar
     done = command("doctor", "--url", server.url, "--json")
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads(done.stdout)
-    assert report["guarded"] and report["ranks"][0]["sites"] == sorted(ENGINE_SITES)
+    assert report["guarded"] and report["ranks"][0]["sites"] == sorted(sites_of(engine))
     assert ("/health runs a forward pass" in done.stdout) == (engine is SGLANG)
     assert next_stats(server, 2)[-1][3] == steps

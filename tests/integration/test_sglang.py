@@ -25,7 +25,7 @@ from tests.integration.sglang_cases import (
     records,
     settled_record,
 )
-from tests.integration.sglang_server import KV_TOKENS, REQUEST_SLOTS, SGLANG
+from tests.integration.sglang_server import KV_TOKENS, REQUEST_SLOTS, SGLANG, SITES
 from tests.integration.test_cycle import POWERLOG
 from tests.power.scripted_nvml import BUSY, IDLE, driver  # noqa: F401
 
@@ -216,4 +216,4 @@ def test_a_power_cycle_counts_the_tokens_of_the_record(server, driver, tmp_path)
 
 @pytest.mark.parametrize("engine", [SGLANG], ids=str)
 class TestSglangServer(EndToEnd):
-    pass
+    SITES = SITES

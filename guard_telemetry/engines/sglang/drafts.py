@@ -2,54 +2,64 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
-from guard_telemetry.device.batch import Ids, Launch, Rows
+from guard_telemetry.device.arguments import INT64_MAX
+from guard_telemetry.device.launch import Ids, Launch, Rows
 from guard_telemetry.engines.hooks import Hooks
 from guard_telemetry.engines.rank import Rank
-from guard_telemetry.engines.sglang import model
-from guard_telemetry.runtime import guard
+from guard_telemetry.engines.sglang import checks, model
 
 TOKENS_PER_PROGRAM = 512
 
 
-def draft_runners(scheduler: Any) -> list[Any]:
-    worker = scheduler.draft_worker
-    if not hasattr(worker, "_draft_model_runners"):
-        return []
-    if scheduler.spec_algorithm.is_frozen_kv_mtp():
-        return list(worker.draft_worker.draft_runners)  # SGLang lists only those with a KV pool
-    return list(worker._draft_model_runners())
-
-
-def why_drafts_are_unchecked(scheduler: Any) -> str | None:
-    if scheduler.draft_worker is None:
-        return None
-    if not hasattr(scheduler.draft_worker, "_draft_model_runners"):
-        return "this drafter does not list its model runners"
-    if model.setting_group("exec").kernel.enable_nvidia_megakernel:
-        return "a megakernel may run the drafter's passes, and no check can be put inside it"
-    return None
-
-
 class DraftGuard:
-    def __init__(self, runner: Any, rank: Rank, target_id_high: int, hooks: Hooks) -> None:
+    def __init__(self, scheduler: Any, rank: Rank) -> None:
+        self.scheduler, self.runner = scheduler, scheduler.tp_worker.model_runner
+        self.runners: list[Any] = []
         self._rank = rank
-        self._id_high = max(model.input_id_high(runner), target_id_high)
-        self._position_high = model.draft_position_high(runner)
-        hooks.before(runner, "forward", self._check)
-        hooks.before(runner.model, "forward", self._check_captured_extend)
+        self._bounds: list[tuple[int, int]] = []
 
-    def _check(self, forward_batch: Any, *_: Any, **__: Any) -> None:
-        check_unowned(self._rank, forward_batch, self._id_high, self._position_high)
+    def install(self, hooks: Hooks) -> None:
+        if self.scheduler.draft_worker is None:
+            return
+        coverage = self._rank.coverage
+        coverage.install(checks.DRAFTERS.checks, self)
+        on_pass, on_extend = map(coverage.handler, (checks.DRAFT_PASS, checks.DRAFT_EXTEND))
+        for runner, bounds in zip(self.runners, self._bounds, strict=False):
+            hooks.before(runner, "forward", partial(on_pass, bounds))
+            hooks.before(runner.model, "forward", partial(on_extend, bounds))
 
-    def _check_captured_extend(
-        self, input_ids: Any, positions: Any, forward_batch: Any, *_: Any, **__: Any
+    def read_bounds(self) -> None:
+        worker = self.scheduler.draft_worker
+        if self.scheduler.spec_algorithm.is_frozen_kv_mtp():
+            self.runners = list(worker.draft_worker.draft_runners)  # it has no KV, so is not listed
+        else:
+            self.runners = list(worker._draft_model_runners())
+        target_ids = model.input_id_high(self.runner)
+        # A draft may run past the context and past the table, but not past its own positions.
+        self._bounds = [
+            (max(model.input_id_high(runner), target_ids), model.position_high(runner, INT64_MAX))
+            for runner in self.runners
+        ]
+
+    def check_pass(self, bounds: tuple[int, int], forward_batch: Any, *_: Any, **__: Any) -> None:
+        check_unowned(self._rank, forward_batch, *bounds)
+
+    def check_captured_extend(
+        self,
+        bounds: tuple[int, int],
+        input_ids: Any,
+        positions: Any,
+        forward_batch: Any,
+        *_: Any,
+        **__: Any,
     ) -> None:
         """The draft-extend graph is captured from the model itself, and not from its runner."""
         is_extend = forward_batch.forward_mode.is_draft_extend_v2()
-        if is_extend and guard.counters_on(self._rank.device).is_capturing():
-            self._check(forward_batch)
+        if is_extend and self._rank.checker.counters.is_capturing():
+            check_unowned(self._rank, forward_batch, *bounds)
 
 
 def check_unowned(rank: Rank, batch: Any, id_high: int, position_high: int) -> None:

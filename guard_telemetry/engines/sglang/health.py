@@ -17,6 +17,7 @@ from typing import Any
 
 from guard_telemetry.config import Save, Settings
 from guard_telemetry.engines import savings, telemetry
+from guard_telemetry.engines.coverage import REMEDY
 from guard_telemetry.engines.hooks import Hooks
 from guard_telemetry.engines.sglang import model, seams
 from guard_telemetry.errors import InputError
@@ -59,7 +60,7 @@ def add_route(http_server: Any) -> None:
             route_of = importlib.import_module("starlette.routing").Route
             routes.insert(0, route_of(PATH, Health(http_server), methods=["GET"]))
     except Exception as error:
-        savings.say_failed(NAME, f"replacing the route failed with {error!r}. {seams.REMEDY}")
+        savings.say_failed(NAME, f"replacing the route failed with {error!r}. {REMEDY}")
 
 
 def start_heartbeat(scheduler: Any) -> None:

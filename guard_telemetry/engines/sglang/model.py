@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import Any
 
 from guard_telemetry.engines import modules
+from guard_telemetry.engines.sglang import seams
 
 # With these, the table and a step's slots both hold plain rows of the KV pool.
 _PLAIN_ALLOCATORS = frozenset(
@@ -15,12 +15,23 @@ _PLAIN_ALLOCATORS = frozenset(
 
 def setting_group(name: str) -> Any:
     """SGLang's resolved settings, such as `parallel` or `schedule`."""
-    return getattr(importlib.import_module("sglang.srt.runtime_context"), f"get_{name}")()
+    return getattr(seams.SETTINGS.load(), f"get_{name}")()
+
+
+def parallel() -> Any:
+    return setting_group("parallel")
 
 
 def rank_index() -> int:
-    parallel = setting_group("parallel")
-    return int(parallel.pp_rank * parallel.tp_size + parallel.tp_rank)
+    return int(parallel().pp_rank * parallel().tp_size + parallel().tp_rank)
+
+
+def is_last_stage() -> bool:
+    return bool(parallel().pp_rank == parallel().pp_size - 1)
+
+
+def splits_context() -> bool:
+    return bool(parallel().attn_cp_size > 1 or parallel().attn_dcp_size > 1)
 
 
 def is_elastic() -> bool:
@@ -34,33 +45,54 @@ def role(scheduler: Any) -> str | None:
     return None if mode == "null" else mode
 
 
-def why_kv_is_unknown(scheduler: Any) -> str | None:
-    """Why the legal KV slots cannot be told here. A guess could repair a slot that is right."""
-    parallel, allocator = setting_group("parallel"), scheduler.token_to_kv_pool_allocator
-    if parallel.attn_cp_size > 1 or parallel.attn_dcp_size > 1:
-        return "context parallelism lays them out by rank"
-    if type(allocator).__name__ not in _PLAIN_ALLOCATORS:
-        return f"{type(allocator).__name__} numbers its slots in a way of its own"
-    return None
+def has_plain_slots(scheduler: Any) -> bool:
+    return type(scheduler.token_to_kv_pool_allocator).__name__ in _PLAIN_ALLOCATORS
+
+
+def plain_pool(scheduler: Any) -> Any:
+    """The KV pool, if all that it holds for a token is one row of each layer's buffers."""
+    pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
+    if type(pool) is seams.HYBRID_POOL.load():
+        pool = pool.full_kv_pool  # SGLang clears a Mamba state itself, when it hands it out
+    if type(pool) is seams.HEADS_POOL.load():
+        return None if pool.is_quantized_kv_cache else pool
+    return pool if type(pool) is seams.LATENT_POOL.load() else None
+
+
+def has_outer_cache(scheduler: Any) -> bool:
+    """Whether cached KV is also written to host memory or to storage."""
+    memory = setting_group("memory")
+    others = (
+        memory.enable_lmcache,
+        memory.enable_flexkv,
+        memory.enable_unified_cache_external_linker,
+    )
+    return bool(scheduler.enable_hierarchical_cache or any(others))
 
 
 def input_id_high(runner: Any) -> int:
-    return max(int(runner.model_config.vocab_size), modules.embedded_ids(runner.model))
+    embedded = modules.embedded_ids(runner.model, seams.EMBEDDING.load())
+    return max(int(runner.model_config.vocab_size), embedded)
 
 
-def draft_position_high(runner: Any) -> int:
-    """A draft may run past the context, but not past its own table of positions."""
-    lengths = modules.position_table_lengths(runner.model)
-    return max(lengths, default=runner.req_to_token_pool.req_to_token.shape[1])
+def trained_tokens(runner: Any) -> int:
+    return int(seams.HF_CONFIGS.load().get_context_length(runner.model_config.hf_text_config))
+
+
+def position_high(runner: Any, longest: int) -> int:
+    """`longest`, unless it was allowed past the model's table of positions."""
+    if longest <= (trained := trained_tokens(runner)):
+        return longest
+    return min(longest, modules.position_rows(runner.model, trained) or longest)
 
 
 def features(scheduler: Any) -> list[str]:
-    parallel, schedule = setting_group("parallel"), setting_group("schedule")
+    ranks, schedule = parallel(), setting_group("schedule")
     sizes = {
-        "tensor_parallel": parallel.tp_size,
-        "pipeline_parallel": parallel.pp_size,
-        "data_parallel": parallel.dp_size,
-        "attention_data_parallel": parallel.attn_dp_size,
+        "tensor_parallel": ranks.tp_size,
+        "pipeline_parallel": ranks.pp_size,
+        "data_parallel": ranks.dp_size,
+        "attention_data_parallel": ranks.attn_dp_size,
         "page_size": schedule.page_size,
     }
     switches = {

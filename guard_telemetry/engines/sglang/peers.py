@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as distributed
 
+from guard_telemetry.engines.repairs import Repair
 from guard_telemetry.engines.sglang import model
 
 _KEY = "guard_telemetry/guarded/{}"
@@ -25,10 +26,9 @@ class Peers:
         self._ranks = scheduler.tp_group.ranks
         self._largest = torch.zeros(1, dtype=torch.int64, device="cpu")
         self._exchanges: list[Any] = []
-        self.obstacle: str | None = None  # why they cannot agree
-        if model.setting_group("parallel").pp_size > 1:
-            self.obstacle = "its pipeline stages cannot agree on a repair in time"
-        self.agree = not self._groups and not self.obstacle
+        is_pipelined = model.parallel().pp_size > 1
+        self.agree = not self._groups and not is_pipelined
+        self.are_unmet = bool(self._groups) and not is_pipelined
 
     def announce(self) -> None:
         """Promise to take part in every exchange from now on."""
@@ -40,29 +40,27 @@ class Peers:
 
         A collective that one rank does not join would hang the server, so none is tried before.
         """
-        if self.agree or self.obstacle:
-            return
+        self.are_unmet = False
         if _store().check([_KEY.format(rank) for rank in self._ranks]):
             self._exchanges, self.agree = [_exchange_of(group) for group in self._groups], True
-        else:
-            self.obstacle = "not every rank is guarded"
 
-    def merge(self, repairs: dict[str, int]) -> dict[str, int]:
-        """Every rank's repairs, as bits by request. All ranks must call it alike."""
-        for group, exchange in zip(self._groups, self._exchanges, strict=True):
-            if self._any(bool(repairs), group, exchange):
+    def merge(self, repairs: list[Repair]) -> list[Repair]:
+        """Every rank's repairs, in one order. All ranks must call this and `any` alike."""
+        if self.any(bool(repairs)):
+            for group in self._groups:
                 each: list[Any] = [None] * distributed.get_world_size(group)
                 distributed.all_gather_object(each, repairs, group)
-                repairs = {}
-                for name, bits in (pair for part in each for pair in part.items()):
-                    repairs[name] = repairs.get(name, 0) | bits
+                repairs = [repair for part in each for repair in part]
         return repairs
 
-    def _any(self, flag: bool, group: Any, exchange: Any) -> bool:
-        if exchange is not None:
-            return any(row[0] for row in exchange.allgather([int(flag)]))
-        distributed.all_reduce(self._largest.fill_(flag), distributed.ReduceOp.MAX, group)
-        return bool(self._largest)
+    def any(self, flag: bool) -> bool:
+        for group, exchange in zip(self._groups, self._exchanges, strict=True):
+            if exchange is not None:
+                flag = any(row[0] for row in exchange.allgather([int(flag)]))
+            else:
+                distributed.all_reduce(self._largest.fill_(flag), distributed.ReduceOp.MAX, group)
+                flag = bool(self._largest)
+        return flag
 
 
 def _store() -> Any:

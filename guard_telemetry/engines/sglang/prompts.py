@@ -5,7 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from guard_telemetry.config import Mode, Settings
 from guard_telemetry.engines.hooks import Hooks
+from guard_telemetry.engines.sglang import seams
+from guard_telemetry.log import log
+
+
+def attach(manager: Any, settings: Settings) -> None:
+    if settings.mode is Mode.OFF or "token_ids" in settings.skip_sites:
+        return
+    try:
+        if missing := seams.PROMPTS.missing_from(manager):
+            raise AttributeError(f"this SGLang has no {', '.join(missing)}")
+        PromptGuard(manager)
+    except Exception as error:
+        say_unchecked(error)
+
+
+def say_unchecked(error: Exception) -> None:
+    log.warning(f"bounds-guard will count a client's own bad token id as a violation: {error}")
 
 
 class PromptGuard:

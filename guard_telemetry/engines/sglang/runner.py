@@ -1,148 +1,184 @@
-"""The guards in SGLang's model runner: one launch before a forward pass, and one after sampling."""
+"""The guards in SGLang's model runner: one launch before a forward pass, and two after it."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from guard_telemetry import sites
-from guard_telemetry.device.batch import Ids, KvGroup, Launch, Rows
-from guard_telemetry.engines.hooks import Hooks
-from guard_telemetry.engines.rank import Batch, Rank
-from guard_telemetry.engines.sglang import drafts, model, seams
+from guard_telemetry.device.arguments import INT64_MAX
+from guard_telemetry.device.launch import NO_GROUPS, Ids, KvGroup, KvLayout, Launch, Logits, Rows
+from guard_telemetry.engines.batches import Batch
+from guard_telemetry.engines.coverage import REMEDY
+from guard_telemetry.engines.hooks import Function, around_class
+from guard_telemetry.engines.rank import Rank
+from guard_telemetry.engines.sglang import checks, drafts, model, seams
 from guard_telemetry.engines.sglang.table import PAD_ROW, PAD_SLOT
 from guard_telemetry.log import log
 
 MAX_DRAFT_TOKENS = 64
 BEAM = "(beam)"  # rows that follow the requests' own
-KV_SITES = ("slot_mapping", "block_table")
-SITES_BY_HOOK = {
-    "forward": ("token_ids", "positions", *KV_SITES),
-    "init_new": ("token_ids", "positions", *KV_SITES),
-    "sample": ("sampled_ids",),
-    "forward_batch_generation": ("sampled_ids",),
-}
 
 
 class RunnerGuard:
-    def __init__(self, scheduler: Any, rank: Rank) -> None:
-        self._scheduler, self._rank = scheduler, rank
-        self._runner = scheduler.tp_worker.model_runner
-        self._config = self._runner.model_config
-        self._id_high = model.input_id_high(self._runner)
-        self._batches: list[Batch] | None = None  # of the step in progress
-        self._decoding = 0
-        self._staged: Any = None  # the verify batch that is checked already
-        self.forwards = 0
-        # The device has passed it once the inputs of every launched step are checked.
-        self.inputs_checked = torch.get_device_module(rank.device).Event()
-        # False where the request cannot be stopped for us: SGLang then has to see the id itself.
-        self.repairs_sampled = True
+    """Make it before graph capture: it allocates all that a captured check will need."""
 
-    def prepare(self, hooks: Hooks) -> None:
-        """Called before graph capture, so that a drafter's checks become part of its graphs."""
-        rows = len(self._runner.req_to_token_pool.req_to_token)
+    def __init__(self, scheduler: Any, rank: Rank) -> None:
+        self.scheduler, self.runner = scheduler, scheduler.tp_worker.model_runner
+        self._rank, self._config = rank, self.runner.model_config
+        self._max_rows = len(self.runner.req_to_token_pool.req_to_token)
         # A prompt past the budget is admitted alone, and decoding requests may be mixed in.
         prefill = model.setting_group("schedule").max_prefill_tokens + self._config.context_len
-        self._rank.prepare(rows, prefill + rows * MAX_DRAFT_TOKENS)
-        for runner in drafts.draft_runners(self._scheduler):
-            drafts.DraftGuard(runner, self._rank, self._id_high, hooks)
+        rank.prepare(self._max_rows, prefill + self._max_rows * MAX_DRAFT_TOKENS)
 
-    def hook_steps(self, hooks: Hooks) -> None:
-        scheduler, rank, parallel = self._scheduler, self._rank, model.setting_group("parallel")
-        if parallel.pp_rank > 0:
-            rank.deactivate(["token_ids"], "only the first pipeline stage embeds tokens")
-        if parallel.pp_rank < parallel.pp_size - 1:
-            rank.deactivate(["sampled_ids"], "only the last pipeline stage samples")
-        if not scheduler.is_generation:
-            rank.deactivate(["sampled_ids"], "an embedding model samples nothing")
-        if getattr(scheduler, "uocr_runtime", None) is not None:
-            rank.deactivate(["positions", *KV_SITES], "this model keeps a KV window of its own")
-        if reason := model.why_kv_is_unknown(scheduler):
-            rank.deactivate(KV_SITES, reason)
-        if reason := drafts.why_drafts_are_unchecked(scheduler):
-            log.warning(
-                "bounds-guard site not active", rank=rank.index, site="draft", reason=reason
-            )
+        self.batches: list[Batch] = []  # of the latest step
+        # The device has passed it once the inputs of every launched step are checked.
+        self.inputs_checked = torch.get_device_module(rank.device).Event()
+        # Where nothing can stop the request for us, SGLang has to see a bad sample itself.
+        self.may_repair_samples: Callable[[], bool] = lambda: True
+        self._id_high = self._position_high = INT64_MAX
+        self._kv = self._verified_kv = NO_GROUPS
+        self._is_in_step = self._has_seen_forward = self._has_seen_shard = False
+        self._speculates, self._decoding = not scheduler.spec_algorithm.is_none(), 0
+        self._rows: Rows | None = None  # of the forward pass, if its requests are known
+        self._staged: Any = None  # the verify batch that is checked already
+        self._logit_ends = cache(self._make_logit_ends)
 
-        self._off = frozenset(rank.inactive_sites)
-        self._position_high = self._config.context_len
-        hooks.before(self._runner, "forward", self._before_forward)
-        if "sampled_ids" not in self._off:
-            hooks.after(self._runner, "sample", self._check_sampled)
-        if not scheduler.spec_algorithm.is_none():
-            # Drafts are verified past the end of the context, and the table has room for them.
-            self._position_high = scheduler.req_to_token_pool.req_to_token.shape[1]
-            hooks.after(seams.FORWARD_BATCH.load(), "init_new", self._before_staging)
-            if "sampled_ids" not in self._off:
-                hooks.after(
-                    scheduler.model_worker, "forward_batch_generation", self._check_accepted
-                )
+    def install(self) -> None:
+        coverage = self._rank.coverage
+        coverage.install(checks.RUNNER.checks, self)
+        if coverage.sites and self._speculates:
+            stage = partial(_init_forward_batch, coverage.handler(checks.STAGING))
+            around_class(seams.FORWARD_BATCH.load(), checks.STAGING.method, stage)
 
-    def begin_step(self, decoding: int) -> list[Batch]:
-        """Gives the list that the step's batches will be in. Its last `decoding` rows decode."""
-        self._batches, self._decoding = [], decoding
-        return self._batches
+    def read_id_bound(self) -> None:
+        self._id_high = model.input_id_high(self.runner)
 
-    def end_step(self) -> None:
-        self._batches = self._staged = None
+    def read_position_bound(self) -> None:
+        # Drafts are verified past the end of the context, and the table has room for them.
+        columns = self.scheduler.req_to_token_pool.req_to_token.shape[1]
+        longest = columns if self._speculates else self._config.context_len
+        self._position_high = model.position_high(self.runner, longest)
 
-    def _before_forward(self, forward_batch: Any, *_: Any, **__: Any) -> None:
-        self.forwards += 1
+    def read_slot_bound(self) -> None:
+        allocator = self.scheduler.token_to_kv_pool_allocator
+        table, high = self.scheduler.req_to_token_pool.req_to_token, allocator.size_full
+        high += allocator.page_size
+        # A verify step's lengths leave out its drafts, whose entries of the table it reads too.
+        drafted = model.setting_group("spec").speculative_num_draft_tokens or 0
+        self._kv, self._verified_kv = (
+            KvLayout([KvGroup(table, high, slot_high=high, lookahead=tokens, spans=True)])
+            for tokens in (0, drafted)
+        )
+
+    def begin_step(self, batch: Any, *_: Any, **__: Any) -> None:
+        self.batches, self._is_in_step = [], True
+        self._decoding = len(batch.decoding_reqs or ())  # they are its last rows
+
+    def end_step(self, _: Any, batch: Any, *__: Any, **___: Any) -> None:
+        self._is_in_step, self._rows, self._staged = False, None, None
+        if not self._has_seen_forward and batch.reqs and not batch.forward_mode.is_prebuilt():
+            reason = f"its steps do not pass through ModelRunner.forward(). {REMEDY}"
+            self._rank.coverage.lose(sites.site_names(self._rank.coverage.sites), reason)
+
+    def before_forward(self, forward_batch: Any, *_: Any, **__: Any) -> None:
+        self._has_seen_forward = True
         if forward_batch is not self._staged:
             self._check_inputs(forward_batch)
 
-    def _before_staging(self, batch: Any, _: Any, model_runner: Any, **__: Any) -> None:
+    def before_staging(self, batch: Any, model_runner: Any) -> None:
         """A verify batch is copied into its graph's buffers before `forward`, so check it now."""
-        if model_runner is self._runner and batch.forward_mode.is_target_verify():
+        if model_runner is self.runner and batch.forward_mode.is_target_verify():
             self._check_inputs(batch)
             self._staged = batch
 
-    def _check_inputs(self, batch: Any) -> None:
-        if self._batches is None or batch.input_ids is None or not len(batch.input_ids):
-            return  # not a step, or that of a data-parallel rank with no request
-        rows = _rows_of(batch)
-        if rows is None:
-            drafts.check_unowned(self._rank, batch, self._id_high, self._position_high)
+    def check_logits(self, output: Any, forward_batch: Any, *_: Any, **__: Any) -> None:
+        rows, result = self._rows, output.logits_output
+        if rows is None or (logits := result.next_token_logits) is None:
             return
-        names = batch.rids + [BEAM] * (rows.count - len(batch.rids))
-        is_extend = batch.forward_mode.is_extend_without_speculative()
-        prefilling = rows.count - self._decoding if is_extend else 0
-        is_prefill = [True] * prefilling + [False] * (rows.count - prefilling)
-        # A repair bars all of a request from the cache, so where its bad KV begins is not needed.
-        self._batches.append(Batch(names, bytes(rows.count), is_prefill))
-        self._rank.begin_batch(self._batches[-1])
+        if result.next_token_logits_layout is not None:
+            self._say_shards_are_unchecked()
+        elif not forward_batch.forward_mode.is_target_verify():
+            if len(logits) == rows.count:
+                self._rank.check_logits(Logits(logits, rows.count))
+        elif len(logits) == rows.tokens:
+            ragged = forward_batch.ragged_verify_layout
+            ends = self._logit_ends(rows.width) if ragged is None else ragged.qo_indptr_device[1:]
+            self._rank.check_logits(Logits(logits, rows.count, ends))
 
-        launch = Launch(rows, pad_row=PAD_ROW, pad_slot=PAD_SLOT)
-        if "token_ids" not in self._off:
-            launch.ids = drafts.ids_of(batch, self._id_high)
-        if "positions" not in self._off:
-            launch.positions, launch.position_high = batch.positions, self._position_high
-        if "block_table" not in self._off:
-            allocator = self._scheduler.token_to_kv_pool_allocator
-            high = allocator.size_full + allocator.page_size
-            table = self._scheduler.req_to_token_pool.req_to_token
-            launch.groups = [KvGroup(table, high, 1, batch.out_cache_loc, high)]
-            launch.seq_lens, launch.table_rows = _lengths_read(batch, rows), batch.req_pool_indices
-        self._rank.check(launch)
-        self.inputs_checked.record()
+    def check_sampled(self, sampled: torch.Tensor, *_: Any, **__: Any) -> None:
+        self._check_output(sampled, Rows(len(sampled), len(sampled)))
 
-    def _check_sampled(self, sampled: torch.Tensor, *_: Any, **__: Any) -> None:
-        if self._batches:
-            self._check_output(sampled, Rows(len(sampled), len(sampled)))
-
-    def _check_accepted(self, result: Any, *_: Any, **__: Any) -> None:
+    def check_accepted(self, result: Any, *_: Any, **__: Any) -> None:
         """Each row holds its accepted tokens, and then whatever was in memory."""
-        if self._batches and result.accept_lens is not None:
+        if self._rows and result.accept_lens is not None:
             sampled, count = result.next_token_ids, len(result.accept_lens)
             rows = Rows(count, sampled.numel(), None, sampled.numel() // count, result.accept_lens)
             self._check_output(sampled, rows)
 
+    def check_before_logprobs(self, _: Any, __: Any, ___: Any, sampled: torch.Tensor) -> None:
+        """The sampler indexes by its ids before it returns them, for logprobs and penalties."""
+        if self.may_repair_samples():
+            self.check_sampled(sampled)
+
+    def check_before_penalties(
+        self, sampled: torch.Tensor, _: Any, sampling_info: Any, *__: Any, **___: Any
+    ) -> None:
+        if sampling_info.penalties is not None and self.may_repair_samples():
+            self.check_sampled(sampled)
+
+    def _check_inputs(self, batch: Any) -> None:
+        self._rows = None
+        if not self._is_in_step or batch.input_ids is None or not len(batch.input_ids):
+            return  # not a step, or that of a data-parallel rank with no request
+        if (rows := _rows_of(batch)) is None:
+            drafts.check_unowned(self._rank, batch, self._id_high, self._position_high)
+            return
+        self._rows, is_verify = rows, batch.forward_mode.is_target_verify()
+        self.batches.append(_describe(batch, rows, self._decoding))
+        self._rank.begin_batch(self.batches[-1])
+        has_drafting_rows = batch.spec_info is not None or (self._speculates and self._decoding)
+        has_ids = "token_ids" in self._rank.coverage.live
+        launch = Launch(
+            rows,
+            drafts.ids_of(batch, self._id_high) if has_ids else None,
+            batch.positions,
+            self._position_high,
+            self._verified_kv if is_verify else self._kv,
+            batch.seq_lens,
+            batch.req_pool_indices,
+            exact_lengths=not (is_verify or has_drafting_rows),
+            slots=None if self._kv is NO_GROUPS else batch.out_cache_loc,
+            pad_row=PAD_ROW,
+            pad_slot=PAD_SLOT,
+        )
+        self._rank.check(launch)
+        self.inputs_checked.record()
+
     def _check_output(self, sampled: torch.Tensor, rows: Rows) -> None:
-        checked = sampled if self.repairs_sampled else sampled.clone()
-        ids = Ids(checked, self._config.token_id_vocab_size, sites.SAMPLED_IDS)
-        self._rank.check(Launch(rows, ids))
+        if self._rows and "sampled_ids" in self._rank.coverage.live:
+            checked = sampled if self.may_repair_samples() else sampled.clone()
+            ids = Ids(checked, self._config.token_id_vocab_size, sites.SAMPLED_IDS)
+            self._rank.check(Launch(rows, ids))
+
+    def _make_logit_ends(self, width: int) -> torch.Tensor:
+        return torch.arange(1, self._max_rows + 1, device=self._rank.device) * width
+
+    def _say_shards_are_unchecked(self) -> None:
+        if not self._has_seen_shard:
+            self._has_seen_shard = True
+            log.warning("bounds-guard does not check logits that stay split among ranks.")
+
+
+def _init_forward_batch(
+    on_made: Function, init_new: Function, cls: Any, batch: Any, model_runner: Any, **options: Any
+) -> Any:
+    made = init_new(cls, batch, model_runner, **options)
+    on_made(made, model_runner)
+    return made
 
 
 def _rows_of(batch: Any) -> Rows | None:
@@ -156,9 +192,13 @@ def _rows_of(batch: Any) -> Rows | None:
     return None if tokens % count else Rows(count, tokens, width=tokens // count)
 
 
-def _lengths_read(batch: Any, rows: Rows) -> Any:
-    """A verify step's lengths leave out its drafts, whose entries of the table it reads too."""
-    if not batch.forward_mode.is_target_verify():
-        return batch.seq_lens
-    ragged = batch.ragged_verify_layout
-    return batch.seq_lens + (rows.width if ragged is None else ragged.verify_lens)
+def _describe(batch: Any, rows: Rows, decoding: int) -> Batch:
+    count, mode = rows.count, batch.forward_mode
+    names = batch.rids + [BEAM] * (count - len(batch.rids))
+    prefilling = count - decoding if mode.is_extend_without_speculative() else 0
+    is_prefill = [True] * prefilling + [False] * (count - prefilling)
+    if mode.is_extend_without_speculative() and batch.extend_prefix_lens_cpu is not None:
+        return Batch(names, batch.extend_prefix_lens_cpu, is_prefill, batch.extend_seq_lens_cpu)
+    if mode.is_decode() and batch.seq_lens_cpu is not None and len(batch.seq_lens_cpu) == count:
+        return Batch(names, batch.seq_lens_cpu.numpy() - 1, is_prefill, [1] * count)
+    return Batch(names, bytes(count), is_prefill)  # only the device knows the lengths yet

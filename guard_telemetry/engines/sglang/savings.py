@@ -6,7 +6,8 @@ from typing import Any
 
 from guard_telemetry.config import Save, Settings
 from guard_telemetry.engines import savings
-from guard_telemetry.engines.sglang import health, seams, sleep
+from guard_telemetry.engines.coverage import REMEDY
+from guard_telemetry.engines.sglang import health, sleep
 
 
 def attach(scheduler: Any, settings: Settings) -> None:
@@ -18,4 +19,4 @@ def attach(scheduler: Any, settings: Settings) -> None:
         try:
             make(scheduler)
         except Exception as error:
-            savings.say_failed(name, f"setting it up failed with {error!r}. {seams.REMEDY}")
+            savings.say_failed(name, f"setting it up failed with {error!r}. {REMEDY}")

@@ -1,143 +1,139 @@
-"""Every name of SGLang's that the guard hooks or reads."""
+"""Every class and module of SGLang's that the plugin touches.
+
+The table in checks.py says which of their names each check needs.
+"""
 
 from __future__ import annotations
 
-import inspect
+from guard_telemetry.engines.seam import Seam
 
-from guard_telemetry.engines.hooks import Seam
+_MANAGERS, _MEMORY = "sglang.srt.managers", "sglang.srt.mem_cache"
+_PARTS, _SETTINGS = f"{_MANAGERS}.scheduler_components", "sglang.srt.arg_groups.fields"
 
-REMEDY = "Run 'guard-telemetry doctor', and use a release from docs/support.md."
-_PARTS = "sglang.srt.managers.scheduler_components"
+ENGINE = Seam("sglang.srt.entrypoints.engine:Engine")
+TOKENIZER_MANAGER = Seam(f"{_MANAGERS}.tokenizer_manager:TokenizerManager")
+SCHEDULER = Seam(f"{_MANAGERS}.scheduler:Scheduler", at="scheduler")
+SCHEDULE_BATCH = Seam(f"{_MANAGERS}.schedule_batch:ScheduleBatch")
+RESULT = Seam(f"{_MANAGERS}.utils:GenerationBatchResult")
+REQUEST = Seam(f"{_MANAGERS}.req:Req")
+REQUEST_KV = Seam(f"{_MANAGERS}.req:ReqKvInfo")
+ABORT = Seam(f"{_MANAGERS}.req_types:FINISH_ABORT")
+RETIRER = Seam(f"{_PARTS}.request_retirer:RequestRetirer", at="scheduler.request_retirer")
+BEAM_GROUP = Seam("sglang.srt.beam_search.beam_group:BeamGroup")
 
-ENGINE = Seam("sglang.srt.entrypoints.engine:Engine", {"_launch_subprocesses": ("server_args",)})
-TOKENIZER_MANAGER = Seam(
-    "sglang.srt.managers.tokenizer_manager:TokenizerManager",
-    {"_validate_one_request": ("obj", "input_ids")},
-    ("model_config", "tokenizer"),
-)
-SCHEDULER = Seam(
-    "sglang.srt.managers.scheduler:Scheduler",
-    {
-        "init_model_worker": (),
-        "init_all_cuda_graphs": (),
-        "run_batch": ("batch",),
-        "process_batch_result": ("batch", "result"),
-        "request_lists": (),
-        "on_idle": (),
-        "is_fully_idle": (),
-        "flush_cache": ("empty_cache",),
-        "release_host_resources": (),
-    },
-    (
-        *("attn_cp_group", "attn_tp_group", "draft_worker", "forward_ct", "is_generation"),
-        *("model_worker", "req_to_token_pool", "spec_algorithm", "token_to_kv_pool_allocator"),
-        *("decode_offload_manager", "running_batch", "tp_group", "tp_worker", "tree_cache"),
-        "weight_updater",
-    ),
-)
-RUNNER = Seam(
-    "sglang.srt.model_executor.model_runner:ModelRunner",
-    {"forward": ("forward_batch",), "sample": ("logits_output", "forward_batch")},
-    ("device", "gpu_id", "model", "model_config", "req_to_token_pool"),
-)
+WORKER = Seam(f"{_MANAGERS}.tp_worker:TpModelWorker", at="scheduler.model_worker")
+RUNNER = Seam("sglang.srt.model_executor.model_runner:ModelRunner", at="runner")
+RUNNER_OUTPUT = Seam("sglang.srt.model_executor.model_runner:ModelRunnerOutput")
 # Not `recapture_decode_cuda_graph`, which the weight updater has taken before any hook is on.
 RUNNER_CAPTURES = ("init_decode_cuda_graph", "_recapture_elastic_cuda_graphs")
-MODEL_CONFIG = Seam(
-    "sglang.srt.configs.model_config:ModelConfig",
-    fields=("context_len", "is_multimodal", "token_id_vocab_size", "vocab_size"),
-)
-WEIGHT_UPDATER = Seam(
-    f"{_PARTS}.weight_updater:SchedulerWeightUpdaterManager",
-    fields=("memory_saver_adapter", "offload_tags"),
-)
-FORWARD_BATCH = Seam(
-    "sglang.srt.model_executor.forward_batch_info:ForwardBatch",
-    {"contains_mm_inputs": ()},
-    (
-        *("batch_size", "extend_start_loc", "forward_mode", "input_ids", "out_cache_loc"),
-        *("positions", "ragged_verify_layout", "req_pool_indices", "rids", "seq_lens"),
-    ),
-)
-SCHEDULE_BATCH = Seam(
-    "sglang.srt.managers.schedule_batch:ScheduleBatch",
-    fields=(
-        *("chunked_req", "decoding_reqs", "forward_iter", "forward_mode", "prefix_lens"),
-        *("req_pool_indices", "reqs"),
-    ),
-)
-RESULT = Seam(
-    "sglang.srt.managers.utils:GenerationBatchResult",
-    fields=("accept_lens", "copy_done", "next_token_ids"),
-)
-REQUEST = Seam(
-    "sglang.srt.managers.req:Req",
-    {"finished": (), "request_discard": ("reason",), "request_finish": ("reason",)},
-    ("kv", "rid", "skip_radix_cache_insert", "to_finish", "vocab_size"),
-)
-REQUEST_KV = Seam(
-    "sglang.srt.managers.req:ReqKvInfo",
-    fields=("cache_protected_len", "holds_kv", "kv_allocated_len", "req_pool_idx"),
-)
-ABORT = Seam("sglang.srt.managers.req_types:FINISH_ABORT")
-SPECULATIVE_WORKER = Seam(
-    "sglang.srt.speculative.base_spec_worker:BaseSpecWorker", {"_draft_model_runners": ()}
+FORWARD_BATCH = Seam("sglang.srt.model_executor.forward_batch_info:ForwardBatch")
+FORWARD_MODE = Seam("sglang.srt.model_executor.forward_mode:ForwardMode")
+MODEL_CONFIG = Seam("sglang.srt.configs.model_config:ModelConfig", at="runner.model_config")
+HF_CONFIGS = Seam("sglang.srt.hf_transformers.common")
+EMBEDDING = Seam("sglang.srt.layers.vocab_parallel_embedding:VocabParallelEmbedding")
+ROTARY = Seam("sglang.srt.layers.rotary_embedding.base:RotaryEmbedding")
+LOGITS = Seam("sglang.srt.layers.logits_processor:LogitsProcessorOutput")
+SAMPLER = Seam("sglang.srt.layers.sampler:Sampler", at="runner.sampler")
+SAMPLING = Seam("sglang.srt.sampling.sampling_batch_info:SamplingBatchInfo")
+LOGPROBS = Seam(
+    "sglang.srt.layers.logprob_processor:OutputLogprobProcessor",
+    at="runner.sampler.output_logprob_processor",
 )
 
-SCHEDULER_STATE = Seam(
-    SCHEDULER.owner,
-    {
-        "_process_input_request": (),
-        "_record_scheduler_state_for_paused_engine": (),
-        "request_lists": (),
-    },
-    (
-        *("chunked_req", "disaggregation_mode", "enable_lora", "load_inquirer"),
-        *("metrics_reporter", "new_token_ratio_tracker", "page_size", "pause_state"),
-        *("pool_stats_observer", "request_retirer"),
-    ),
+ALGORITHM = Seam("sglang.srt.speculative.spec_info:SpeculativeAlgorithm")
+SPECULATIVE_WORKER = Seam("sglang.srt.speculative.base_spec_worker:BaseSpecWorker")
+DRAFT_WORKER = Seam("sglang.srt.speculative.base_spec_worker:EagleDraftWorkerBase")
+RAGGED_LAYOUT = Seam("sglang.srt.speculative.ragged_verify:RaggedVerifyLayout")
+
+TABLE = Seam(f"{_MEMORY}.memory_pool:ReqToTokenPool", at="scheduler.req_to_token_pool")
+ALLOCATOR = Seam(
+    f"{_MEMORY}.allocator.base:BaseTokenToKVPoolAllocator",
+    at="scheduler.token_to_kv_pool_allocator",
 )
-REPORTER = Seam(
-    f"{_PARTS}.metrics_reporter:SchedulerMetricsReporter",
-    {
-        "report_prefill_stats": ("batch", "prefill_stats"),
-        "update_spec_metrics": ("bs", "num_correct_drafts"),
-        "_active_spec_config_snapshot": (),
-        "_update_lora_metrics": (),
-    },
-    ("forward_pass_device_timer", "kv_transfer_latency_ms", "kv_transfer_speed_gb_s", "stats"),
+PAGED_ALLOCATOR = Seam(f"{_MEMORY}.allocator.paged:PagedTokenToKVPoolAllocator")
+WINDOW_ALLOCATOR = Seam(f"{_MEMORY}.allocator.swa:SWATokenToKVPoolAllocator")
+HEADS_POOL = Seam(f"{_MEMORY}.memory_pool:MHATokenToKVPool")
+LATENT_POOL = Seam(f"{_MEMORY}.memory_pool:MLATokenToKVPool")
+HYBRID_POOL = Seam(f"{_MEMORY}.memory_pool:HybridLinearKVPool")
+CACHE = Seam(f"{_MEMORY}.unified_radix_cache:UnifiedRadixCache", at="scheduler.tree_cache")
+EVICTION = Seam(f"{_MEMORY}.base_prefix_cache:EvictParams")
+OFFLOAD = Seam(
+    "sglang.srt.disaggregation.decode_kvcache_offload_manager:DecodeKVCacheOffloadManager"
+)
+
+SETTINGS = Seam("sglang.srt.runtime_context")
+SCHEDULE_SETTINGS = Seam(f"{_SETTINGS}.schedule:Schedule")
+SPECULATION_SETTINGS = Seam(f"{_SETTINGS}.spec:Spec")
+MEMORY_SETTINGS = Seam(f"{_SETTINGS}.memory:Memory")
+FEATURE_SETTINGS = Seam(f"{_SETTINGS}.exec_:ExecFeatures")
+KERNEL_SETTINGS = Seam(f"{_SETTINGS}.exec_:ExecKernel")
+
+# Without one of these nothing is guarded.
+CORE = (
+    SCHEDULER.uses(
+        "attn_cp_group attn_tp_group disable_radix_cache disaggregation_mode draft_worker "
+        "enable_hierarchical_cache enable_lora is_generation model_worker req_to_token_pool "
+        "spec_algorithm tp_group tp_worker weight_updater",
+        init_model_worker="",
+        init_all_cuda_graphs="",
+        run_batch="batch",
+        release_host_resources="",
+    ),
+    RUNNER.uses("device gpu_id model model_config", **dict.fromkeys(RUNNER_CAPTURES, "")),
+    MODEL_CONFIG.uses("context_len is_multimodal vocab_size"),
+    Seam(
+        f"{_PARTS}.weight_updater:SchedulerWeightUpdaterManager", at="scheduler.weight_updater"
+    ).uses("memory_saver_adapter offload_tags"),
+    SCHEDULE_BATCH.uses("decoding_reqs forward_iter forward_mode reqs"),
+    FORWARD_MODE.uses(is_prebuilt=""),
+    ALGORITHM.uses(is_none=""),
+    SETTINGS.uses(get_exec="", get_memory="", get_parallel="", get_schedule="", get_spec=""),
+    SCHEDULE_SETTINGS.uses("max_prefill_tokens"),
+)
+ENTRANCES = (
+    ENGINE.uses(_launch_subprocesses="server_args"),
+    Seam("sglang.srt.plugins").uses(load_plugins=""),
+)
+PROMPTS = TOKENIZER_MANAGER.uses("model_config tokenizer", _validate_one_request="obj input_ids")
+
+SCHEDULER_STATE = SCHEDULER.uses(
+    "chunked_req forward_ct load_inquirer metrics_reporter new_token_ratio_tracker page_size "
+    "pause_state pool_stats_observer request_retirer",
+    _process_input_request="",
+    _record_scheduler_state_for_paused_engine="",
+    on_idle="",
+    process_batch_result="batch result",
+    request_lists="",
+)
+REPORTER = Seam(f"{_PARTS}.metrics_reporter:SchedulerMetricsReporter").uses(
+    "forward_pass_device_timer kv_transfer_latency_ms kv_transfer_speed_gb_s stats",
+    report_prefill_stats="batch prefill_stats",
+    update_spec_metrics="bs num_correct_drafts",
+    _active_spec_config_snapshot="",
+    _update_lora_metrics="",
 )
 # Without one of these there is no state record, but the guards work.
 STATE = (
     SCHEDULER_STATE,
     REPORTER,
-    Seam(f"{_PARTS}.load_inquirer:SchedulerLoadInquirer", {"get_loads": ()}),
-    Seam(f"{_PARTS}.request_retirer:RequestRetirer", {"retract": ("req",)}),
-    Seam(
-        f"{_PARTS}.request_list:ListKind",
-        fields=("CHUNKED", "DECODING", "GRAMMAR", "PREFILL_LAUNCHED", "WAITING"),
+    Seam(f"{_PARTS}.load_inquirer:SchedulerLoadInquirer").uses(get_loads=""),
+    RETIRER.uses(retract="req"),
+    Seam(f"{_PARTS}.request_list:ListKind").uses(
+        "CHUNKED DECODING GRAMMAR PREFILL_LAUNCHED WAITING"
     ),
-    Seam(
-        f"{_PARTS}.pool_stats_observer:PoolStats",
-        {"get_kv_token_stats": (), "get_max_pool_usage": (), "target_window_stats": ()},
-        (
-            *("full_available_size", "full_capacity", "full_evictable_size"),
-            *("full_token_usage", "mamba_usage"),
-        ),
+    Seam(f"{_PARTS}.pool_stats_observer:PoolStats").uses(
+        "full_available_size full_capacity full_evictable_size full_token_usage mamba_usage",
+        get_kv_token_stats="",
+        get_max_pool_usage="",
+        target_window_stats="",
     ),
-    Seam(
-        "sglang.srt.managers.load_snapshot:LoadSnapshot",
-        fields=(
-            *("max_running_requests", "max_total_num_tokens", "num_total_tokens"),
-            "num_waiting_uncached_tokens",
-        ),
+    Seam(f"{_MANAGERS}.load_snapshot:LoadSnapshot").uses(
+        "max_running_requests max_total_num_tokens num_total_tokens num_waiting_uncached_tokens"
     ),
-    Seam(REQUEST.owner, fields=("extend_end", "output_ids", "prefix_len", "seqlen")),
-    Seam(
-        RESULT.owner,
-        fields=(
-            *("can_run_cuda_graph", "emitted_accept_tokens", "expert_distribution_metrics"),
-            "output_emitted",
-        ),
+    REQUEST.uses("extend_end output_ids prefix_len seqlen"),
+    SCHEDULE_BATCH.uses("prefix_lens"),
+    RESULT.uses(
+        "can_run_cuda_graph emitted_accept_tokens expert_distribution_metrics output_emitted"
     ),
 )
 
@@ -183,12 +179,3 @@ SAVINGS = (
         fields=("gracefully_exit", "server_status"),
     ),
 )
-
-
-def missing_from_class(seam: Seam) -> list[str]:
-    """For a class that has no instance before the first request."""
-    owner = seam.load()
-    # A plain class's fields show only as names that its __init__ uses.
-    known = {*dir(owner), *getattr(owner, "__dataclass_fields__", ())}
-    known.update(inspect.unwrap(owner.__init__).__code__.co_names)
-    return [f"{owner.__name__}.{n}" for n in (*seam.methods, *seam.fields) if n not in known]

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as distributed
 
 from guard_telemetry.engines import savings
+from guard_telemetry.engines.coverage import REMEDY
 from guard_telemetry.engines.hooks import Hooks
 from guard_telemetry.engines.sglang import model, seams
 from guard_telemetry.engines.sglang.doorbell import Doorbell
@@ -29,7 +30,7 @@ _NO_INBOX = "-"
 
 def let_sleep(scheduler: Any) -> None:
     if missing := seams.SLEEPING_SCHEDULER.missing_from(scheduler):
-        savings.say_failed(NAME, f"this SGLang has no {', '.join(missing)}. {seams.REMEDY}")
+        savings.say_failed(NAME, f"this SGLang has no {', '.join(missing)}. {REMEDY}")
     elif obstacle := _obstacle(scheduler):
         savings.say_failed(NAME, f"{obstacle}; SGLang's --sleep-on-idle may help")
     elif model.setting_group("parallel").pp_rank:
@@ -160,7 +161,7 @@ class Sleeper:
 
     def _on_failure(self, _: str, error: Exception) -> None:
         self._has_failed = True
-        savings.say_failed(NAME, f"it failed with {error!r}. {seams.REMEDY}")
+        savings.say_failed(NAME, f"it failed with {error!r}. {REMEDY}")
 
 
 def _store() -> Any:

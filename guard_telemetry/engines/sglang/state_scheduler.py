@@ -82,12 +82,13 @@ class SglangWatch(SchedulerWatch):
         self.step_began(max(prefills.values(), default=0))
 
     def _before_result(self, batch: Any, *_: Any, **__: Any) -> None:
-        self._tokens_before = _output_tokens(batch)
+        self._requests = batch.reqs  # healing may give the batch a shorter list
+        self._tokens_before = _output_tokens(self._requests)
 
     def _after_result(self, _: None, batch: Any, result: Any, *__: Any, **___: Any) -> None:
         self._is_settled = False
         if self.scheduler.is_generation:
-            generated = _output_tokens(batch) - self._tokens_before
+            generated = _output_tokens(self._requests) - self._tokens_before
             if result.output_emitted:  # sent on before the result was read
                 generated += sum(len(tokens or ()) for tokens in result.emitted_accept_tokens)
             self.totals["generated_tokens_total"] += max(0, generated)
@@ -145,5 +146,5 @@ class SglangWatch(SchedulerWatch):
             self.update(urgent=self._is_settled)
 
 
-def _output_tokens(batch: Any) -> int:
-    return sum([len(request.output_ids) for request in batch.reqs])
+def _output_tokens(requests: list[Any]) -> int:
+    return sum([len(request.output_ids) for request in requests])

@@ -8,13 +8,26 @@ stay equal to the other ranks'.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-PAD_ROW = PAD_SLOT = 0  # where SGLang sends the rows that fill up a captured graph
-_PAD_PAGE = 0
+from guard_telemetry.engines.batches import Batch
+from guard_telemetry.engines.repairs import Repair
+
+PAD_ROW = PAD_SLOT = PAD_PAGE = 0  # where SGLang sends the rows that fill up a captured graph
+
+
+@dataclass(slots=True)
+class Step:
+    """One that SGLang has launched, and whose result it has not yet read."""
+
+    batches: list[Batch]
+    requests: list[Any]
+    table_rows: torch.Tensor
+    are_inputs_read: bool = False
 
 
 class Table:
@@ -25,16 +38,20 @@ class Table:
         self._rows = scheduler.req_to_token_pool
         self._page_size = scheduler.token_to_kv_pool_allocator.page_size
 
-    def has_lost_slots(self, request: Any) -> bool:
-        return bool((self._own_slots(request.kv) < self._page_size).any())
-
-    def point_back(self, request: Any, table_rows: torch.Tensor, row: int) -> None:
-        """Undo the repair of a request's row number, which SGLang would use in every later step."""
-        table_rows[row] = request.kv.req_pool_idx
-        running = self._scheduler.running_batch
-        if request in running.reqs:
-            running.req_pool_indices[running.reqs.index(request)] = request.kv.req_pool_idx
-        self._rows.req_to_token[PAD_ROW] = PAD_SLOT
+    def recover(self, step: Step, repairs: Sequence[Repair], in_flight: Collection[Any]) -> bool:
+        """Undo what `step`'s repairs did to SGLang's records. False if a slot stays lost."""
+        damaged = {request for request in in_flight if self._has_padding(request.kv)}
+        sites = {repair.request_id: repair.sites for repair in repairs}
+        for row, request in enumerate(step.requests):
+            if request.rid in sites and request.kv.holds_kv:
+                has_lost_row = bool(step.table_rows[row] == PAD_ROW)
+                if has_lost_row or "seq_lens" in sites[request.rid]:
+                    # The next step's slot may have been written to the wrong place.
+                    damaged.add(request)
+                    step.table_rows[row] = request.kv.req_pool_idx
+                    self._point_back(request)
+        ordered = sorted(damaged, key=lambda request: request.kv.req_pool_idx)
+        return not ordered or self.mend(ordered, in_flight)
 
     def mend(self, damaged: Collection[Any], in_flight: Iterable[Any]) -> bool:
         """False, with nothing changed, unless the unowned pages are exactly what `damaged` lack."""
@@ -52,6 +69,19 @@ class Table:
                     pages[index] = lost.pop()
             self._write(kv, pages)
         return True
+
+    def _has_padding(self, kv: Any) -> bool:
+        return kv.holds_kv and bool((self._own_slots(kv) < self._page_size).any())
+
+    def _point_back(self, request: Any) -> None:
+        """Every later step would inherit the repaired row number or length."""
+        self._rows.req_to_token[PAD_ROW] = PAD_SLOT
+        running = self._scheduler.running_batch
+        if request in running.reqs:
+            row = running.reqs.index(request)
+            running.req_pool_indices[row] = request.kv.req_pool_idx
+            if running.seq_lens_cpu is not None:
+                running.seq_lens[row] = running.seq_lens_cpu[row]
 
     def _slots_of_others(self, records: list[Any], in_flight: Iterable[Any]) -> list[torch.Tensor]:
         """A request that is being released is in no list, but it is in a step."""
@@ -75,7 +105,7 @@ class Table:
         known = [part // self._page_size for part in (*slots, *(pool.free_group or ()))]
         known += [pool.get_all_free_pages()]
         known += pool.free_page_ids_group if self._page_size > 1 else []
-        pages = torch.arange(_PAD_PAGE + 1, pool.size // self._page_size + 1, device="cpu")
+        pages = torch.arange(PAD_PAGE + 1, pool.size // self._page_size + 1, device="cpu")
         is_known = torch.isin(pages, torch.cat([part.cpu().long() for part in known]))
         return set(pages[~is_known].tolist())
 
@@ -85,7 +115,7 @@ class Table:
         return row[kv.cache_protected_len : kv.kv_allocated_len]
 
     def _pages_of(self, slots: torch.Tensor) -> torch.Tensor:
-        return slots[:: self._page_size] // self._page_size
+        return slots[:: self._page_size].floor_divide(self._page_size)
 
     def _write(self, kv: Any, pages: list[int]) -> None:
         firsts = torch.tensor(pages, dtype=torch.int64, device="cpu") * self._page_size

@@ -1,15 +1,16 @@
 import sys
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
 
 from guard_telemetry.config import Mode, Settings
 from guard_telemetry.device.batch import BatchChecker
-from guard_telemetry.engines.hooks import Seam
 from guard_telemetry.engines.sglang import model, seams
+from guard_telemetry.engines.sglang.checks import SGLANG
 from guard_telemetry.engines.sglang.scheduler import GuardedScheduler
-from tests.engines.sglang.stand_in import CONTEXT, Scheduler
+from tests.engines.sglang.stand_in import Scheduler
+from tests.engines.sglang.stand_in_parts import CONTEXT, HeadsPool, forward_batch_class
 
 
 @pytest.fixture
@@ -23,6 +24,11 @@ def parallel(monkeypatch):
         chunked_prefill_size=None,
         disable_overlap_schedule=False,
         speculative_algorithm=None,
+        speculative_num_draft_tokens=3,
+        enable_flexkv=False,
+        enable_lmcache=False,
+        enable_unified_cache_external_linker=False,
+        features=SimpleNamespace(enable_encoder_swa_bounded_replay=False),
         kernel=SimpleNamespace(enable_nvidia_megakernel=False),
         served_model_name="tiny",
     )
@@ -31,17 +37,36 @@ def parallel(monkeypatch):
 
 
 @pytest.fixture
-def guarded(start, parallel, monkeypatch):
+def modules(monkeypatch):
+    """SGLang's modules, with every name that the table of checks lists. A test may delete one."""
+    working = {
+        seams.ABORT.owner: lambda *words: words,
+        seams.EVICTION.owner: type("EvictParams", (SimpleNamespace,), {}),
+        seams.FORWARD_BATCH.owner: forward_batch_class(),
+        seams.EMBEDDING.owner: type("Embedding", (torch.nn.Module,), {}),
+        seams.HEADS_POOL.owner: HeadsPool,
+    }
+    for seam in (seam for part in (SGLANG.core, *SGLANG.parts) for seam in part.all_seams()):
+        path, _, name = seam.owner.partition(":")
+        if path not in sys.modules:
+            monkeypatch.setitem(sys.modules, path, ModuleType(path))
+        if name:
+            vars(sys.modules[path]).setdefault(name, working.get(seam.owner) or type(name, (), {}))
+        for each in (*seam.fields, *seam.methods):
+            if not hasattr(seam.load(), each):
+                setattr(seam.load(), each, None)
+    seams.HF_CONFIGS.load().get_context_length = int
+
+
+@pytest.fixture
+def guarded(start, parallel, modules):
     """guarded(scheduler, **settings) starts the guard in it, as its `__init__` would."""
-    monkeypatch.setattr(seams, "missing_from_class", lambda seam: [])
-    monkeypatch.setitem(sys.modules, "aborts", SimpleNamespace(Abort=lambda *words: words))
-    monkeypatch.setattr(seams, "ABORT", Seam("aborts:Abort"))
-    monkeypatch.setattr(seams, "FORWARD_BATCH", Seam(f"{Scheduler.__module__}:ForwardBatch"))
     started = []
 
     def guard(scheduler=None, mode=Mode.ABORT, **settings):
         started.append(scheduler := scheduler or Scheduler())
-        with GuardedScheduler(scheduler, Settings(mode=mode, **settings)).starting():
+        scheduler.guard = GuardedScheduler(scheduler, Settings(mode=mode, **settings))
+        with scheduler.guard.starting():
             scheduler.init_model_worker()
             scheduler.init_all_cuda_graphs()
         return scheduler
@@ -58,8 +83,10 @@ def late_device(monkeypatch):
 
     def catch_up(*_):
         while queued:
-            check(*queued.pop(0))
+            queued.pop(0)()
 
-    monkeypatch.setattr(BatchChecker, "check", lambda *launch: queued.append(launch))
+    monkeypatch.setattr(
+        BatchChecker, "check", lambda *a, **k: queued.append(lambda: check(*a, **k))
+    )
     monkeypatch.setattr(torch.cpu.Event, "synchronize", catch_up)
     return queued

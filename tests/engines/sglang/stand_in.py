@@ -4,102 +4,24 @@ That is: images, speculation, pipeline stages, a device that runs late, and a re
 seam. The guard inside is real. tests/integration runs the real scheduler.
 """
 
-from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import torch
 
 import guard_telemetry as gt
+from guard_telemetry.engines.sglang import seams
+from tests.engines.sglang.stand_in_parts import (
+    CONTEXT,
+    VOCABULARY,
+    Cache,
+    ForwardMode,
+    Model,
+    Request,
+    Sampler,
+    ScheduleBatch,
+    TokenToKVPoolAllocator,
+)
 from tests.integration.servers import wait_until
-
-VOCABULARY, CONTEXT, SLOTS = 100, 16, 64
-
-
-@dataclass(frozen=True)
-class ForwardMode:
-    name: str
-
-    def is_extend_without_speculative(self):
-        return self.name == "EXTEND"
-
-    is_extend = is_extend_without_speculative
-
-    def is_decode(self):
-        return self.name == "DECODE"
-
-    def is_target_verify(self):
-        return self.name == "TARGET_VERIFY"
-
-    def is_draft_extend_v2(self):
-        return self.name == "DRAFT_EXTEND_V2"
-
-    def is_prebuilt(self):
-        return self.name == "PREBUILT"
-
-
-@dataclass(eq=False)
-class Request:
-    rid: str
-    vocab_size: int = VOCABULARY
-    skip_radix_cache_insert: bool = False
-    to_finish: object = None
-    discard_output_reason: object = None
-    beam_group: object = None
-    is_finished: bool = False
-    output_ids: list = field(default_factory=list)
-    kv: object = field(
-        default_factory=lambda: SimpleNamespace(
-            holds_kv=True, req_pool_idx=1, cache_protected_len=0, kv_allocated_len=2
-        )
-    )
-
-    def finished(self):
-        return self.is_finished
-
-    def request_finish(self, reason):
-        self.to_finish = reason
-
-    def request_discard(self, reason):
-        self.discard_output_reason = reason
-
-
-class TokenToKVPoolAllocator:
-    size = size_full = SLOTS
-    has_window_pool, free_group = False, None
-
-    def __init__(self, page_size=1):
-        self.page_size, self.free_page_ids_group = page_size, []
-        self.free_pages = list(range(1, SLOTS // page_size + 1))
-
-    def get_all_free_pages(self):
-        return torch.tensor(self.free_pages, dtype=torch.int64)
-
-
-class Cache:
-    def __init__(self):
-        self.kept, self.slots, self.sessions = [], [], {}
-
-    def checkpoint(self, req, *, up_to=None):
-        self.kept.append(req.rid)
-
-    def claim_kv_row(self, req):
-        return False
-
-    def all_values_flatten(self):
-        return torch.tensor(self.slots, dtype=torch.int64)
-
-    def session_records(self):
-        return self.sessions
-
-
-class ForwardBatch:
-    @classmethod
-    def init_new(cls, batch, model_runner):
-        return batch
-
-
-class Model(torch.nn.Module):
-    def forward(self, input_ids, positions, forward_batch): ...
 
 
 class Runner:
@@ -108,19 +30,27 @@ class Runner:
     def __init__(self, pool, position_table=None):
         self.req_to_token_pool, self.model = pool, Model()
         self.model.cos_sin_cache = position_table
+        self.sampler = Sampler()
         self.weight_updater = SimpleNamespace(recapture=self.recapture_decode_cuda_graph)
         self.model_config = SimpleNamespace(
             context_len=CONTEXT,
+            hf_text_config=CONTEXT if position_table is None else len(position_table),
+            is_encoder_decoder=False,
             is_multimodal=False,
             token_id_vocab_size=VOCABULARY,
             vocab_size=VOCABULARY,
         )
 
     def forward(self, forward_batch):
-        pass
+        return SimpleNamespace(logits_output=forward_batch)
 
     def sample(self, logits_output, forward_batch):
-        return logits_output
+        sampled = self.sampler.forward(logits_output, forward_batch)
+        if forward_batch.penalties is not None:
+            forward_batch.penalties[sampled] += 1
+        return sampled
+
+    def _recapture_elastic_cuda_graphs(self): ...
 
     def recapture_decode_cuda_graph(self):
         return self.init_decode_cuda_graph()
@@ -135,7 +65,8 @@ def wait_for_state(state):
 
 class Scheduler:
     forward_ct, flushes, is_generation = 0, 0, True
-    enable_hierarchical_cache = enable_lora = disable_radix_cache = False
+    enable_hierarchical_cache = enable_lora = disable_radix_cache = enable_hisparse = False
+    uocr_runtime = dllm_config = None
     disaggregation_mode = SimpleNamespace(value="null")
 
     def __init__(self, speculative=False, tp_size=1, page_size=1):
@@ -150,8 +81,9 @@ class Scheduler:
             is_none=lambda: not speculative, is_frozen_kv_mtp=lambda: False
         )
         self.token_to_kv_pool_allocator = TokenToKVPoolAllocator(page_size)
-        self.tree_cache, self.decode_offload_manager = Cache(), None
-        self.running_batch = SimpleNamespace(reqs=[])
+        self.tree_cache, self.decode_offload_manager = Cache(self.token_to_kv_pool_allocator), None
+        self.running_batch, self.waiting_queue = ScheduleBatch(reqs=[], seq_lens_cpu=None), []
+        self.request_retirer = SimpleNamespace(retract=self._retract)
         ranks = list(range(tp_size))
         self.tp_group = SimpleNamespace(world_size=tp_size, cpu_group=None, ranks=ranks)
         self.attn_tp_group, self.attn_cp_group = self.tp_group, SimpleNamespace(world_size=1)
@@ -174,8 +106,19 @@ class Scheduler:
 
     def process_batch_result(self, batch, result):
         for request, token in zip(batch.reqs, result.next_token_ids.tolist(), strict=False):
-            if batch.forward_mode.is_extend() and request.discard_output_reason is None:
+            commits = request.kv.holds_kv and request.discard_output_reason is None
+            if commits and batch.forward_mode.is_extend():
                 request.output_ids.append(token)
+
+    def _retract(self, req, **_):
+        self.tree_cache.claim_kv_row(req)
+        req.kv.holds_kv = False
+
+    def _add_request_to_queue(self, req, is_retracted):
+        self.waiting_queue.append(req)
+
+    def should_process_last_batch_early(self, last_batch):
+        return False
 
     def admit(self, rid, tokens):
         """A running request, with a row of the table and pages from the pool."""
@@ -196,13 +139,17 @@ class Scheduler:
         self.tree_cache.claim_kv_row(request)
         if not request.skip_radix_cache_insert:
             self.tree_cache.checkpoint(request)
-        request.is_finished = True
+        request.is_finished, request.kv.holds_kv = True, False
         return self.slots_of(request).tolist()
 
     def init_model_worker(self): ...
     def init_all_cuda_graphs(self): ...
     def on_idle(self): ...
+    def wait_for_launched_forward(self): ...
     def release_host_resources(self): ...
+
+    def status(self):
+        return self.guard._rank.status()
 
     def step(self, batch):
         self.process_batch_result(batch, self.run_batch(batch))
@@ -218,11 +165,12 @@ class Worker:
         return (self._scheduler.drafter,)
 
     def forward_batch_generation(self, batch):
-        ForwardBatch.init_new(batch, self._scheduler.runner)
+        if batch.forward_mode.is_target_verify():
+            seams.FORWARD_BATCH.load().init_new(batch, self._scheduler.runner)
         batch.staged = [batch.input_ids.tolist(), batch.out_cache_loc.tolist()]
         self._scheduler.runner.forward(batch)
         if batch.accept_lens is None:
-            self._scheduler.runner.sample(batch.next_token_ids, batch)
+            self._scheduler.runner.sample(batch.next_token_logits, batch)
         return batch
 
 
@@ -236,7 +184,7 @@ def batch_of(ids, mode="EXTEND", **fields):
         "batch_size": len(ids),
         "forward_mode": ForwardMode(mode),
         "input_ids": flat,
-        "positions": torch.zeros_like(flat),
+        "positions": torch.cat([torch.arange(length) for length in lengths]),
         "out_cache_loc": torch.ones_like(flat),
         "extend_start_loc": lengths.cumsum(0) - lengths,
         "seq_lens": lengths,
@@ -244,20 +192,27 @@ def batch_of(ids, mode="EXTEND", **fields):
         "req_pool_indices": torch.arange(1, len(ids) + 1),
         "next_token_ids": torch.ones_like(lengths),
         "contains_mm_inputs": lambda: False,
-        "copy_done": None,
+        "extend_prefix_lens_cpu": [0] * len(ids),
+        "extend_seq_lens_cpu": lengths.tolist(),
+        "next_token_logits": torch.zeros(len(flat if mode == "TARGET_VERIFY" else ids), VOCABULARY),
+        **dict.fromkeys(("copy_done", "next_token_logits_layout", "penalties", "return_logprob")),
+        **dict.fromkeys(("output_emitted", "output_ids", "seq_lens_cpu", "spec_info")),
         **dict.fromkeys(("accept_lens", "chunked_req", "decoding_reqs", "ragged_verify_layout")),
     }
-    return SimpleNamespace(**defaults | fields)
+    return ScheduleBatch(**defaults | fields)
 
 
 def decode_of(scheduler):
     """The next step of every running request."""
     running = scheduler.running_batch
     running.req_pool_indices = torch.tensor([request.kv.req_pool_idx for request in running.reqs])
+    lengths = torch.tensor([request.kv.kv_allocated_len for request in running.reqs])
     return batch_of(
         {request.rid: [1] for request in running.reqs},
         "DECODE",
         reqs=running.reqs[:],
         req_pool_indices=running.req_pool_indices,
-        seq_lens=torch.tensor([request.kv.kv_allocated_len for request in running.reqs]),
+        seq_lens=lengths,
+        seq_lens_cpu=lengths.clone(),
+        positions=lengths - 1,
     )

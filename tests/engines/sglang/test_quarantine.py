@@ -10,10 +10,11 @@ from guard_telemetry.engines.sglang import peers
 from tests.engines.sglang.stand_in import Scheduler, batch_of
 
 
-def test_the_token_of_a_repaired_prefill_never_reaches_the_client(guarded):
+def test_the_token_of_a_repaired_prefill_never_reaches_the_client(guarded, caplog):
     hit, clean = guarded().step(batch_of({"hit": [-1], "clean": [1]})).reqs
     assert (hit.output_ids, clean.output_ids) == ([], [1])
     assert hit.to_finish and not clean.to_finish
+    assert "bounds-guard ended a request request=hit" in caplog.messages
 
 
 def test_repairs_are_read_only_once_the_steps_output_is_there(guarded, late_device):
@@ -50,7 +51,7 @@ def test_a_running_chunk_is_cached_only_if_its_check_passes(guarded, late_device
 def test_repaired_kv_is_not_offloaded(guarded):
     scheduler, offloaded = Scheduler(), []
     scheduler.decode_offload_manager = manager = SimpleNamespace(offload_kv_cache=offloaded.append)
-    hit, clean = guarded(scheduler, Mode.WARN).step(batch_of({"hit": [-1], "clean": [1]})).reqs
+    hit, clean = guarded(scheduler).step(batch_of({"hit": [-1], "clean": [1]})).reqs
     manager.offload_kv_cache(hit), manager.offload_kv_cache(clean)
     assert offloaded == [clean]
 
@@ -61,19 +62,6 @@ def test_what_a_middle_chunk_samples_ends_nothing(guarded, mode):
     chunk.chunked_req = chunk.reqs[0]
     (request,) = guarded(mode=mode).step(chunk).reqs
     assert request.vocab_size and not request.to_finish and not request.skip_radix_cache_insert
-
-
-def test_warn_lets_a_repaired_request_run_on_outside_the_cache(guarded):
-    hit, clean = guarded(mode=Mode.WARN).step(batch_of({"hit": [-1], "clean": [1]})).reqs
-    assert hit.skip_radix_cache_insert and hit.vocab_size and not hit.to_finish
-    assert not clean.skip_radix_cache_insert
-
-
-def test_warn_leaves_a_bad_sample_to_sglangs_own_stop(guarded):
-    batch = batch_of({"hit": [1], "clean": [1]}, next_token_ids=torch.tensor([777, 5]))
-    hit, clean = guarded(mode=Mode.WARN).step(batch).reqs
-    assert batch.next_token_ids.tolist() == [0, 5]
-    assert hit.vocab_size == 0 < clean.vocab_size
 
 
 def test_a_prefill_engine_in_warn_sends_a_bad_sample_on_to_its_stop(guarded, caplog):

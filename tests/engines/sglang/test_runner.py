@@ -1,11 +1,20 @@
+import math
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 import guard_telemetry as gt
-from guard_telemetry.config import Mode
 from guard_telemetry.device.counters import Counters
-from tests.engines.sglang.stand_in import CONTEXT, SLOTS, Request, Scheduler, batch_of
+from guard_telemetry.engines.sglang import seams
+from tests.engines.sglang.stand_in import Scheduler, batch_of, decode_of
+from tests.engines.sglang.stand_in_parts import (
+    CONTEXT,
+    SLOTS,
+    VOCABULARY,
+    Request,
+    TokenToKVPoolAllocator,
+)
 
 IMAGE_PAD = 1_000_000 + 2**61
 
@@ -27,7 +36,7 @@ def test_an_images_pads_stay_but_a_negative_id_beside_them_does_not(guarded):
 
 def test_an_id_that_the_model_embeds_but_never_samples_is_legal(guarded):
     scheduler = Scheduler()
-    scheduler.runner.model.embed_tokens = embedding = torch.nn.Module()
+    scheduler.runner.model.embed_tokens = embedding = seams.EMBEDDING.load()()
     embedding.org_vocab_size = 120
     assert guarded(scheduler).step(batch_of({"a": [119, 120]})).input_ids.tolist() == [119, 0]
 
@@ -137,15 +146,45 @@ def test_the_rows_of_a_beam_are_checked_too(guarded):
 
 def test_slots_that_an_allocator_numbers_in_its_own_way_are_left_alone(guarded, caplog):
     scheduler = Scheduler()
-    scheduler.token_to_kv_pool_allocator = type("VirtualAllocator", (), {})()
+    scheduler.token_to_kv_pool_allocator = type("Virtual", (TokenToKVPoolAllocator,), {})()
     batch = batch_of({"a": [-1]}, out_cache_loc=torch.tensor([10**6]))
     assert guarded(scheduler).step(batch).out_cache_loc.tolist() == [10**6]
     assert [site for site, *_ in reports()] == ["token_ids"]
-    assert 'site=slot_mapping reason="VirtualAllocator' in caplog.text
+    assert 'site=slot_mapping reason="this KV allocator' in caplog.text
 
 
-def test_a_hook_that_fails_costs_its_sites_and_never_the_step(guarded, caplog):
-    scheduler = guarded(mode=Mode.WARN)
-    scheduler.step(batch_of({"a": [1]}, positions=torch.zeros(1)))
-    assert "site not active rank=0 site=token_ids" in caplog.text
-    assert scheduler.step(batch_of({"a": [1]})).forward_iter == 2
+def test_nan_among_a_verify_steps_logits_names_its_request(guarded):
+    batch = batch_of({"a": [1, 2, 3], "b": [1, 2, 3]}, "TARGET_VERIFY")
+    batch.next_token_logits[0, 1:], batch.next_token_logits[3, 7] = -math.inf, math.nan
+    assert ended(guarded(Scheduler(speculative=True)).step(batch)) == ["b"]
+    assert reports() == [("logits", 1, "b", "decode")]
+    assert not batch.next_token_logits.isnan().any()
+
+
+def test_logits_that_stay_split_are_left_alone_and_the_log_says_so(guarded, caplog):
+    batch = batch_of({"a": [1]}, next_token_logits_layout="vocab")
+    batch.next_token_logits[:] = -math.inf  # a shard may hold only the vocabulary's padding
+    assert ended(guarded().step(batch)) == []
+    assert "does not check logits that stay split" in caplog.text
+
+
+@pytest.mark.parametrize("use", [{"return_logprob": True}, {"penalties": torch.zeros(VOCABULARY)}])
+def test_a_bad_sample_is_repaired_before_the_sampler_indexes_by_it(guarded, use):
+    batch = batch_of({"a": [1]}, next_token_ids=torch.tensor([777]), **use)
+    assert ended(guarded().step(batch)) == ["a"]
+    assert gt.stats().violations == {"sampled_ids": 1}
+
+
+def test_a_wrong_length_is_put_right_and_its_report_has_the_position(guarded):
+    scheduler = guarded()
+    scheduler.admit("a", 5), scheduler.admit("b", 9)
+    batch = decode_of(scheduler)
+    batch.seq_lens[1] = 4
+    assert (ended(scheduler.step(batch)), batch.seq_lens.tolist()) == (["b"], [5, 9])
+    assert [(v.site, v.position) for v in gt.recent_violations()] == [("seq_lens", 8)]
+
+
+def test_a_context_that_was_allowed_past_a_learned_table_is_bounded_by_the_table(guarded):
+    scheduler = Scheduler()
+    scheduler.runner.model.wpe, scheduler.model_config.hf_text_config = torch.nn.Embedding(4, 1), 4
+    assert guarded(scheduler).step(batch_of({"a": [1] * 5})).positions.tolist() == [0, 1, 2, 3, 0]

@@ -3,7 +3,7 @@ import pytest
 import guard_telemetry as gt
 from guard_telemetry.config import Mode
 from guard_telemetry.engines import sglang
-from guard_telemetry.engines.hooks import Seam
+from guard_telemetry.engines.seam import Seam
 from guard_telemetry.engines.sglang import seams
 from tests.engines.sglang.stand_in import Scheduler, batch_of, wait_for_state
 
@@ -64,8 +64,3 @@ def test_the_reader_is_suspended_for_a_recapture_and_until_all_memory_is_back(gu
     assert wait_for_state("suspended") and not gt.drain()
     memory.resume("kv_cache")
     assert gt.drain()
-
-
-def test_a_class_is_checked_for_the_fields_that_its_init_sets():
-    seam = Seam("tests.engines.sglang.stand_in:Worker", fields=("_scheduler", "gone"))
-    assert seams.missing_from_class(seam) == ["Worker.gone"]

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from guard_telemetry.config import Mode
 from guard_telemetry.engines.sglang.table import Table
-from tests.engines.sglang.stand_in import CONTEXT, Scheduler, decode_of
+from tests.engines.sglang.stand_in import Scheduler, decode_of
+from tests.engines.sglang.stand_in_parts import CONTEXT
 
 
 @given(
@@ -55,7 +56,7 @@ def test_a_page_that_is_held_outside_the_request_lists_is_not_taken(holder, page
     assert scheduler.slots_of(hit).tolist() == true_slots
 
 
-@pytest.mark.parametrize("mode", [Mode.WARN, Mode.ABORT])
+@pytest.mark.parametrize("mode", [Mode.RETRY, Mode.ABORT])
 def test_a_repaired_entry_frees_its_true_slot_and_needs_no_flush(guarded, mode):
     scheduler = guarded(mode=mode)
     _, hit = scheduler.admit("clean", 5), scheduler.admit("hit", 5)
@@ -109,3 +110,14 @@ def test_no_slot_is_guessed_where_the_pool_does_not_add_up(guarded, caplog):
     scheduler.on_idle(), scheduler.on_idle()
     assert scheduler.flushes == 1
     assert "bounds-guard flushed the prefix cache" in caplog.text
+
+
+def test_a_pipeline_stage_that_cannot_find_the_slot_leaves_the_flush_to_the_operator(
+    guarded, parallel, caplog
+):
+    parallel.pp_size = 2
+    scheduler = guarded()
+    scheduler.slots_of(scheduler.admit("hit", 5))[2] = -1
+    scheduler.token_to_kv_pool_allocator.free_pages.pop()
+    scheduler.step(decode_of(scheduler)), scheduler.on_idle()
+    assert "call /flush_cache" in caplog.text and not scheduler.flushes

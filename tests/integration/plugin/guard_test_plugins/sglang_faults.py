@@ -1,8 +1,9 @@
-"""Corrupts a request whose id holds `fault-SITE-VALUE`, as a bug in SGLang would.
+"""Corrupts a request whose id holds `fault-KIND-VALUE`, as a bug in SGLang would.
 
 The ids are those of vllm_faults. This knows nothing of the guard either.
 """
 
+import math
 import multiprocessing
 import sys
 
@@ -18,15 +19,34 @@ def rows(batch, site):
     return faults(site, batch.rids, [batch.forward_mode.is_decode()] * len(batch.rids))
 
 
+def corrupt_tables(batch, table, pool):
+    for row, value in rows(batch, "block_table"):
+        table[batch.req_pool_indices[row], batch.seq_lens[row] - 1] = value
+    for row, value in rows(batch, "first_entry"):
+        table[batch.req_pool_indices[row], 0] = value
+    for row, at in rows(batch, "nan_kv"):
+        slot = table[batch.req_pool_indices[row], : batch.seq_lens[row]][at]
+        pool.k_buffer[0][slot] = math.nan
+    for _ in rows(batch, "count_nan"):  # no fault, but a look into the pool
+        count = sum(int(buffer.isnan().sum()) for buffer in (*pool.k_buffer, *pool.v_buffer))
+        print(f"NaN in the pool: {count}", flush=True)
+    for row, value in rows(batch, "seq_lens"):
+        batch.seq_lens[row] = value
+    for row, value in rows(batch, "table_row"):
+        batch.req_pool_indices[row] = value
+
+
 def patch_scheduler():
+    from sglang.srt.layers import sampler
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch
     from sglang.srt.model_executor.model_runner import ModelRunner
 
-    init_new = ForwardBatch.init_new
+    init_new, argmax, latest = ForwardBatch.init_new.__func__, sampler.sampler_argmax, []
 
-    def corrupted(scheduled, runner, **options):
-        batch = init_new(scheduled, runner, **options)
+    def corrupted(cls, batch, model_runner, **options):
+        batch, runner = init_new(cls, batch, model_runner, **options), model_runner
+        latest[:] = [batch]
         tensors = {
             "token_ids": batch.input_ids,
             "positions": batch.positions,
@@ -37,16 +57,26 @@ def patch_scheduler():
                 tensor[row if batch.extend_start_loc is None else batch.extend_start_loc[row]] = (
                     value
                 )
-        for row, value in rows(batch, "block_table"):
-            table = runner.req_to_token_pool.req_to_token
-            table[batch.req_pool_indices[row], batch.seq_lens[row] - 1] = value
+        corrupt_tables(batch, runner.req_to_token_pool.req_to_token, runner.token_to_kv_pool)
         return batch
+
+    def logits(runner, output, batch):
+        for row, count in rows(batch, "logits"):
+            output.logits_output.next_token_logits[row, :count] = math.nan
+
+    def inside_sampler(logits):
+        token_ids = argmax(logits)
+        for row, value in rows(latest[0], "sampler"):
+            token_ids[row] = value
+        return token_ids
 
     def sampled(runner, token_ids, logits, batch):
         for row, value in rows(batch, "sampled_ids"):
             token_ids[row] = value
 
-    ForwardBatch.init_new = staticmethod(corrupted)
+    ForwardBatch.init_new = classmethod(corrupted)
+    sampler.sampler_argmax = inside_sampler
+    after(ModelRunner, "forward", logits)
     after(ModelRunner, "sample", sampled)
     # Data-parallel attention asks for this, and the CPU's backend lacks it.
     TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda self: 1

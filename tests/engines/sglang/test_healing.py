@@ -1,0 +1,77 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from guard_telemetry.config import Mode
+from tests.engines.sglang.stand_in import Scheduler, batch_of, decode_of
+from tests.engines.sglang.stand_in_parts import Request
+
+
+def hit_again(scheduler, request, **fields):
+    request.kv.holds_kv = True
+    return scheduler.step(batch_of({request.rid: [-1]}, reqs=[request], **fields))
+
+
+@pytest.mark.parametrize("mode", [Mode.WARN, Mode.RETRY])
+def test_a_first_hit_drops_the_steps_token_and_queues_the_request_again(guarded, mode):
+    scheduler, batch = guarded(mode=mode), batch_of({"hit": [-1], "clean": [1]})
+    hit, clean = batch.reqs
+    assert scheduler.step(batch).reqs == [clean]
+    assert (scheduler.waiting_queue, hit.output_ids, clean.output_ids) == ([hit], [], [1])
+    assert not hit.to_finish and (scheduler.status().healed, scheduler.status().ended) == (1, 0)
+
+
+@pytest.mark.parametrize(("mode", "is_ended"), [(Mode.WARN, False), (Mode.RETRY, True)])
+def test_a_second_hit_is_not_healed(guarded, mode, is_ended):
+    scheduler, request = guarded(mode=mode), Request("a")
+    hit_again(scheduler, request), hit_again(scheduler, request)
+    assert (len(scheduler.waiting_queue), bool(request.to_finish)) == (1, is_ended)
+    assert request.skip_radix_cache_insert and request.vocab_size
+
+
+def test_warn_leaves_a_second_bad_sample_to_sglangs_own_stop(guarded):
+    scheduler, request = guarded(mode=Mode.WARN), Request("a")
+    hit_again(scheduler, request)
+    batch = hit_again(scheduler, request, next_token_ids=torch.tensor([777]))
+    assert (batch.next_token_ids.tolist(), request.vocab_size) == ([0], 0)
+
+
+def test_the_step_that_a_healed_request_has_left_is_read_before_it_can_come_back(guarded):
+    scheduler = guarded(mode=Mode.RETRY)
+    hit, clean = scheduler.admit("hit", 3), scheduler.admit("clean", 3)
+    first, second = decode_of(scheduler), decode_of(scheduler)
+    first.input_ids[0] = second.input_ids[0] = -1
+    scheduler.run_batch(first), scheduler.run_batch(second)
+    assert not scheduler.should_process_last_batch_early(second)
+    scheduler.process_batch_result(first, first)
+    assert scheduler.running_batch.reqs == second.reqs == [clean]
+    assert scheduler.should_process_last_batch_early(second)
+    scheduler.process_batch_result(second, second)
+    assert not hit.to_finish, "the same fault in the stale step is no second hit"
+    assert not scheduler.should_process_last_batch_early(second)
+
+
+@pytest.mark.parametrize(
+    "keeps_the_step",
+    [
+        {"beam_group": SimpleNamespace(member_rows=None)},
+        {"session": SimpleNamespace(streaming=True)},
+        {"resumable_by_reprefill": False},
+        {"grammar": "has read the token"},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_a_request_that_cannot_be_computed_again_is_ended(guarded, keeps_the_step):
+    scheduler, request = guarded(mode=Mode.RETRY), Request("a", **keeps_the_step)
+    hit_again(scheduler, request, output_ids=[[1]])
+    assert request.to_finish and not scheduler.waiting_queue
+
+
+def test_a_decode_engine_ends_the_request_and_says_so_at_the_start(guarded, caplog):
+    scheduler, request = Scheduler(), Request("a")
+    scheduler.disaggregation_mode = SimpleNamespace(value="decode")
+    guarded(scheduler, Mode.RETRY)
+    assert "duty not active rank=0 duty=heal_requests" in caplog.text
+    hit_again(scheduler, request)
+    assert request.to_finish and not scheduler.waiting_queue
