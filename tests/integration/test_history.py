@@ -94,6 +94,7 @@ def test_the_next_start_explains_a_killed_server_and_two_ranks_show_where_they_p
 
         hang, _ = night.hang(server, pool, rank=1)
         assert hang["parted_at_step"] == hang["step"] == 2
+        assert hang["parting"].endswith("; rank 1 stayed in it, in strike()")
         assert "all_reduce" in hang["ranks"][0]["stack"]
         os.kill(hang["ranks"][1]["pid"], signal.SIGKILL)
         crash = night.crash_of(server, since=offset)

@@ -153,7 +153,6 @@ PROCESSES = Seam("vllm.v1.engine.utils").uses(shutdown="")
 METRICS = (SERVER_ARGUMENTS, REGISTRIES, METRICS_ROUTE, PROCESSES)
 
 CORE_MANAGER = Seam("vllm.v1.engine.utils:CoreEngineProcManager")
-CORE_PROCESS = Seam("vllm.v1.engine.core:EngineCoreProc")
 DUMMY_STEPS = ("execute_dummy_batch", "probe_forward")  # hooked where a release has them
 # Without its runner's, the history does not know a step's graph and padded size.
 GRAPHS_V1 = RUNNER_V1.uses(_determine_batch_execution_and_padding="")

@@ -171,10 +171,11 @@ def _incident(
         incident.request_id = incident.requests[0].id if own.request_count == 1 else None
     gpus = {each.description.facts.get("gpu_uuid") for each in ranks}
     incident.xids = tuple(sorted({xid for xid in xids if xid.gpu_uuid in gpus}))
-    peers = {
-        r.description.rank: r.slots for r in ranks if r.description.engine_id == about.engine_id
-    }
-    incident.parted_at_step, incident.parting = find_parting(peers) or (None, None)
+    peers = {r.description.rank: r for r in ranks if r.description.engine_id == about.engine_id}
+    incident.parted_at_step, incident.parting = find_parting(
+        {index: peer.slots for index, peer in peers.items()},
+        {index: stacks.innermost_function(peer.stack) for index, peer in peers.items()},
+    ) or (None, None)
     incident.ranks = tuple(
         _state_of(each, exits, each is rank or number < MAX_STACKS)
         for number, each in enumerate(ranks)

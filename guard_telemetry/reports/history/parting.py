@@ -9,8 +9,13 @@ from guard_telemetry.reports.history.ring import PHASES, Slot
 _VERBS = {"ended": "ended it", "running": "stayed in it", "failed": "raised in it"}
 
 
-def find_parting(rings: Mapping[int, Sequence[Slot]]) -> tuple[int, str] | None:
-    """The first step that the ranks did not all run alike and end, and what each did in it."""
+def find_parting(
+    rings: Mapping[int, Sequence[Slot]], functions: Mapping[int, str | None]
+) -> tuple[int, str] | None:
+    """The first step that the ranks did not all run alike and end, and what each did in it.
+
+    `functions` has the one that each rank is in, which tells apart those that are in one step.
+    """
     if len(rings) < 2:
         return None
     by_sequence = {rank: {slot.sequence: slot for slot in ring} for rank, ring in rings.items()}
@@ -22,14 +27,18 @@ def find_parting(rings: Mapping[int, Sequence[Slot]]) -> tuple[int, str] | None:
         differ = len({(slot.phase, slot.tokens, slot.ids) for slot in begun}) > 1
         all_ended = all(slot and slot.state == "ended" for slot in slots.values())
         if begun and (differ or not all_ended):
-            return begun[0].step, _in_words(slots, differ)
+            return begun[0].step, _in_words(slots, functions, differ)
     return None
 
 
-def _in_words(slots: Mapping[int, Slot | None], with_batch: bool) -> str:
+def _in_words(
+    slots: Mapping[int, Slot | None], functions: Mapping[int, str | None], with_batch: bool
+) -> str:
     alike: dict[tuple[str, bytes], list[str]] = {}
     for rank, slot in slots.items():
         words = _VERBS[slot.state] if slot else "never began it"
+        if slot and slot.state == "running" and functions.get(rank):
+            words += f", in {functions[rank]}()"
         if slot and with_batch:
             words += f" ({PHASES[slot.phase]}, requests={slot.request_count}, tokens={slot.tokens})"
         alike.setdefault((words, slot.ids if slot else b""), []).append(str(rank))

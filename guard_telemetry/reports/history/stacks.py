@@ -47,6 +47,11 @@ def from_dump(dump: str) -> str | None:
     return with_short_paths(text)[:MAX_CHARS] or None
 
 
+def innermost_function(stack: str) -> str | None:
+    frame = re.search(r", line \d+ in (\S+)", stack)
+    return frame[1] if frame else None
+
+
 def fatal_signal(dump: str) -> str | None:
     first_line = dump.partition("\n")[0]
     return next((name for words, name in _FATAL_SIGNALS.items() if words in first_line), None)

@@ -20,7 +20,7 @@ def test_a_hang_is_one_incident_with_each_ranks_stack_and_where_they_parted(
     server.end(signal.SIGTERM)
     [hang] = incidents()
     assert (hang["kind"], hang["step"], hang["parted_at_step"]) == ("hang", 3, 3)
-    assert hang["parting"] == "ranks 0, 2 stayed in it; rank 1 never began it"
+    assert hang["parting"] == "ranks 0, 2 stayed in it, in wait_for_peer(); rank 1 never began it"
     assert [request["id"] for request in hang["steps"][-1]["requests"]] == ["a", "b3"]
     assert hang["steps"][-1]["duration_ms"] >= 1000
     innermost = [rank["stack"].splitlines()[1].split()[-1] for rank in hang["ranks"]]

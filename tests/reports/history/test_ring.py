@@ -65,15 +65,17 @@ def test_writing_a_step_calls_nothing_that_could_enter_the_kernel_or_wait(tmp_pa
 
 def test_ranks_part_at_the_first_step_whose_batches_differ(written):
     left, right = [["a"], ["a", "b"], ["a", "b"]], [["a"], ["a"], ["a", "b"]]
-    assert find_parting({0: written(left), 1: written(left)}) is None
-    assert find_parting({0: written(left, True), 1: written(right, True)}) == (
+    assert find_parting({0: written(left), 1: written(left)}, {}) is None
+    assert find_parting({0: written(left, True), 1: written(right, True)}, {}) == (
         2,
         "their batches differ: rank 0 ended it (mixed, requests=2, tokens=1); "
         "rank 1 ended it (mixed, requests=1, tokens=0)",
     )
-    assert find_parting({0: written(left), 1: written(left, True)}) == (
+    assert find_parting(
+        {0: written(left), 1: written(left, True)}, {0: "idle", 1: "all_reduce"}
+    ) == (
         3,
-        "rank 0 ended it; rank 1 stayed in it",
+        "rank 0 ended it; rank 1 stayed in it, in all_reduce()",
     )
 
 
