@@ -159,6 +159,7 @@ class TestDataParallelAttentionWithRetraction(Variant):
         server.process.terminate()
         server.wait_for_exit(60)
         assert not list((server.folder / "state").glob("*.json"))
+        assert "bounds-guard crash" not in server.log and "NO step history" not in server.log
 
 
 class TestPipelineParallel(Variant):

@@ -12,6 +12,7 @@ import pytest
 
 from tests.integration.end_to_end import command
 from tests.integration.servers import VLLM_V1, VLLM_V2, wait_until
+from tests.integration.sglang_server import SGLANG
 
 PROMPT = "A private matter, of seven tokens"
 
@@ -114,3 +115,15 @@ def test_an_exception_in_vllms_engine_core_is_one_crash(launch, night):
         "cmpl-death-raise-rank0-0",
         "failed",
     )
+
+
+def test_sglang_goes_on_after_a_hang_and_its_segfault_is_one_crash(launch, night):
+    with ThreadPoolExecutor() as pool, launch(SGLANG, night.env) as server:
+        _, reply = night.hang(server, pool, rank=0)
+        (server.folder / "go-on").touch()
+        assert reply.result()[0] == 200
+        server.complete(PROMPT, request_id="death-segfault-rank0")
+        crash = night.crash_of(server)
+    assert (crash["signal"], crash["request_id"]) == ("SIGSEGV", "death-segfault-rank0")
+    assert "in strike" in crash["ranks"][0]["stack"] and "in strike" in server.log
+    assert len(night.incidents("hang", "death-hang")) == 1

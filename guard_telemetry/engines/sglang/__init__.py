@@ -57,10 +57,11 @@ def _unsupported(error: Exception) -> None:
 
 
 def _launch(launch: Function, cls: Any, server_args: Any, *args: Any, **kwargs: Any) -> Any:
-    from guard_telemetry.engines.sglang import server
+    from guard_telemetry.engines.sglang import history, server
 
     server.before_launch(server_args)
-    return launch(cls, server_args, *args, **kwargs)
+    with history.launching():
+        return launch(cls, server_args, *args, **kwargs)
 
 
 def _init_scheduler(init: Function, scheduler: Any, *args: Any, **kwargs: Any) -> None:

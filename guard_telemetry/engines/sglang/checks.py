@@ -240,6 +240,7 @@ SGLANG = Engine(
     parts=(
         *(RUNNER, DRAFTERS),
         Part("prompts", [s.PROMPTS], "a client's own bad token id counts as a violation"),
+        Part("step history", s.HISTORY, "a crash or hang may leave no incident"),
         Part("state", s.STATE, "no state record is published"),
         Part("savings", s.SAVINGS, "VLLM_E2_GUARD_SAVE saves less"),
     ),

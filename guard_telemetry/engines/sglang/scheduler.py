@@ -12,7 +12,7 @@ from guard_telemetry.config import Mode, Settings
 from guard_telemetry.engines.coverage import REMEDY
 from guard_telemetry.engines.hooks import Function, Hooks
 from guard_telemetry.engines.rank import Rank
-from guard_telemetry.engines.sglang import checks, model, seams
+from guard_telemetry.engines.sglang import checks, history, model, seams
 from guard_telemetry.engines.sglang.drafts import DraftGuard
 from guard_telemetry.engines.sglang.quarantine import Quarantine
 from guard_telemetry.engines.sglang.runner import RunnerGuard
@@ -112,6 +112,7 @@ class GuardedScheduler:
             for name in seams.RUNNER_CAPTURES:
                 hooks.around(each, name, _off_device)
         rank.start()
+        history.attach(scheduler, rank, self._state.engine_id())
         quarantine.announce()
 
     def _set_released(self, tags: set[str]) -> None:

@@ -137,6 +137,21 @@ STATE = (
     ),
 )
 
+PROCESSES = Seam("sglang.srt.utils.process").uses(kill_process_tree="parent_pid")
+RECORDED_SCHEDULER = SCHEDULER.uses("server_args", process_batch_result="batch", run_event_loop="")
+HISTORY = (
+    *(PROCESSES, RECORDED_SCHEDULER),
+    Seam("sglang.srt.server_args:ServerArgs").uses(resolved_dict=""),
+    SCHEDULE_BATCH.uses("extend_lens prefix_lens seq_lens_cpu"),
+    FORWARD_MODE.uses(is_decode="", is_extend=""),
+    SPECULATION_SETTINGS.uses("speculative_num_draft_tokens"),
+    RESULT.uses("can_run_cuda_graph"),
+    RUNNER.uses("decode_cuda_graph_runner"),
+    Seam("sglang.srt.model_executor.runner.decode_cuda_graph_runner:DecodeCudaGraphRunner").uses(
+        "bs"
+    ),
+)
+
 VARIABLES = Seam(
     "sglang.srt.environ:Envs",
     fields=(

@@ -40,11 +40,11 @@ class SchedulerState:
             "dp_rank": parallel.dp_rank or 0,
             "num_ranks": parallel.attn_tp_size * parallel.attn_cp_size * parallel.pp_size,
         }
-        self._publisher = telemetry.publish_engine(self._settings, self._engine_id(), identity)
+        self._publisher = telemetry.publish_engine(self._settings, self.engine_id(), identity)
 
     def attach_rank(self, rank: Rank) -> None:
         try:
-            telemetry.publish_rank(rank, self._settings, self._engine_id())
+            telemetry.publish_rank(rank, self._settings, self.engine_id())
         except Exception:
             log.exception("bounds-guard state is NOT published", rank=rank.index)
 
@@ -65,5 +65,5 @@ class SchedulerState:
         if self._publisher:
             self._publisher.close(sys.exc_info()[1])
 
-    def _engine_id(self) -> str:
+    def engine_id(self) -> str:
         return self._settings.id_of(model.setting_group("parallel").dp_rank)

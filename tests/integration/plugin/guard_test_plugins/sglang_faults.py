@@ -7,6 +7,7 @@ import math
 import multiprocessing
 import sys
 
+from guard_test_plugins import deaths
 from guard_test_plugins.vllm_faults import after, faults
 
 
@@ -47,6 +48,7 @@ def patch_scheduler():
     def corrupted(cls, batch, model_runner, **options):
         batch, runner = init_new(cls, batch, model_runner, **options), model_runner
         latest[:] = [batch]
+        deaths.strike(batch.rids if batch.forward_mode.is_decode() else ())
         tensors = {
             "token_ids": batch.input_ids,
             "positions": batch.positions,
