@@ -7,7 +7,6 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from guard_telemetry.engines.seam import Seam as Seam
 from guard_telemetry.log import log
 
 Function = Callable[..., Any]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from guard_telemetry.config import Mode, Settings
 from guard_telemetry.engines import drill, stop
-from guard_telemetry.engines.batches import Batch as Batch
+from guard_telemetry.engines.batches import Batch
 from guard_telemetry.engines.coverage import Coverage
 from guard_telemetry.engines.repairs import Action, Outcome, Repair, action_for
 from guard_telemetry.log import log

@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from guard_telemetry.doctor.source import Source
-from guard_telemetry.engines.hooks import Seam
+from guard_telemetry.engines.seam import Seam
 
 FILES = {
     "__init__.py": "from .core.runner import *\nfrom engine.loop import Loop",

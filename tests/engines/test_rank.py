@@ -7,9 +7,10 @@ import guard_telemetry as gt
 from guard_telemetry.config import Mode, Settings
 from guard_telemetry.device.launch import Ids, KvGroup, Launch, Logits, Rows
 from guard_telemetry.engines import stop
+from guard_telemetry.engines.batches import Batch
 from guard_telemetry.engines.checks import Check
 from guard_telemetry.engines.drill import drill_request_id
-from guard_telemetry.engines.rank import Batch, Rank
+from guard_telemetry.engines.rank import Rank
 from guard_telemetry.engines.repairs import Action, Outcome, duties_of
 from guard_telemetry.sites import ENGINE_SITES
 

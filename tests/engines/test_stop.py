@@ -8,7 +8,8 @@ from guard_telemetry.config import Mode, Settings
 from guard_telemetry.device.launch import Ids, Launch, Rows
 from guard_telemetry.engines import stop
 from guard_telemetry.engines.checks import Check
-from guard_telemetry.engines.rank import Batch, Rank
+from guard_telemetry.engines.batches import Batch
+from guard_telemetry.engines.rank import Rank
 
 stop.STOP_GRACE_S = 0.1
 rank = Rank(0, torch.device("cpu"), Settings(Mode.RAISE), "vllm")

@@ -8,8 +8,9 @@ import torch
 import guard_telemetry as gt
 from guard_telemetry.config import Settings
 from guard_telemetry.device.launch import Launch, Rows
+from guard_telemetry.engines.batches import Batch
 from guard_telemetry.engines.checks import Check
-from guard_telemetry.engines.rank import Batch, Rank
+from guard_telemetry.engines.rank import Rank
 from guard_telemetry.engines.vllm import listed_ids, model, seams
 from guard_telemetry.engines.vllm.drafts import Drafts
 from guard_telemetry.engines.vllm.runner import RunnerGuard
