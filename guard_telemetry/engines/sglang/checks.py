@@ -173,12 +173,9 @@ _HEALS = (
     ),
 )
 _ISOLATES = (
+    *_REQUESTS,
     s.MEMORY_SETTINGS.uses("enable_flexkv enable_lmcache enable_unified_cache_external_linker"),
-    *(
-        *_REQUESTS,
-        s.SCHEDULER.uses("decode_offload_manager"),
-        s.OFFLOAD.uses(offload_kv_cache="req"),
-    ),
+    *(s.SCHEDULER.uses("decode_offload_manager"), s.OFFLOAD.uses(offload_kv_cache="req")),
     *(s.CACHE.uses(evict="params"), s.EVICTION.uses("num_tokens"), s.ALLOCATOR.uses("size_full")),
 )
 _SCRUBS = (
@@ -195,30 +192,25 @@ _RECOVERS = (
     s.SCHEDULE_BATCH.uses("seq_lens seq_lens_cpu"),
     s.CACHE.uses(all_values_flatten="", session_records=""),
     s.ALLOCATOR.uses("free_group has_window_pool", get_all_free_pages=""),
-    *(
-        s.PAGED_ALLOCATOR.uses("free_page_ids_group"),
-        s.WINDOW_ALLOCATOR.uses("full_attn_allocator"),
+    s.PAGED_ALLOCATOR.uses("free_page_ids_group"),
+    s.WINDOW_ALLOCATOR.uses("full_attn_allocator"),
+)
+_STAGES: Reasons = {
+    "its pipeline stages cannot agree on a repair in time": lambda _: model.parallel().pp_size > 1
+}
+_NO_RECOMPUTE: Reasons = {
+    **_STAGES,
+    **_OWN_WINDOW,
+    "a prefill or decode engine cannot compute it again alone": lambda g: model.role(g.scheduler),
+    "diffusion models and HiSparse keep requests in lists of their own": lambda g: (
+        g.scheduler.dllm_config is not None or g.scheduler.enable_hisparse
     ),
-)
-STAGES_DISAGREE = "its pipeline stages cannot agree on a repair in time"
-_STAGES: Reasons = {STAGES_DISAGREE: lambda _: model.parallel().pp_size > 1}
-_NO_RECOMPUTE: Reasons = (
-    _STAGES
-    | _OWN_WINDOW
-    | {
-        "a prefill or decode engine cannot compute a request again alone": lambda g: model.role(
-            g.scheduler
-        ),
-        "diffusion models and HiSparse keep requests in lists of their own": lambda g: (
-            g.scheduler.dllm_config is not None or g.scheduler.enable_hisparse
-        ),
-    }
-)
-_UNKNOWN_POOL: Reasons = (
-    _STAGES
-    | _UNKNOWN_SLOTS
-    | {"this KV pool has a layout of its own": lambda g: model.plain_pool(g.scheduler) is None}
-)
+}
+_UNKNOWN_POOL: Reasons = {
+    **_STAGES,
+    **_UNKNOWN_SLOTS,
+    "this KV pool has a layout of its own": lambda g: model.plain_pool(g.scheduler) is None,
+}
 _UNBATCH = Hook("after", _RESULT, "unbatch_healed")
 _PURGE = Hook("after", _RESULT, "purge_prefixes")
 _FLUSH = Hook("before", s.SCHEDULER.uses(on_idle=""), "flush_if_owed")

@@ -53,7 +53,9 @@ class Quarantine:
 
     def install(self, hooks: Hooks) -> None:
         scheduler, coverage = self.scheduler, self._coverage
-        names = [*self._duties, *[checks.RECOVER_SLOTS] * ("block_table" in coverage.live)]
+        names = [*self._duties]
+        if "block_table" in coverage.live:
+            names.append(checks.RECOVER_SLOTS)
         coverage.install([row for row in checks.DUTIES if row.name in names], self)
         if SCRUB_KV in coverage.live:
             self._scrubber = Scrubber(scheduler)
@@ -158,9 +160,9 @@ class Quarantine:
         self._coverage.handler(checks.KEEP)(req)
         return None if req in self._spoiled else keep(req, *args, **kwargs)
 
-    def _reads_early(self, decide: Function, /, last_batch: Any) -> bool:
+    def _reads_early(self, decide: Function, /, last_batch: Any, *args: Any, **kwargs: Any) -> bool:
         is_stale = last_batch is not None and self._coverage.handler(checks.READ_EARLY)()
-        return bool(is_stale or decide(last_batch))
+        return bool(is_stale or decide(last_batch, *args, **kwargs))
 
     def _can_stop_requests(self) -> bool:
         """In `warn` it is SGLang that stops one, and a prefill engine leaves that to the next."""
@@ -184,8 +186,8 @@ class Quarantine:
     def _narrowed(self, repair: Repair, step: Step) -> Repair:
         """NaN is seldom in the cached prefix, and a look there spares everyone else's."""
         request = next((each for each in step.requests if each.rid == repair.request_id), None)
-        can_look = SCRUB_KV in self._coverage.live and request and request.kv.holds_kv
-        if request and repair.may_hold_nan and can_look and self._scrubber.is_prefix_clean(request):
+        looks = repair.may_hold_nan and SCRUB_KV in self._coverage.live
+        if looks and request and request.kv.holds_kv and self._scrubber.is_prefix_clean(request):
             return repair._replace(first_bad_token=request.kv.cache_protected_len)
         return repair
 

@@ -89,11 +89,11 @@ class RunnerGuard:
         if forward_batch is not self._staged:
             self._check_inputs(forward_batch)
 
-    def before_staging(self, batch: Any, model_runner: Any) -> None:
+    def before_staging(self, made: Any, cls: Any, batch: Any, model_runner: Any, **_: Any) -> None:
         """A verify batch is copied into its graph's buffers before `forward`, so check it now."""
-        if model_runner is self.runner and batch.forward_mode.is_target_verify():
-            self._check_inputs(batch)
-            self._staged = batch
+        if model_runner is self.runner and made.forward_mode.is_target_verify():
+            self._check_inputs(made)
+            self._staged = made
 
     def check_logits(self, output: Any, forward_batch: Any, *_: Any, **__: Any) -> None:
         rows, result = self._rows, output.logits_output
@@ -173,11 +173,9 @@ class RunnerGuard:
             log.warning("bounds-guard does not check logits that stay split among ranks.")
 
 
-def _init_forward_batch(
-    on_made: Function, init_new: Function, cls: Any, batch: Any, model_runner: Any, **options: Any
-) -> Any:
-    made = init_new(cls, batch, model_runner, **options)
-    on_made(made, model_runner)
+def _init_forward_batch(on_made: Function, init_new: Function, *args: Any, **kwargs: Any) -> Any:
+    made = init_new(*args, **kwargs)
+    on_made(made, *args, **kwargs)
     return made
 
 

@@ -72,7 +72,7 @@ def test_vllm_53029_a_sampled_id_equal_to_the_vocabulary_size(runner_guard):
     )
 
 
-@pytest.mark.parametrize("value", [-1, 1_000_003], ids=["vllm-47029", "sglang-27512"])
+@pytest.mark.parametrize("value", [-1, 1_000_003], ids=["vllm-47029", "a sentinel"])
 def test_padding_or_a_multimodal_sentinel_in_the_drafters_ids(runner_guard, value):
     ids = torch.tensor([3, value])
     assert_saved(
@@ -85,7 +85,7 @@ def test_padding_or_a_multimodal_sentinel_in_the_drafters_ids(runner_guard, valu
     )
 
 
-@pytest.mark.parametrize("past", [0, 1000], ids=["sglang-10787", "vllm-48894"])
+@pytest.mark.parametrize("past", [0, 1000], ids=["just past", "vllm-48894"])
 def test_draft_positions_past_the_rope_table(runner_guard, past):
     positions, slots = torch.tensor([ROPE_ROWS - 1, ROPE_ROWS + past]), torch.tensor([10, 11])
 
