@@ -187,12 +187,12 @@ class Quarantine:
         bad = self._blocks.evict(request, first_bad, repair.may_hold_nan)
         for reader, read_from in self._blocks.readers(bad, besides=request):
             name = reader.request_id
+            self._blocks.evict(reader, read_from, repair.may_hold_nan)
             if name in self._met_nan or name in self._to_end:
                 continue  # its own hit sees to it
             # One that has read NaN is hit itself, so of NaN no reader need be suspected.
             in_time = repair.step > self._answered_step or repair.may_hold_nan
             if (in_time or not reader.num_output_tokens) and self._can_recompute(reader):
-                self._blocks.evict(reader, read_from, repair.may_hold_nan)
                 self._recompute(reader)
                 was_healed = name in self._cases and self._cases[name].was_healed
                 self._remember(name, read_from, Action.HEAL, was_healed)
