@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ _INDEX_DTYPES = (torch.int32, torch.int64)
 _LOGIT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
-class _LayoutFacts(NamedTuple):
+class LayoutFacts(NamedTuple):
     most_tokens: int
     has_tables: bool
     held_entries: int
@@ -48,7 +48,7 @@ class BatchChecker:
         if not isinstance(layout, KvLayout):
             layout = launch.groups = KvLayout(layout)
         if ids is None or ids.tensor.is_contiguous():
-            self._validate(launch, layout)
+            self.validate(launch, layout)
             self.runner.run(launch, layout, step, sites, drill)
             return
         strided, ids.tensor = ids.tensor, ids.tensor.contiguous()
@@ -80,11 +80,13 @@ class BatchChecker:
         layout.groups, layout.facts = tuple(groups), None
         self.runner.describe_again(layout)
 
-    def _validate(self, launch: Launch, layout: KvLayout) -> None:
+    def validate(
+        self, launch: Launch, layout: KvLayout, besides: Container[str] = ()
+    ) -> LayoutFacts:
         """The kernel sees only addresses, so a wrong tensor would send it out of bounds."""
         rows, ids = launch.rows, launch.ids
         count, tokens = rows.count, rows.tokens
-        facts = layout.facts or self._validate_layout(layout)
+        facts: LayoutFacts = layout.facts or self._validate_layout(layout)
         if count > self.max_rows and not launch.draft:
             raise ValueError(f"a batch of {count} requests is past {self.max_rows}")
         if tokens > self.max_tokens and (launch.positions is not None or layout.groups):
@@ -93,35 +95,33 @@ class BatchChecker:
             raise ValueError(f"slots must be {tokens} or more, not {facts.most_tokens}")
         if facts.has_tables and launch.seq_lens is None:
             raise ValueError("a table needs seq_lens")
-        if facts.held_entries and launch.held is None:
+        if facts.held_entries and launch.held is None and "held" not in besides:
             raise ValueError("this table needs held")
-        require = self._require
-        if rows.starts is not None:
-            require("starts", rows.starts, count)
-        if rows.used is not None:
-            require("used", rows.used, count)
-        if ids is not None:
-            require("ids", ids.tensor, tokens)
-            if ids.is_id is not None:
-                require("is_id", ids.is_id, tokens, (torch.bool,))
-        if launch.positions is not None:
-            require("positions", launch.positions, tokens)
-        if launch.seq_lens is not None:
-            require("seq_lens", launch.seq_lens, count)
-        if launch.table_rows is not None:
-            require("table_rows", launch.table_rows, count)
-        if launch.held is not None:
-            require("held", launch.held, facts.held_entries)
-        if launch.slots is not None:
-            require("slots", launch.slots, tokens)
-        if launch.logits_indices is not None:
-            require("logits_indices", launch.logits_indices, 0)
-        if launch.logit_ends is not None:
-            require("logit_ends", launch.logit_ends, count)
-        if launch.penalty_ids is not None:
-            require("penalty_ids", launch.penalty_ids, count * launch.penalty_ids.shape[1])
+        penalty_ids = launch.penalty_ids
+        for name, tensor, entries in (
+            ("starts", rows.starts, count),
+            ("used", rows.used, count),
+            ("ids", ids.tensor if ids else None, tokens),
+            ("positions", launch.positions, tokens),
+            ("seq_lens", launch.seq_lens, count),
+            ("table_rows", launch.table_rows, count),
+            ("held", launch.held, facts.held_entries),
+            ("slots", launch.slots, tokens),
+            ("logits_indices", launch.logits_indices, 0),
+            ("logit_ends", launch.logit_ends, count),
+            (
+                "penalty_ids",
+                penalty_ids,
+                0 if penalty_ids is None else count * penalty_ids.shape[1],
+            ),
+        ):
+            if tensor is not None and name not in besides:
+                self._require(name, tensor, entries)
+        if ids and ids.is_id is not None:
+            self._require("is_id", ids.is_id, tokens, (torch.bool,))
+        return facts
 
-    def _validate_layout(self, layout: KvLayout) -> _LayoutFacts:
+    def _validate_layout(self, layout: KvLayout) -> LayoutFacts:
         if len(layout.groups) > MAX_GROUPS:
             raise ValueError(f"{len(layout.groups)} KV groups are past {MAX_GROUPS}")
         most_tokens, has_tables, held_entries = INT64_MAX, False, 0
@@ -139,7 +139,7 @@ class BatchChecker:
             has_tables = True
             if group.held_at is not None:
                 held_entries = max(held_entries, group.held_at + len(table))
-        facts = layout.facts = _LayoutFacts(most_tokens, has_tables, held_entries)
+        facts = layout.facts = LayoutFacts(most_tokens, has_tables, held_entries)
         return facts
 
     def _require(

@@ -18,7 +18,7 @@ from guard_telemetry.device.workspace import FLAG_STEP_SHIFT
 
 BLOCK_TOKENS = MAX_GROUPS  # the groups are looked at in one block, too
 # The bits of `switches` above those of the sites.
-DRILL, PLACEHOLDERS, EXACT_LENGTHS = (sites.ALL_SITES + 1 << n for n in range(3))
+DRILL, DRAFT, PLACEHOLDERS, EXACT_LENGTHS = (sites.ALL_SITES + 1 << n for n in range(4))
 GROUP_WORDS = 13
 
 _POSITIONS = tl.constexpr(sites.POSITIONS)
@@ -33,7 +33,8 @@ _DRAFT_ROW = tl.constexpr(violations.DRAFT_ROW)
 _PLACEHOLDER_ID = tl.constexpr(PLACEHOLDER_ID)
 _FLAG_STEP_SHIFT = tl.constexpr(FLAG_STEP_SHIFT)
 _INT64_MAX = tl.constexpr(INT64_MAX)
-_DRILL, _PLACEHOLDERS, _EXACT_LENGTHS = map(tl.constexpr, (DRILL, PLACEHOLDERS, EXACT_LENGTHS))
+_DRILL, _DRAFT = tl.constexpr(DRILL), tl.constexpr(DRAFT)
+_PLACEHOLDERS, _EXACT_LENGTHS = tl.constexpr(PLACEHOLDERS), tl.constexpr(EXACT_LENGTHS)
 _GROUP_WORDS = tl.constexpr(GROUP_WORDS)
 # A group's words, as batch_launcher.py writes them.
 _TABLE, _HEIGHT, _COLUMNS, _STRIDE, _PER_COLUMN, _BLOCK_HIGH = map(tl.constexpr, range(6))
@@ -116,12 +117,13 @@ def _is_padding(padded_slots, pad_slot, at, live):
 
 @unspecialized
 def batch_kernel(
-    counters: tl.int64,
     flags: tl.int64,
-    voided: tl.int64,
     step: tl.int64,
-    switches: tl.int64,
+    step_switches: tl.int64,
     tokens: tl.int64,
+    counters: tl.int64,
+    voided: tl.int64,
+    layout_switches: tl.int64,
     starts: tl.int64,
     start_count: tl.int64,
     width: tl.int64,
@@ -152,8 +154,9 @@ def batch_kernel(
     row = tl.program_id(0).to(tl.int64)
     lanes = tl.arange(0, BLOCK).to(tl.int64)
     zero, only = wide(0), lanes == 0
-    draft = flags == 0
-    report = (words_at(counters), wide(switches), wide(step), tl.where(draft, _DRAFT_ROW, row))
+    switches = wide(step_switches) | layout_switches
+    draft = switches & _DRAFT != 0
+    report = (words_at(counters), switches, wide(step), tl.where(draft, _DRAFT_ROW, row))
     if (row == 0) & (step != 0):
         tl.store(words_at(counters) + STEP_WORD, wide(step))
 
@@ -280,5 +283,5 @@ def batch_kernel(
             report, _PENALTY_IDS, penalty_ids, start, start + penalty_width, pad, pad, 0, BLOCK
         )
 
-    if ((hits | row_hits) != 0) & (flags != 0):
+    if ((hits | row_hits) != 0) & ~draft:
         flag(flags, row, step, hits | row_hits)

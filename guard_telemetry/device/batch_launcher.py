@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from guard_telemetry.device.workspace import Workspace
 
 _INT64 = torch.int64
-_NO_IDS = (0, 0, 0, 0, 0)
+_STEP_ARGUMENTS = 4
 
 
 class BatchKernels:
@@ -47,67 +47,67 @@ class BatchKernels:
             self.run_logits(clean, NO_STEP, False)
 
     def run(self, launch: Launch, layout: KvLayout, step: int, sites: int, drill: bool) -> None:
+        arguments, rows = self.arguments_of(launch, layout), launch.rows
+        self.launch(arguments, rows.count, rows.tokens, step, sites | drill * kernel.DRILL)
+
+    def launch(self, arguments: list[int], count: int, tokens: int, step: int, sites: int) -> None:
+        """The kernel's first four arguments are all that a step has to work out."""
+        flags = self._flags + step % self._steps_kept * self._flag_bytes
+        self._batch.launch(count, 1, (flags, step, sites, tokens, *arguments))
+
+    def arguments_of(self, launch: Launch, layout: KvLayout) -> list[int]:
         rows, ids, groups = launch.rows, launch.ids, layout.groups
         starts, indices, penalty_ids = rows.starts, launch.logits_indices, launch.penalty_ids
-        switches = sites | drill * kernel.DRILL | launch.exact_lengths * kernel.EXACT_LENGTHS
-        if ids is None:
-            id_words = _NO_IDS
-        else:
-            switches |= ids.placeholders * kernel.PLACEHOLDERS
-            is_id = 0 if ids.is_id is None else ids.is_id.data_ptr()
-            id_words = (address(ids.tensor), ids.site, ids.high, ids.exempt_from or 0, is_id)
         description = slots = 0
         if groups:
             words = self._describe(layout) if layout.description is None else layout.description
             description = words.data_ptr()
             slots = address(groups[0].slots if launch.slots is None else launch.slots)
-        self._batch.launch(
-            rows.count,
-            1,
-            self._buffer,
-            0 if launch.draft else self._flags + step % self._steps_kept * self._flag_bytes,
-            self._voided,
-            step,
-            switches,
-            rows.tokens,
-            0 if starts is None else address(starts),
-            0 if starts is None else starts.numel(),
-            rows.width,
-            0 if rows.used is None else address(rows.used),
-            *id_words,
-            0 if launch.positions is None else address(launch.positions),
-            launch.position_high,
-            description,
-            len(groups),
-            slots,
-            0 if launch.seq_lens is None else address(launch.seq_lens),
-            0 if launch.table_rows is None else address(launch.table_rows),
-            0 if launch.held is None else address(launch.held),
-            0 if indices is None else address(indices),
-            0 if indices is None else indices.numel(),
-            0 if launch.logit_ends is None else address(launch.logit_ends),
-            0 if penalty_ids is None else address(penalty_ids),
-            0 if penalty_ids is None else penalty_ids.shape[1],
-            launch.penalty_pad,
-            launch.pad_row,
-            launch.pad_slot,
-            kernel.BLOCK_TOKENS,
-        )
+        return [
+            *(self._buffer, self._voided),
+            launch.draft * kernel.DRAFT
+            | launch.exact_lengths * kernel.EXACT_LENGTHS
+            | (ids is not None and ids.placeholders) * kernel.PLACEHOLDERS,
+            *((0, 0) if starts is None else (address(starts), starts.numel())),
+            *(rows.width, address(rows.used)),
+            *(
+                (0, 0, 0, 0, 0)
+                if ids is None
+                else (
+                    address(ids.tensor),
+                    ids.site,
+                    ids.high,
+                    ids.exempt_from or 0,
+                    address(ids.is_id),
+                )
+            ),
+            *(address(launch.positions), launch.position_high),
+            *(description, len(groups), slots),
+            *(address(launch.seq_lens), address(launch.table_rows), address(launch.held)),
+            *((0, 0) if indices is None else (address(indices), indices.numel())),
+            address(launch.logit_ends),
+            *((0, 0) if penalty_ids is None else (address(penalty_ids), penalty_ids.shape[1])),
+            *(launch.penalty_pad, launch.pad_row, launch.pad_slot, kernel.BLOCK_TOKENS),
+        ]
+
+    @staticmethod
+    def place_of(name: str) -> tuple[int, int]:
+        """Where a tensor's address stands among those arguments, and its size if that does too."""
+        names = kernel.batch_kernel.arg_names[_STEP_ARGUMENTS:]
+        return names.index(name), names.index("logit_count") if name == "logits_indices" else 0
 
     def run_logits(self, logits: Logits, step: int, drill: bool) -> None:
         tensor = logits.tensor
-        height, width = tensor.shape
+        (height, width), (row_stride, _) = tensor.shape, tensor.stride()
         value_bytes, infinity, repaired = self._float_formats[tensor.dtype]
-        self._logits.launch(
-            height,
-            -(-width // BLOCK_LOGITS),
+        arguments = (
             self._buffer,
             self._flags + step % self._steps_kept * self._flag_bytes,
             self._tallies,
             step,
             int(drill),
             tensor.data_ptr(),
-            tensor.stride(0) * value_bytes,
+            row_stride * value_bytes,
             width,
             int(value_bytes == 2),
             infinity,
@@ -116,6 +116,7 @@ class BatchKernels:
             logits.count,
             BLOCK_LOGITS,
         )
+        self._logits.launch(height, -(-width // BLOCK_LOGITS), arguments)
 
     def describe_again(self, layout: KvLayout) -> None:
         if layout.description is not None:
@@ -141,7 +142,7 @@ class _Launcher:
         self._stream_handle = counters.stream_handle
         self._direct: tuple[Any, Any, Any] | None = None
 
-    def launch(self, across: int, down: int, *arguments: int) -> None:
+    def launch(self, across: int, down: int, arguments: tuple[int, ...]) -> None:
         if self._direct is not None and (stream := self._stream_handle()) is not None:
             run, handle, metadata = self._direct
             run(across, down, 1, stream, handle, metadata, None, None, None, *arguments)

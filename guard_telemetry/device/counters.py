@@ -69,7 +69,7 @@ class Counters:
         """Have the next fence wait for the work that this thread has queued."""
 
     def stream_handle(self) -> int | None:
-        """This thread's stream, if a launch from it would go to our device."""
+        """Note this thread's stream and give it, if a launch from it would go to our device."""
         return 0
 
     def fetch(self, finished: torch.Tensor) -> torch.Tensor:

@@ -89,7 +89,13 @@ class CudaCounters(Counters):
             self._streams[handle] = torch.cuda.current_stream(self.device)
 
     def stream_handle(self) -> int | None:
-        return self._stream_handle(self._index) if self._current_device() == self._index else None
+        if self._current_device() != self._index:
+            return None
+        if (
+            handle := self._stream_handle(self._index)
+        ) not in self._streams and not self.is_capturing():
+            self.note_stream()
+        return handle
 
     def fetch(self, finished: torch.Tensor) -> torch.Tensor:
         with torch.cuda.stream(self._side_stream):

@@ -22,7 +22,10 @@ class Workspace:
         self.counters = counters
 
         def unset(*shape: int, host: bool = False) -> torch.Tensor:
-            device, pinned = "cpu" if host else counters.device, host and counters.can_pin
+            device, pinned = (
+                "cpu" if host else counters.device,
+                host and counters.device.type != "cpu",
+            )
             return torch.full(shape, -1, dtype=torch.int64, device=device, pin_memory=pinned)
 
         with torch.inference_mode(False):

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
     from guard_telemetry.device.batch import BatchChecker
     from guard_telemetry.device.launch import Launch, Logits
+    from guard_telemetry.device.plan import Plan
 
 REMEMBERED_REQUESTS = 4096
 
@@ -167,15 +168,22 @@ class Rank:
         checker.counters.note_stream()
         guard.activity.mark()
 
+    def repeat(self, plan: Plan, count: int, tokens: int, *fresh: torch.Tensor) -> None:
+        """`check`, for less host time. Call it inside a step, which tells the reader of it."""
+        batch = self.batch
+        if batch and (
+            batch.drills or not plan.run(count, tokens, batch.step, self.coverage.sites, *fresh)
+        ):
+            self.check(plan.as_launch(count, tokens, *fresh))
+
     def check_logits(self, logits: Logits) -> None:
+        """Call it inside a step, on the stream of that step's other checks."""
         if (batch := self.batch) is None or "logits" not in self.coverage.live:
             return
         drilled = batch.drills and [row for row, site in batch.drills.items() if site == "logits"]
         for row in drilled or ():
             drill.corrupt_logits(logits, row)
         self.checker.check_logits(logits, batch.step, bool(drilled))
-        self.checker.counters.note_stream()
-        guard.activity.mark()
 
     def repairs(self, batch: Batch) -> list[Repair]:
         """Whole once the step's output is on the host."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from guard_telemetry.device.launch import NO_GROUPS, Ids, KvGroup, KvLayout, Launch, Rows
+from guard_telemetry.device.plan import whole_buffer
 from guard_telemetry.engines import modules
 from guard_telemetry.engines.vllm import model
 
@@ -78,16 +79,10 @@ class Drafts:
         if (layout := self._layouts.get(key := tuple(addresses))) is None:
             layout = KvLayout(
                 [
-                    KvGroup(slots=_to_end_of_buffer(slots_by_layer[name]), slot_high=high)
+                    KvGroup(slots=whole_buffer(slots_by_layer[name]), slot_high=high)
                     for name, high in self._slot_highs.items()
                 ]
             )
             if len(self._layouts) < MAX_LAYOUTS:  # else they are made anew for each pass
                 self._layouts[key] = layout
         return layout
-
-
-def _to_end_of_buffer(view: torch.Tensor) -> torch.Tensor:
-    """Each pass is given the front of one buffer, and a later one may be given more of it."""
-    entries = view.untyped_storage().nbytes() // view.element_size() - view.storage_offset()
-    return view.as_strided((entries,), (1,))

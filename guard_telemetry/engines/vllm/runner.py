@@ -10,6 +10,7 @@ import torch
 from guard_telemetry import sites
 from guard_telemetry.device.arguments import INT64_MAX, INT64_MIN
 from guard_telemetry.device.launch import Ids, KvGroup, Launch, Logits, Rows
+from guard_telemetry.device.plan import Plan
 from guard_telemetry.engines.batches import Batch
 from guard_telemetry.engines.checks import Part
 from guard_telemetry.engines.coverage import REMEDY
@@ -35,6 +36,7 @@ class RunnerGuard:
         self.drafts: Drafts | None = None
         self._id_high, self._has_sentinels = 0, False
         self._position_rows = INT64_MAX
+        self._sampled_plans: dict[tuple[int, bool], Plan] = {}
         self._dropped: dict[str, int] = {}  # request: an id that it listed past the vocabulary
         self._rows: Rows | None = None  # of the real step on its way; a dummy run has none
         # How many rows of logits the step is still to compute, and where each request's end.
@@ -67,7 +69,7 @@ class RunnerGuard:
         if (
             self._logit_count
             and self._rows
-            and (logits is None or len(logits) == self._logit_count)
+            and (logits is None or logits.shape[0] == self._logit_count)
         ):
             self._logit_count = 0
             if logits is not None:
@@ -101,20 +103,28 @@ class RunnerGuard:
         assert group.table is not None
         return group.table.shape[1] * group.tokens_per_column >= self._position_high()
 
-    def _input_ids(self, tensor: torch.Tensor, batch: Batch) -> Ids | None:
-        if "token_ids" not in self.coverage.live:
-            return None
-        ids = Ids(tensor, self._id_high)
-        if self._has_sentinels and any(batch.is_prefill):
-            ids.exempt_from = self._id_high
-        return ids
+    def _input_ids(self, tensor: torch.Tensor, batch: Batch) -> Ids:
+        exempt_from = self._id_high if self._has_sentinels and any(batch.is_prefill) else None
+        return Ids(tensor, self._id_high, exempt_from=exempt_from)
 
     def _check_sampled(self, sampled: torch.Tensor, used: torch.Tensor | None = None) -> None:
         """Rows are padded with -1, or else hold garbage past `used`."""
-        if self._rows is not None:
-            count, width = self._rows.count, sampled.shape[1]
-            ids = Ids(sampled, self.vocab_size, sites.SAMPLED_IDS, used is None)
-            self.rank.check(Launch(Rows(count, count * width, None, width, used), ids))
+        if self._rows is None:
+            return
+        count, width = self._rows.count, sampled.shape[1]
+        if (plan := self._sampled_plans.get((width, used is None))) is None:
+            checker, fresh = self.rank.checker, ["ids"] if used is None else ["ids", "used"]
+            rows = Rows(checker.max_rows, checker.max_rows * width, None, width)
+            ids = Ids(
+                sampled.new_empty(0), self.vocab_size, sites.SAMPLED_IDS, placeholders=used is None
+            )
+            plan = self._sampled_plans[width, used is None] = Plan(
+                checker, Launch(rows, ids), fresh
+            )
+        if used is None:
+            self.rank.repeat(plan, count, count * width, sampled)
+        else:
+            self.rank.repeat(plan, count, count * width, sampled, used)
 
     def _end_step(self) -> None:
         if self._logit_count and self._rows:

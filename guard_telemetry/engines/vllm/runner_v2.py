@@ -10,10 +10,11 @@ import torch
 
 from guard_telemetry import sites
 from guard_telemetry.device.launch import NO_GROUPS, WHOLE_ROW, KvGroup, KvLayout, Launch, Rows
+from guard_telemetry.device.plan import Plan, whole_buffer
 from guard_telemetry.engines.batches import Batch
 from guard_telemetry.engines.rank import Rank
 from guard_telemetry.engines.vllm import checks, listed_ids, model, seams
-from guard_telemetry.engines.vllm.drafts import Drafts
+from guard_telemetry.engines.vllm.drafts import MAX_LAYOUTS, Drafts
 from guard_telemetry.engines.vllm.runner import RunnerGuard
 
 _NO_LOGPROBS = (None, -1)
@@ -31,6 +32,7 @@ class RunnerV2Guard(RunnerGuard):
         self._lists: list[KvGroup] = []
         self._listing: set[str] = set()  # the requests that have entries in those lists
         self._verified_rows = 0
+        self._plans: dict[tuple[object, ...], tuple[Plan, Plan]] = {}
 
     @property
     def sampler(self) -> Any:
@@ -63,7 +65,8 @@ class RunnerV2Guard(RunnerGuard):
             )
         self._sources, self._gathered = KvLayout(sources), KvLayout(gathered)
         self._sources_and_lists = KvLayout([*sources, *self._lists])
-        self._read_from = (tables, config.num_blocks)
+        self._read_from, self._plans = (tables, config.num_blocks), {}
+        self._slots_address = tables.slot_mappings.data_ptr()
         if self.drafts:
             self.drafts.read_slot_bounds()
 
@@ -105,44 +108,39 @@ class RunnerV2Guard(RunnerGuard):
             inputs.is_prefilling_np,
             inputs.num_scheduled_tokens,
         )
-        rows = Rows(count, inputs.num_tokens, inputs.query_start_loc)
-        self._begin(batch, rows)
-        # Slots, the drafter's too, are computed from these tables and not from the gathered ones.
-        launch = Launch(
-            rows,
-            self._input_ids(inputs.input_ids, batch),  # this runner embeds a draft of -1 as it is
-            inputs.positions,
-            self._position_high(),
-            self._sources_and_lists if self._listing else self._sources,
-            inputs.seq_lens,
-            inputs.idx_mapping,
-            tables.num_blocks.gpu if self._sources.groups else None,
-            True,
-        )
+        self._begin(batch, rows := Rows(count, inputs.num_tokens))
+        fresh = [inputs.idx_mapping, tables.num_blocks.gpu] if read_from else [inputs.idx_mapping]
         if self.coverage.sites & _SAMPLES_FROM:
-            launch.logits_indices = indices = inputs.logits_indices
-            self._logit_count = indices.numel()
-            has_drafts = inputs.num_draft_tokens or self._logit_count != count
-            launch.logit_ends = self._logit_ends = inputs.cu_num_logits[1:] if has_drafts else None
-        self.rank.check(launch)
+            fresh.append(inputs.logits_indices)
+            self._logit_count, self._logit_ends = inputs.logits_indices.numel(), None
+            if inputs.num_draft_tokens or self._logit_count != count:
+                fresh.append(ends := inputs.cu_num_logits[1:])
+                self._logit_ends = ends
+        # The runner refills the same buffers in each step.
+        layout = (
+            inputs.query_start_loc.data_ptr(),
+            inputs.input_ids.data_ptr(),
+            inputs.positions.data_ptr(),
+            inputs.seq_lens.data_ptr(),
+            len(fresh),
+            not self._listing,
+            self._has_sentinels and any(batch.is_prefill),
+            self.config.model_config.max_model_len,
+        )
+        if (plans := self._plans.get(layout)) is None:
+            plans = self._plan(inputs, batch, len(fresh))
+            if len(self._plans) < MAX_LAYOUTS:
+                self._plans[layout] = plans
+        self._attention_plan = plans[1]
+        self.rank.repeat(plans[0], count, rows.tokens, *fresh)
 
     def check_attention(self, result: Any, inputs: Any, *_: Any, **__: Any) -> None:
-        if inputs is self._batch and self._rows:
-            tables = self.runner.block_tables
-            if result[1].data_ptr() != tables.slot_mappings.data_ptr():
+        if inputs is self._batch and (rows := self._rows):
+            if result[1].data_ptr() != self._slots_address:
                 raise ValueError("the step's slots are not in the runner's own buffer")
-            held = tables.num_blocks.gpu
-            self.rank.check(
-                Launch(
-                    self._rows,
-                    None,
-                    None,
-                    0,
-                    self._gathered,
-                    inputs.seq_lens,
-                    inputs.idx_mapping,
-                    held,
-                )
+            held = self.runner.block_tables.num_blocks.gpu
+            self.rank.repeat(
+                self._attention_plan, rows.count, rows.tokens, inputs.idx_mapping, held
             )
 
     def check_before_logprobs(self, result: Any, *_: Any, **options: Any) -> None:
@@ -181,6 +179,30 @@ class RunnerV2Guard(RunnerGuard):
             buffers, tokens = self.drafter.input_buffers, given["num_tokens"]
             ids, positions = buffers.input_ids, buffers.positions
         self.drafts.check(ids, tokens, positions, given.get("slot_mappings"))
+
+    def _plan(self, inputs: Any, batch: Batch, fresh_count: int) -> tuple[Plan, Plan]:
+        """The launches before vLLM computes slots, and after."""
+        checker, of_tables = self.rank.checker, ["table_rows", "held"]
+        starts, ids, positions, seq_lens = map(
+            whole_buffer,
+            (inputs.query_start_loc, inputs.input_ids, inputs.positions, inputs.seq_lens),
+        )
+        limits = self.config.scheduler_config
+        rows = Rows(
+            min(limits.max_num_seqs, len(seq_lens)),
+            min(limits.max_num_batched_tokens, len(ids)),
+            starts,
+        )
+        # Slots, the drafter's too, are computed from these tables and not from the gathered ones.
+        sources = self._sources_and_lists if self._listing else self._sources
+        # This runner would embed a draft of -1 as it is, so no id is a placeholder.
+        before = Launch(
+            rows, self._input_ids(ids, batch), positions, self._position_high(), sources
+        )
+        before.seq_lens, before.exact_lengths = seq_lens, True
+        fresh = [*of_tables[: 2 if self._read_from else 1], "logits_indices", "logit_ends"]
+        after = Launch(rows, groups=self._gathered, seq_lens=seq_lens)
+        return Plan(checker, before, fresh[:fresh_count]), Plan(checker, after, of_tables)
 
     def _is_whole_batch(self, rows: int) -> bool:
         return self._rows is not None and rows == self._rows.count and not self._is_sharded()
