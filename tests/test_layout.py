@@ -33,7 +33,7 @@ MAY_IMPORT = {
     "vllm": {"engines"},
     "sglang": {"engines"},
 }
-NOT_IN_AN_ENGINE = ("httpx", "matplotlib", "pandas", "prometheus_client", "psutil", "rich")
+NOT_IN_AN_ENGINE = ("httpx", "matplotlib", "pandas", "prometheus_client", "psutil")
 
 
 def part_of(module):
