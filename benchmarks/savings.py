@@ -16,6 +16,7 @@ import statistics
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -28,11 +29,12 @@ ENGINE = replace(ENGINES["sglang"], sleep_on_idle=False)
 SERVERS = {"on": {"VLLM_E2_GUARD_SAVE": "on"}, "off": {}, "control": {}}
 PROMPTS = ["The capital of France is", "Once upon a time", "def main():", "One, two, three,"]
 TOKENS = 12
-SETTLE_S, IDLE_S = 0.5, 1.0
+SETTLE_S = IDLE_S = 1.0
 
 
 class Round(NamedTuple):
     idle_cores: float
+    gloo_cores: float
     first_token_s: float
     tokens_per_s: float
     text: str
@@ -47,14 +49,25 @@ def running(server):
         os.killpg(server.process.pid, signal.SIGSTOP)
 
 
-def idle_cores(server):
-    """Of all its processes together."""
+def cpu_s(server):
+    """Of all its threads, and of gloo's among them, which tick 100 times a second in any SGLang."""
     first = psutil.Process(server.process.pid)
-    processes = [first, *first.children(recursive=True)]
+    total_s = gloo_s = 0.0
+    for process in (first, *first.children(recursive=True)):
+        total_s += sum(process.cpu_times()[:2])
+        for thread in Path(f"/proc/{process.pid}/task").iterdir():
+            with contextlib.suppress(OSError):  # it has just ended
+                if (thread / "comm").read_text().startswith("gloo"):
+                    gloo_s += int((thread / "schedstat").read_text().split()[0]) / 1e9
+    return total_s, gloo_s
+
+
+def idle_cores(server):
     time.sleep(SETTLE_S)
-    before_s = sum(sum(process.cpu_times()[:2]) for process in processes)
+    began_s, before_s = time.perf_counter(), cpu_s(server)
     time.sleep(IDLE_S)
-    return (sum(sum(process.cpu_times()[:2]) for process in processes) - before_s) / IDLE_S
+    idle_s, after_s = time.perf_counter() - began_s, cpu_s(server)
+    return [(after - before) / idle_s for before, after in zip(before_s, after_s, strict=True)]
 
 
 def measure_round(server):
@@ -64,7 +77,7 @@ def measure_round(server):
     began_s = time.perf_counter()
     generate(server, PROMPTS, TOKENS)
     rate = len(PROMPTS) * TOKENS / (time.perf_counter() - began_s)
-    return Round(cores, answer.first_token_s, rate, answer.text)
+    return Round(*cores, answer.first_token_s, rate, answer.text)
 
 
 def measure(rounds):
@@ -97,12 +110,13 @@ def against_control(results, field, unit):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=18, help="2 or more (default: 18)")
+    parser.add_argument("--rounds", type=int, default=12, help="2 or more (default: 12)")
     if (rounds := parser.parse_args().rounds) < 2:
         parser.error("a spread needs 2 or more rounds")
 
     results = measure(rounds)
     idle_pct = {n: 100 * statistics.mean(r.idle_cores for r in each) for n, each in results.items()}
+    gloo_pct = 100 * statistics.mean(each.gloo_cores for each in results["on"])
     first_token, _, slowest, seconds = against_control(results, "first_token_s", "s")
     throughput, least, _, rates = against_control(results, "tokens_per_s", "tokens/s")
     answers = {each.text for each in itertools.chain(*results.values())}
@@ -111,6 +125,7 @@ def main():
         [
             Figure("idle, % of a core: off", idle_pct["off"]),
             Figure("idle, % of a core: on", idle_pct["on"], at_most=5),
+            Figure("  of that, gloo's timer threads", gloo_pct),
             Figure("first token after idle: on / off", first_token, None, slowest, seconds),
             Figure("throughput: on / off", throughput, least, None, rates),
             Figure("different answers", len(answers), at_most=1),
