@@ -35,7 +35,7 @@ class DelimitedTable(Table):
         if self._is_spaced and below and not re.search(r"\d", below[0]):
             self._headings.add(" ".join(below[0].split()))  # a line of units
         rows = (layout.split(line) for line in below if re.search(r"\d", line))
-        self.first_row = next(filter(self._fits, rows), [""] * len(layout.names))
+        self.first_rows = list(filter(self._fits, rows)) or [[""] * len(layout.names)]
         if any(_DECIMAL_COMMA.fullmatch(cell) for cell in self.first_row):  # in quotes
             self.decimal = None
 

@@ -21,6 +21,7 @@ NUMBERED = "numbered"  # stands for a name that holds nothing but a number, such
 
 _BRACKETS = re.compile(r"\s*[\[(]([^\])]*)[\])]$")
 _WORD = re.compile(r"iso8601|[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+|[^\W_]+|%")
+_DEVICES = {"gpu", "gpus", "cuda", "nvidia", "dev", "devices"}
 _MOST_NAMES_SHOWN = 12
 
 
@@ -29,6 +30,7 @@ class Column(NamedTuple):
     scale: float | None  # turns the unit in its name into ours
     number: int | None  # in its name: the 1 of gpu1_power
     known_as: str
+    name: str
 
 
 class Vocabulary:
@@ -67,7 +69,7 @@ class Vocabulary:
             return None
         number = int(numbers[0][:9]) if numbers else None
         core = "".join(word for word in words if word not in self._fillers and word not in numbers)
-        bare = stated or (NUMBERED if numbers and len(words) > 1 else "")
+        bare = stated or (NUMBERED if numbers and _DEVICES.intersection(words) else "")
         for is_loose, key in ((False, "".join(words)), (True, core or bare)):
             if key not in self._known:
                 continue
@@ -75,7 +77,7 @@ class Vocabulary:
             units = self._units[meaning]
             if stated in units or stated not in self._all_units:
                 scale = units.get(stated) or units.get(unit) or units.get(known_as)
-                return is_loose, rank, meaning, Column(place, scale, number, known_as)
+                return is_loose, rank, meaning, Column(place, scale, number, known_as, name)
         return None
 
 

@@ -12,6 +12,8 @@ from guard_telemetry.inputs.names import listed
 from guard_telemetry.inputs.records import RecordTable, parse_json
 from guard_telemetry.inputs.table import BLANK, COMMENT, Subject, Table
 
+_DOCKERS_LOG = '{"log":'  # which wraps each line of a program's output
+
 
 def open_table(path: str, subject: Subject, columns: list[str] | None = None) -> Table:
     """`columns` names each column in order, in place of any header."""
@@ -41,12 +43,17 @@ def _find_table(lines: Lines, block: Block, subject: Subject, columns: list[str]
     others = ["" if place in objects else line for place, line in enumerate(head)]
     header = layout.find_header(others, subject)
     if header and len(header.names) > 1 and layout.has_rows(others, header):
+        cells = header.split(head[header.first_row])
+        if columns and len(cells) == len(columns) > len(header.names) and cells[-1]:
+            header = header._replace(names=columns)  # as when a logger's times hold a comma
         return DelimitedTable(lines, subject, block, header)
-    if first.lstrip().startswith("{") or 2 * len(objects) > len(head):
+    is_json = first.lstrip().startswith("{") or 2 * len(objects) > len(head)
+    if not is_json or first.startswith(_DOCKERS_LOG):
+        for pattern, parse in subject.tools.items():
+            if pattern.search(block.text):
+                return RecordTable(lines, subject, block, parse)
+    if is_json:
         return RecordTable(lines, subject, block.after(objects[0]), parse_json)
-    for pattern, parse in subject.tools.items():
-        if pattern.search(block.text):
-            return RecordTable(lines, subject, block, parse)
     rows = layout.find_rows(head, len(columns) if columns else None)
     if columns and rows:
         return DelimitedTable(lines, subject, block, rows)

@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from guard_telemetry.inputs.lines import Block, Lines
+from guard_telemetry.inputs.lines import HEAD_LINES, Block, Lines
 from guard_telemetry.inputs.table import (
     LONGEST_TEXT,
     Chunk,
@@ -39,7 +39,9 @@ class RecordTable(Table):
         self._batches = self._batched(parse(numbered))
         self._first = next(self._batches, [])
         self.labels = self.names = _keys(self._first)[:_MOST_KEYS]
-        self.first_row = self._row(self._first[0][2] if self._first else {})
+        records = [record for _, _, record in self._first[:HEAD_LINES]]
+        first_values = {k: v for r in reversed(records) for k, v in r.items() if v is not None}
+        self.first_rows = [self._row(record) for record in (first_values, *records)]
 
     def chunks(
         self, texts: Collection[int], quantities: Collection[int] = (), raw: Collection[int] = ()
@@ -108,7 +110,7 @@ def _flat(record: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[
 
 
 def _index(item: Any, place: int) -> int:
-    index = item.get("index") if isinstance(item, dict) else None
+    index = item.get("index", item.get("id")) if isinstance(item, dict) else None
     return index if isinstance(index, int) else place
 
 

@@ -14,6 +14,7 @@ from guard_telemetry.errors import InputError
 from guard_telemetry.inputs.lines import Lines
 from guard_telemetry.inputs.names import Column, ColumnUse
 from guard_telemetry.inputs.numbers import Texts
+from guard_telemetry.inputs.times import Spelling, spelling_of
 
 Found = dict[str, list[Column]]
 NumberedLines = Iterable[tuple[int, str]]
@@ -23,6 +24,7 @@ RecordParser = Callable[[NumberedLines], Iterator[Record]]
 LONGEST_TEXT = 64  # more of a cell than any time or number needs
 BLANK = re.compile(r'[\s,;|"\x1a]*')
 COMMENT = re.compile(r"\s*(//|```|#(?![A-Z/0]+[!?]|N/A|#+([,;\t]|$)))")  # but not Excel's #DIV/0!
+_YEAR = re.compile(r"(?<![\w:])20\d\d(?![\w:])")
 _MOST_JUNK_BEFORE_A_ROW = 1000
 _MOST_JUNK, _MOST_JUNK_FOR_A_ROW = 100_000, 10
 
@@ -64,7 +66,7 @@ class Table(abc.ABC):
     """`labels` are the file's own names for its columns, and `names` those that count."""
 
     decimal: str | None = "."  # None where it may be a point or a comma
-    first_row: list[str]
+    first_rows: list[list[str]]  # a few, and at least one
 
     def __init__(self, lines: Lines, subject: Subject, labels: list[str]) -> None:
         self.lines, self.subject, self.source = lines, subject, lines.source
@@ -73,6 +75,10 @@ class Table(abc.ABC):
         self.first_skipped: tuple[str, str] | None = None  # the line, and its problem
         self._rows = self._junk = 0
         self._notes: list[str] = []
+
+    @property
+    def first_row(self) -> list[str]:
+        return self.first_rows[0]
 
     @abc.abstractmethod
     def chunks(
@@ -94,7 +100,26 @@ class Table(abc.ABC):
                     column._replace(scale=column.scale or scales.get(column.place))
                     for column in found[meaning]
                 ]
-        return found
+        return found | self._find_times_by_cells(found)
+
+    def _find_times_by_cells(self, found: Found) -> Found:
+        """A date gives itself away under any name, and belongs with a time of day."""
+        row, named = self.first_row, found.get("time", [])
+        dates = [
+            Column(place, None, None, "", name)
+            for place, (name, cell) in enumerate(zip(self.names, row, strict=False))
+            if name != "_" and _YEAR.search(cell) and spelling_of([cell]) is Spelling.DATE
+        ]
+        if not named:
+            stamps = [column for column in dates if ":" in row[column.place]]
+            return {"time": stamps} if stamps else {}
+        clocks = [column for column in named if spelling_of([row[column.place]]) is Spelling.CLOCK]
+        for day in (column for column in dates if clocks and ":" not in row[column.place]):
+            if day.place == named[0].place:
+                return {"time": clocks, "date": [day]}
+            if "date" not in found and re.search("date|day", day.name.lower()):
+                return {"date": [day]}
+        return {}
 
     def rename(self, columns: list[str]) -> None:
         if len(columns) == len(self.labels):

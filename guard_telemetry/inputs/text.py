@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import gzip
 import io
+import json
 import sys
 import zlib
 from collections.abc import Iterator
@@ -24,8 +24,10 @@ def open_text(path: str) -> Iterator[TextIO]:
             stream: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
             if stream.peek(2).startswith(_GZIP_MAGIC):
                 stream = stack.enter_context(gzip.GzipFile(fileobj=stream))
-            is_utf16 = stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            yield io.TextIOWrapper(stream, "utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+            start = stream.peek(4).lstrip(
+                b"\0"
+            )  # a log that was rotated in place begins with zeros
+            yield io.TextIOWrapper(stream, json.detect_encoding(start), errors="replace")
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read {path}: {reason}; check the path and the file") from error

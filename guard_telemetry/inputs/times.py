@@ -18,14 +18,17 @@ from guard_telemetry.inputs.numbers import Floats, Texts, read_numbers
 HOUR_S, DAY_S = 3600, 86_400
 DATE_ORDERS = ("dmy", "mdy")
 
+_UNIX_TIMES_S = (1e9, 4e9)  # the years 2001 to 2096
 _CELLS_SAMPLED = 20
 _MOST_FAILURES_IN_A_ROW = 2000
 _SHORTEST_DATE = 8  # pandas would take `2026`, and even `now`, for a date
 _AROUND_MINUTES = re.compile(r"(.*?\d):([0-5]?\d)(?::((?:[0-5]?\d|60)(?:[.,]\d+)?))?(?![\d:.])(.*)")
 _DAY_AND_MONTH = re.compile(r"(?:[a-z]+,? +)?(\d\d?)[-/. ]+(\d\d?)[-/. ]+\d{2}", re.IGNORECASE)
-_COMPACT = r"(20\d\d-?[01]\d-?[0-3]\d)[T_ -]?([0-2]\d)-?([0-5]\d)-?([0-5]\d(?:\.\d+)?Z?)"
+_COMPACT = (
+    r"(20\d\d[-_]?[01]\d[-_]?[0-3]\d)[T_ -]?([0-2]\d)[-_]?([0-5]\d)[-_]?([0-5]\d(?:\.\d+)?Z?)"
+)
 _DATE_ALONE = r"\W?(\w{3}, )?(\d{4}|\w\w?|[a-z]+)[-/. ]+(\d\d?|[a-z]+)[-/., ]+\d+\W?"
-_ZONE_NAME = re.compile(r"(?i:utc|gmt|z)\s*(?=[+-])|\b[A-Z]{1,3}[SDE]T\b")
+_ZONE_NAME = re.compile(r"(?i:utc|gmt|z)\s*(?=[+-])|\b[A-Z]{3,5}\b")
 
 
 class Spelling(enum.Enum):
@@ -90,9 +93,16 @@ def past_midnight(seconds: Floats, period_s: int = DAY_S) -> Floats:
     return np.asarray(seconds + direction * days * period_s)
 
 
-def unix_unit_s(value: float) -> float | None:
-    """The unit in which `value` is a Unix time between 2001 and 2096."""
-    return next((unit for unit in (1.0, 1e-3, 1e-6, 1e-9) if 1e9 <= value * unit < 4e9), None)
+def known_unit_s(value: float, named_s: float | None) -> float | None:
+    """The unit in the column's name, or else that in which `value` is a Unix time.
+
+    The name comes first, since a machine's uptime in nanoseconds can look like a Unix time.
+    """
+    earliest_s, latest_s = _UNIX_TIMES_S
+    if named_s and value * named_s < latest_s:
+        return named_s
+    units_s = (1.0, 1e-3, 1e-6, 1e-9)
+    return next((unit for unit in units_s if earliest_s <= value * unit < latest_s), named_s)
 
 
 def _read_each(cells: Texts, has_date: bool) -> Floats:

@@ -13,6 +13,7 @@ from guard_telemetry.inputs.table import Chunk, Found
 from guard_telemetry.inputs.times import DAY_S, HOUR_S, Spelling
 from guard_telemetry.power.series import Indices, Mask
 
+_SURE_NAMES = ("timestamp", "time", "datetime", "epoch")  # others yield to a date and time
 _SPREADSHEET_DAYS = (36_500, 73_000)  # the years 2000 to 2099
 _LONGEST_STEP_DAYS = 0.004  # about 6 minutes; as seconds, it is faster than any sensor
 _LARGEST_COUNT = 1e19  # past any Unix time in nanoseconds
@@ -29,6 +30,9 @@ class Clock:
         elif "time" in found:
             self._column = found["time"][0]
             self._date = found["date"][0] if "date" in found else None
+            is_stamp = self._date is not None and ":" in first_row[self._date.place]
+            if is_stamp and self._column.known_as not in _SURE_NAMES:
+                self._column, self._date = self._date, None
         self._spelling: Spelling | None = None
         self._latest: list[Floats] = []
         self._kept: list[list[Floats]] = []
@@ -102,7 +106,7 @@ class Clock:
     def _unit_s(self, counts: Floats) -> float:
         assert self._column is not None
         first = float(counts[0])
-        if unit_s := times.unix_unit_s(first) or self._column.scale:
+        if unit_s := times.known_unit_s(first, self._column.scale):
             return unit_s
         steps = np.abs(np.diff(counts[:1000]))
         step = float(np.median(steps[steps > 0])) if steps.any() else 0.0

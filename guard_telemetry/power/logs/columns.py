@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,16 @@ from guard_telemetry.inputs.names import NUMBERED, TIME_FILLERS, TIME_UNITS, Col
 PHASE_LOAD, PHASE_FAILED = 1.0, 2.0
 UNREADABLE, LOST = -1.0, -2.0  # no reading is negative; an unknown one is NaN
 
-_WATTS = {"w": 1.0, "watt": 1.0, "watts": 1.0, "mw": 1e-3, "milliwatts": 1e-3, "kw": 1e3}
+_WATTS = {
+    "w": 1.0,
+    "watt": 1.0,
+    "watts": 1.0,
+    "mw": 1e-3,
+    "milliwatts": 1e-3,
+    "uw": 1e-6,
+    "kw": 1e3,
+}
+_JOULES = {"j": 1.0, "mj": 1e-3, "wh": 3600.0, "kwh": 3.6e6}
 _MHZ = {"mhz": 1.0, "ghz": 1e3}
 _MIB = {"mib": 1.0, "mb": 1.0, "gib": 1024.0, "gb": 1024.0, "bytes": 2.0**-20}
 _PERCENT = dict.fromkeys(("%", "pct", "percent", "perc"), 1.0)
@@ -35,7 +45,7 @@ READINGS = {
         _WATTS,
         10_000,
     ),
-    "energy_j": Field("energy_j", {"j": 1.0}),
+    "energy_j": Field("energy_j", _JOULES),
     "pstate": Field("pstate performance_state perf_state pstat", highest=15),
     "sm_clock_mhz": Field(
         "sm_clock_mhz clocks.current.sm clocks.sm clocks.current.graphics clocks.gr pclk smclk "
@@ -78,19 +88,21 @@ READINGS = {
 }
 FIELDS = READINGS | {
     "gpu": Field(
-        "gpu index gpu_index gpu_id idx gpu_idx gpu_num gpu_number entity device_index device_id "
+        "gpu gpu_index gpu_id gpu_idx gpu_num gpu_number device_index index idx entity device_id "
         "device card",
         highest=4096,
     ),
     "elapsed_s": Field("elapsed_s"),
     "time": Field(
         "timestamp time datetime date_time epoch ts unix utc sample_time elapsed elapsed_time "
-        "time_elapsed relative_time rel_time t_rel t seconds sec",
+        "time_elapsed relative_time rel_time t_rel t seconds sec recorded_at created_at wall_clock "
+        "time_since_start time_offset runtime uptime monotonic t_mono",
         TIME_UNITS,
     ),
     "date": Field("date"),
     "uuid": Field("uuid gpu_uuid"),
     "slot": Field("pci.bus_id gpu_bus_id serial gpu_serial bus_id"),
+    "host": Field("hostname host node node_name node_id machine"),
     "name": Field("name gpu_name device_name"),
     "power_limit_w": Field(
         "power_limit_w enforced.power.limit power.limit power_cap power_max", _WATTS, 10_000
@@ -99,10 +111,13 @@ FIELDS = READINGS | {
 }
 _VOCABULARY = Vocabulary(
     {meaning: (field.names, field.units) for meaning, field in FIELDS.items()},
-    f"gpu gpus devices cuda nvidia nvml smi dcgm fi dev current metrics {TIME_FILLERS}",
+    f"gpu gpus devices cuda nvidia nvml smi dcgm fi dev current now reading sample data metrics in "
+    f"{TIME_FILLERS}",
 )
 _GPU_READINGS = {"power_w", "pstate", "sm_clock_mhz", "utilization_pct"}
 _OWN_TO_RECORDINGS = ("asleep", "phase", "xids", "workload", "label", "source")
+_ONLY_OF_A_CARD = ("power.draw", "board_", "total_board_", "clocks.", "memory.")
+_SECOND_BEST = re.compile(f"chip|asic|avg|average|mean|{NUMBERED}")
 _STAND_INS = ("power.draw", "power_average_w", "power_instant_w")
 
 Card = dict[str, list[Column]]  # for each field, its column and then any that stand in for it
@@ -120,7 +135,15 @@ def find_columns(names: Sequence[str]) -> dict[str, list[Column]]:
         found.pop("memory_utilization_pct", None)
     if "time" not in found and "date" in found:
         found["time"] = found.pop("date")
-    return found
+    return {name: _of_gpus(at) if name in READINGS else at for name, at in found.items()}
+
+
+def _of_gpus(columns: list[Column]) -> list[Column]:
+    """Beside `gpu_power`, a bare `power` or `total_power` is that of something else."""
+    named = [c for c in columns if "gpu" in c.name.lower()]
+    if all(_SECOND_BEST.search(column.known_as) for column in named):
+        return columns
+    return [c for c in columns if c in named or c.known_as.startswith(_ONLY_OF_A_CARD)]
 
 
 def find_cards(found: dict[str, list[Column]]) -> dict[int | None, Card]:
@@ -131,11 +154,12 @@ def find_cards(found: dict[str, list[Column]]) -> dict[int | None, Card]:
     power = found.get("power_w", [])
     if power and "total" in power[0].known_as:
         power = [column for column in power if column.number is not None] or power
-    alike = [column for column in power if column.known_as == power[0].known_as]
-    if power and power[0].number is not None:
+    has_index = "gpu" in found and len(power) == 1
+    if power and power[0].number is not None and not has_index:
+        alike = [column for column in power if column.known_as == power[0].known_as]
         numbers = sorted({column.number for column in alike if column.number is not None})
         return {n: _card(fields, [c for c in power if c.number == n], n) for n in numbers}
-    twins = [column for column in alike if column.scale == power[0].scale and column.number is None]
+    twins = [column for column in power if column.name == power[0].name]
     if len(twins) > 1 and "gpu" not in found:
         return {n: _twin_card(fields, n, len(twins)) for n in range(len(twins))}
     card = _card(fields, power, None)
@@ -160,7 +184,7 @@ def _card(fields: Card, power: list[Column], number: int | None) -> Card:
 def _twin_card(fields: Card, place: int, count: int) -> Card:
     """Where one name stands over a column for each GPU, they are in the order of the GPUs."""
     alike = {
-        name: [column for column in columns if column.known_as == columns[0].known_as]
+        name: [column for column in columns if column.name == columns[0].name]
         for name, columns in fields.items()
     }
     return {name: [columns[place]] for name, columns in alike.items() if len(columns) == count}

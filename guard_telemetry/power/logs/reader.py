@@ -19,6 +19,7 @@ from guard_telemetry.inputs.table import Chunk, Subject, Table
 from guard_telemetry.power.logs import smi
 from guard_telemetry.power.logs.cells import Cells
 from guard_telemetry.power.logs.columns import FIELDS, find_columns
+from guard_telemetry.power.logs.rounds import note_doubtful_indices, refuse_mixed_gpus, split_rounds
 from guard_telemetry.power.logs.rows import GpuRows, RowParser
 from guard_telemetry.power.logs.timeline import set_times
 from guard_telemetry.power.record.recording import FORMAT_VERSION
@@ -55,6 +56,11 @@ def read_log(
     """
     reader = _Reader(open_table(os.fspath(path), POWER_LOG, columns))
     log = reader.read()
+    if log.gpus[0].number is None:
+        log.gpus = split_rounds(log, interval_s)
+    if reader.owner:
+        refuse_mixed_gpus(log, reader.owner.name)
+    note_doubtful_indices(log)
     set_times(log, reader.has_times, interval_s)
     return log
 
@@ -68,6 +74,7 @@ class _Reader:
         self._log = Log(table.source, [])
         self._buffers: dict[int | None, defaultdict[str, bytearray]] = {}
         self._gpus: dict[int | None, Series] = {}
+        self.owner = self._parser.owner
         self.has_times = bool(self._parser.clock.meanings)
 
     def read(self) -> Log:
@@ -112,12 +119,30 @@ class _Reader:
         if count := parser.unreadable_cells:
             log.notes.append(f"{count} cell(s) hold no usable number, and count as unknown")
         log.notes += [*parser.notes, *parser.clock.notes]
+        self._scale_fractions()
         if not any(gpu.has("power_w") for gpu in log.gpus):
             log.notes.append(
                 f"the log has no power readings; its columns are {listed(table.labels)}: add "
                 "power.draw to the query or p to dmon's -s, or name the column with --columns"
             )
         return log
+
+    def _scale_fractions(self) -> None:
+        """Some scripts write a utilization of 95% as 0.95."""
+        name = "utilization_pct"
+        gpus = [gpu for gpu in self._log.gpus if gpu.has(name)]
+        if not gpus or (column := self._parser.found[name][0]).scale:
+            return
+        if column.known_as in (name, "utilization.gpu", "sm"):
+            return
+        highest = max(np.nanmax(gpu[name]) for gpu in gpus)
+        if highest <= 1 and any(np.any(gpu[name] % 1 > 0) for gpu in gpus):
+            for gpu in gpus:
+                gpu.readings[name] = gpu[name] * 100
+            self._log.notes.append(
+                f"{column.name!r} never passes 1, and was read as a fraction; --columns can call "
+                "it util[%]"
+            )
 
     def _meet(self, rows: GpuRows, row: list[str]) -> None:
         if len(self._gpus) == MAX_GPUS:

@@ -1,19 +1,23 @@
-"""Tells apart GPUs that were logged with no index: their rows come in rounds of one each."""
+"""Tells apart GPUs that were logged with no index, and checks that no two were taken for one."""
 
 from __future__ import annotations
 
 import numpy as np
+import pandas as pd
 
 from guard_telemetry.errors import InputError
+from guard_telemetry.power.logs.rows import OWNER
 from guard_telemetry.power.series import Indices, Log, Series, Values
 
 _MOST_GPUS = 16
+_LEAST_BUSY_PCT = 90
 _LONGEST_STEP_IN_A_ROUND_S = 0.5
 _LEAST_DIFFERENCE_W = 1.0
 _ROWS_COMPARED = 10_000
 
 
 def split_rounds(log: Log, interval_s: float | None) -> list[Series]:
+    """The rows of several GPUs come in rounds of one each."""
     (whole,) = log.gpus
     steps_s = np.diff(whole.time_s)
     if len(steps_s) < 3:
@@ -48,6 +52,31 @@ def split_rounds(log: Log, interval_s: float | None) -> list[Series]:
         )
         for number in range(size)
     ]
+
+
+def refuse_mixed_gpus(log: Log, column: str) -> None:
+    """A host may be renamed or a card replaced, but two that overlap in time are two GPUs."""
+    for gpu in log.gpus:
+        owners = gpu.readings.pop(OWNER, np.full(len(gpu), np.nan))
+        order = pd.Series(gpu.time_s if gpu.time_s.any() else np.arange(len(gpu)))
+        spans = order.groupby(owners).agg(["min", "max"]).sort_values("min")
+        if (spans["min"] < spans["max"].shift()).any():
+            raise InputError(
+                f"{log.source} mixes the rows of several GPUs, going by {column!r}: split it by "
+                "that column or give each GPU its own index; to read them as one, call it _ in "
+                "--columns"
+            )
+
+
+def note_doubtful_indices(log: Log) -> None:
+    """A column named `gpu` may as well hold the utilization."""
+    sizes = [len(gpu) for gpu in log.gpus]
+    is_percent = any(_LEAST_BUSY_PCT <= (gpu.number or 0) <= 100 for gpu in log.gpus)
+    if len(sizes) > 1 and (2 * np.median(sizes) < max(sizes) or is_percent):
+        log.notes.append(
+            "the GPUs' indices look like readings: if the column that was read as gpu is no "
+            "index, call it _ or util in --columns"
+        )
 
 
 def _places_in_rounds(steps_s: Values, pause_s: float) -> Indices | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,6 +19,9 @@ from guard_telemetry.power.logs.clock import Clock
 from guard_telemetry.power.logs.columns import FIELDS, LOST, READINGS, UNREADABLE, Card, find_cards
 from guard_telemetry.power.series import Indices, Mask
 
+OWNER = "owner"  # among the readings, until the GPUs have been told apart
+_NO_PLACEHOLDER = r"(?i)^\s*(?!n/?a\b|unknown|err|none|null|gpu is|gpu req)\w"
+_CARD_NAME = re.compile("NVIDIA|[GR]TX|Tesla|Quadro")
 _MOST_WATTS_OF_A_CARD = 2000
 _NO_ROW = "there is no readable time, GPU index or reading; write times like 2026-01-31 12:00:00"
 
@@ -35,14 +39,16 @@ class GpuRows(NamedTuple):
 class RowParser:
     def __init__(self, table: Table) -> None:
         self.found = table.find_columns()
+        self._table, self._rows = table, 0
+        self._drop_repeated_field()
         self.cards = find_cards(self.found)
         self.clock = Clock(self.found, table.first_row)
         self.unreadable_cells = 0
         self.notes: list[str] = []
-        self._table, self._rows = table, 0
         self._cells: dict[int, Cells] = {}
         self._index, self._identity = self._find_gpu_column()
-        self._identities: dict[str, int] = {}
+        self._codes: defaultdict[int, dict[str, int]] = defaultdict(dict)
+        self.owner = self._find_owner()
         self.meanings = dict(self.clock.meanings)
         self.meanings |= {c.place: "gpu" for c in (self._index, self._identity) if c is not None}
         self.quantities = set(self.meanings) - set(self.clock.meanings) | self.clock.quantities
@@ -51,6 +57,7 @@ class RowParser:
                 meaning = name if number is None else f"{name} of GPU {number}"
                 self.meanings |= {column.place: meaning for column in columns}
                 self.quantities |= {column.place for column in columns if name in READINGS}
+        self.quantities |= {self.owner.place} if self.owner else set()
         if self._identity:
             self.notes.append("the log has no index column: GPUs are numbered as they first appear")
         if any(column.known_as == NUMBERED for column in self.found.get("power_w", [])[:1]):
@@ -76,6 +83,8 @@ class RowParser:
                     np.copyto(values, cells, where=is_known & np.isnan(values))
                 has_reading |= ~np.isnan(values)
                 readings[number][name] = np.nan_to_num(values) if name == "asleep" else values
+            if self.owner:
+                readings[number][OWNER] = self._numbered(chunk, self.owner, _NO_PLACEHOLDER)
         numbers = self._gpu_numbers(chunk)
         is_row = has_reading | (unreadable == 0) if numbers is None else numbers % 1 == 0
         is_row &= self.clock.read(chunk)
@@ -122,6 +131,16 @@ class RowParser:
         )
         return 1e-3 if is_milliwatts else None
 
+    def _first_cells(self, column: Column) -> pd.Series:
+        return pd.Series([row[column.place] for row in self._table.first_rows], dtype=object)
+
+    def _drop_repeated_field(self) -> None:
+        """nvidia-smi prints a field as often as the query names it, and that is no second GPU."""
+        draws = [c for c in self.found.get("power_w", []) if c.name == "power.draw [W]"]
+        for column in draws[1:]:
+            if self._first_cells(column).equals(self._first_cells(draws[0])):
+                self.found["power_w"].remove(column)
+
     def _find_gpu_column(self) -> tuple[Column | None, Column | None]:
         """The column of GPU indices or, failing that, one of UUIDs or bus ids."""
         if None not in self.cards:
@@ -129,7 +148,8 @@ class RowParser:
         identities = self.found.get("uuid", []) + self.found.get("slot", [])
         for column in self.found.get("gpu", []):
             cell = self._table.first_row[column.place]
-            if Cells(FIELDS["gpu"]).read_one(cell) != UNREADABLE:
+            indices = Cells(FIELDS["gpu"]).read(self._first_cells(column))
+            if indices[0] != UNREADABLE or (indices >= 0).any():
                 return column, None
             if re.match(r"GPU-|[\dA-Fa-f]+:", cell):
                 identities.append(column)
@@ -137,16 +157,28 @@ class RowParser:
                 self.cards[None].setdefault("name", [column])
         return None, next(iter(identities), None)
 
+    def _find_owner(self) -> Column | None:
+        """A column that must not keep changing within one GPU's rows."""
+        if "format_version" in self.found:
+            return None
+        kinds = ["host", "uuid"] if self._index or self._identity else ["host", "gpu"]
+        if "gpu" in kinds and any(_CARD_NAME.search(cell) for cell in self._table.first_row):
+            kinds.append("name")
+        columns = (column for kind in kinds for column in self.found.get(kind, []))
+        return next((c for c in columns if c.number is None and c != self._identity), None)
+
     def _gpu_numbers(self, chunk: Chunk) -> Floats | None:
         if self._index is not None:
             indices = self._read(chunk, "gpu", self._index)
             return np.where((indices >= 0) & (indices <= FIELDS["gpu"].highest), indices, np.nan)
-        if self._identity is None:
-            return None
-        codes, spellings = pd.factorize(chunk.cells[self._identity.place])
-        known = self._identities
+        return self._numbered(chunk, self._identity, r"[\d/]") if self._identity else None
+
+    def _numbered(self, chunk: Chunk, column: Column, pattern: str) -> Floats:
+        """Number the cells that have this pattern as they first appear. Others are placeholders."""
+        codes, spellings = pd.factorize(chunk.cells[column.place])
+        known = self._codes[column.place]
         numbers = [
-            known.setdefault(text.strip(), len(known)) if re.search(r"[\d/]", text) else np.nan
+            known.setdefault(text.strip(), len(known)) if re.search(pattern, text) else np.nan
             for text in map(str, spellings)
         ]
         return np.asarray(np.array(numbers, np.float64)[codes])

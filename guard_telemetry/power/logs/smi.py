@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from guard_telemetry.inputs.table import NumberedLines, Record
 
 _MOMENT = re.compile(r"[A-Z][a-z]{2} [A-Z][a-z]{2} +\d+ \d\d:\d\d:\d\d \d{4}")
+_FAILURE = re.compile("Unable to determine|NVIDIA-SMI has failed|Failed to init|No devices were")
 _TABLE_CARD = re.compile(
     r"\| +(?P<GPU>\d+) +(?P<Name>\S.{0,60}?) +(?:On|Off|N/A|WDDM|TCC|MCDM) *\| *[\dA-Fa-f]+:"
 )
@@ -47,6 +48,8 @@ def parse_table(lines: NumberedLines) -> Iterator[Record]:
             yield number, line, when | card.groupdict() | cells
         elif moment := _MOMENT.search(line):
             when = {"timestamp": moment[0]}
+        elif _FAILURE.search(line):
+            yield number, line, None
         card = _TABLE_CARD.search(line)
 
 
@@ -62,6 +65,8 @@ def parse_query(lines: NumberedLines) -> Iterator[Record]:
                 yield card
             cells = when | {"pci.bus_id": start[1]}
             card = number, line, cells
+        elif _FAILURE.search(line):
+            yield number, line, None
         elif key == "Timestamp":
             when = {"timestamp": value}
         elif not colon:

@@ -5,14 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.logs.rounds import split_rounds
 from guard_telemetry.power.series import Log, Series, Values
 
 
 def set_times(log: Log, has_times: bool, interval_s: float | None) -> None:
     """Replace the clock readings in each `time_s` with seconds since the log's start."""
-    if log.gpus[0].number is None:
-        log.gpus = split_rounds(log, interval_s)
     too_coarse = has_times and any(_is_coarse(gpu.time_s) for gpu in log.gpus)
     if not has_times or (too_coarse and interval_s):
         for gpu in log.gpus:

@@ -13,14 +13,17 @@ DURATION, RAN_MODEL = "logged duration", "logged route"
 
 _GIN = re.compile(
     r"\[GIN\] (?P<date>[\d/]+) - (?P<clock>[\d:]+) \| *(?P<status>\d+) *\| *(?P<took>\S+) *\|"
-    r'[^|]*\| *(?P<method>[A-Z]+) +"?(?P<path>[^"\s]*)'
+    r'[^|]*\| *(?P<method>[A-Z]+) +[\\"]*(?P<path>[^\\"\s]*)'
 )
 _WEB_TIME = re.compile(r"\[(\d\d/[A-Za-z]{3}/\d{4}:[\d:.]+(?: [+-]\d{4})?)\]")
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?")
-_REQUEST = re.compile(r'"(?P<method>[A-Z]+) (?P<path>\S+) HTTP/[\d.]+"(?: (?P<status>\d{3}))?')
+_REQUEST = re.compile(r'"(?P<method>[A-Z]+) (?P<path>\S+) HTTP/[\d.]+\\?"(?: (?P<status>\d{3}))?')
+_NO_HTTP = re.compile(r'\] "[^"]*" 4\d\d ')  # what a port scanner sent
 _RUNS_NO_MODEL = re.compile(
     r"/(api/(show|pull|push|create|copy|blobs/.*|me)|(de)?tokenize|count_tokens|flush_cache|"
-    r"abort_request|freeze_gc|st(art|op)_profile|(un)?load_lora_adapter|sleep|wake_up)/?(\?.*)?$"
+    r"abort_request|freeze_gc|st(art|op)_profile|(un)?load_lora_adapter|sleep|wake_up|"
+    r"update_weights\w*|(release|resume)_memory_occupation|(pause|continue)_generation|"
+    r"configure_logging|set_internal_state|(open|close)_session|reset_prefix_cache)/?(\?.*)?$"
 )
 _CLIENT_LEFT = 499
 
@@ -36,28 +39,29 @@ def parse_web_server(lines: NumberedLines) -> Iterator[Record]:
     for number, line in lines:
         if time := _WEB_TIME.search(line):
             request = _REQUEST.search(line)
-            yield number, line, {"time": time[1], RAN_MODEL: _ran(request) if request else "yes"}
-        elif not _ISO_TIME.search(line.replace("/", "-")):  # as nginx's error lines have
+            ran = _ran(request) if request else "" if _NO_HTTP.search(line) else "yes"
+            yield number, line, {"time": time[1], RAN_MODEL: ran}
+        elif _REQUEST.search(line) and "request: " not in line:  # an error line quotes a request
             yield number, line, None
 
 
 def parse_uvicorn(lines: NumberedLines) -> Iterator[Record]:
-    has_times = False
     for number, line in lines:
-        if (request := _REQUEST.search(line)) and (time := _ISO_TIME.search(line)):
-            has_times = True
+        if not (request := _REQUEST.search(line)):
+            continue
+        if time := _ISO_TIME.search(line):
             yield number, line, {"time": time[0], RAN_MODEL: _ran(request)}
-    if not has_times:
-        raise InputError(
-            "the access lines of this log have no times: have docker logs --timestamps or "
-            "journalctl -o short-iso add them"
-        )
+        elif _ran(request):
+            raise InputError(
+                f"access lines such as line {number} have no times: have docker logs --timestamps "
+                "or journalctl -o short-iso add them"
+            )
 
 
 def _ran(request: re.Match[str]) -> str:
-    was_refused = 400 <= int(request["status"] or 0) < _CLIENT_LEFT
+    was_turned_away = 300 <= int(request["status"] or 0) < _CLIENT_LEFT
     is_work = request["method"] == "POST" and not _RUNS_NO_MODEL.search(request["path"])
-    return "yes" if is_work and not was_refused else ""
+    return "yes" if is_work and not was_turned_away else ""
 
 
 TOOLS = {

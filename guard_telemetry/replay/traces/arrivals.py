@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 import pandas as pd
 
@@ -42,7 +44,7 @@ def read_arrivals_s(
                 "The times have no seconds, which makes gaps that the traffic did not have."
             )
     if "duration" in columns.cells:
-        took = [cell.replace("µ", "u") for cell in columns.cells["duration"]]
+        took = [re.sub(r"[^ -~]+", "u", cell) for cell in columns.cells["duration"]]
         took_s = pd.to_timedelta(took, errors="coerce").total_seconds().to_numpy()
         values = values - columns.settle("duration", [took_s], "a duration such as 1m5s", "")
         notes.append("A request is logged as it ends, so its duration was taken off its time.")
@@ -77,17 +79,23 @@ def _unit_s(
 ) -> float:
     if options.time_unit:
         return UNITS_S[options.time_unit]
-    if unit_s := times.unix_unit_s(values.min()) or columns.found["time"].scale:
+    if unit_s := times.known_unit_s(values.min(), columns.found["time"].scale):
         return unit_s
     names = [columns.found[name].known_as for name in ("time", "input") if name in columns.found]
     unit = "seconds"
     if names == ["timestamp", "input_length"]:
         # Mooncake's trace is in whole milliseconds. Bailian's has the same names, with seconds.
-        if hash_tokens == EngineConfig.hash_tokens and not np.any(values % 1):
+        is_mooncakes = hash_tokens == EngineConfig.hash_tokens and not np.any(values % 1)
+        if is_mooncakes and not _is_too_dense_for_ms(values):
             return UNITS_S["ms"]
         unit = _unit_under_mooncakes_names(columns, values, hash_tokens)
     notes.append(f"Arrival times are read as {unit}; --time-unit says otherwise.")
     return UNITS_S["s" if unit == "seconds" else "ms"]
+
+
+def _is_too_dense_for_ms(values: Floats) -> bool:
+    span_s = float(np.ptp(values)) * UNITS_S["ms"]
+    return span_s < max(_SHORTEST_TRACE_S, len(values) / _MOST_REQUESTS_PER_S)
 
 
 def _unit_under_mooncakes_names(columns: Columns, values: Floats, hash_tokens: int | None) -> str:
@@ -95,8 +103,7 @@ def _unit_under_mooncakes_names(columns: Columns, values: Floats, hash_tokens: i
         return "seconds"
     if hash_tokens == EngineConfig.hash_tokens or not np.any(values % 1):
         return "milliseconds"
-    span_s = float(np.ptp(values)) * UNITS_S["ms"]
-    if span_s < max(_SHORTEST_TRACE_S, len(values) / _MOST_REQUESTS_PER_S):
+    if _is_too_dense_for_ms(values):
         return "seconds"
     raise InputError(
         f"the times of {columns.table.source} may be milliseconds, as in Mooncake's trace, or "

@@ -8,40 +8,45 @@ from array import array
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.inputs.names import TIME_FILLERS, TIME_UNITS, Vocabulary
+from guard_telemetry.inputs.names import TIME_FILLERS, TIME_UNITS, Column, Vocabulary
 from guard_telemetry.inputs.numbers import Floats, Texts
 from guard_telemetry.inputs.table import COMMENT, Chunk, Found, Table
-from guard_telemetry.inputs.times import Spelling, spelling_of, with_dates
+from guard_telemetry.inputs.times import Spelling, known_unit_s, spelling_of, with_dates
 from guard_telemetry.replay.traces.access import DURATION, RAN_MODEL
 
 MAX_HASH_IDS = 20_000_000
 A_TIME = "a number, or a date and time such as 2025-01-31 09:00:00.250"
+_PROBE = r"(?:GET|HEAD|OPTIONS)(?: /|$)"
 _TOTAL = re.compile(r"(grand )?totals?:?|sum", re.IGNORECASE)
 
 _NAMES = {
     "time": "arrived_at arrival_time arrival request_timestamp timestamp ts start_time created_at "
     "datetime time_local time_iso time_iso8601 time received_at requested_at submitted_at sent_at "
     "started_at start_timestamp start_ts created created_time creation_time submit_time "
-    "send_time epoch t",
+    "send_time created_on creation_date date_created time_created inserted_at logged_at "
+    "event_time arrival_ts arrival_timestamp arrival_offset request_start_time epoch t start",
     "date": "date",
     "input": "input_length context_tokens num_prefill_tokens input_tokens prompt_tokens "
     "request_tokens prompt_length prompt_len input_len isl prompt_eval_count tokens_in in_tokens "
-    "tokens_prompt prompt_token_count input_token_count input prompt",
+    "tokens_prompt prompt_token_count input_token_count tokens_input input prompt",
     "output": "output_length generated_tokens num_decode_tokens output_tokens completion_tokens "
     "response_tokens completion_length output_len osl eval_count tokens_out out_tokens "
     "generation_tokens tokens_completion completion_token_count output_token_count response_length "
-    "output completion",
+    "tokens_output output completion",
+    "method": "request_method http_method method request",
     "hash_ids": "hash_ids",
     "duration": DURATION.replace(" ", "_"),
     "ran_model": RAN_MODEL.replace(" ", "_"),
 }
 _VOCABULARY = Vocabulary(
     {name: (names, TIME_UNITS if name == "time" else {}) for name, names in _NAMES.items()},
-    f"usage response metrics num n total {TIME_FILLERS}",
+    f"usage response metrics gen ai num n total {TIME_FILLERS}",
 )
+_VAGUE_NAMES = ("t", "start")
 _MAY_HOLD_TEXT = ("input", "prompt", "output", "completion")
 
 
@@ -50,7 +55,7 @@ def find_columns(names: Sequence[str]) -> Found:
     found = _VOCABULARY.find(names)
     # A number marks one of several, such as the first of a list of a prompt's tokens.
     found = {name: columns for name, columns in found.items() if columns[0].number is None}
-    if "date" in found and ("time" not in found or found["time"][0].known_as == "t"):
+    if "date" in found and "time" not in found:
         found["time"] = found.pop("date")
     return found if "time" in found else {}
 
@@ -66,9 +71,14 @@ class Columns:
 
     def __init__(self, table: Table) -> None:
         self.table = table
-        self.found = {meaning: columns[0] for meaning, columns in table.find_columns().items()}
+        found = table.find_columns()
+        self.found = {meaning: columns[0] for meaning, columns in found.items()}
+        if stamp := _find_stamp(found, table.first_row):
+            self.found["stamp"] = stamp
         if spelling_of([table.first_row[self.found["time"].place]]) is not Spelling.CLOCK:
-            self.found.pop("date", None)
+            date = self.found.pop("date", None)
+            if date and self.found["time"].known_as in _VAGUE_NAMES:
+                self.found["time"] = date
         self._ids, self.id_counts = array("q"), array("q")  # compact, until all is known to fit
         places = {name: column.place for name, column in self.found.items() if name != "hash_ids"}
         raw = [self.found["hash_ids"].place] if "hash_ids" in self.found else []
@@ -87,12 +97,29 @@ class Columns:
         if not parts["line"]:
             raise InputError(f"{table.source} holds no request: give a trace with a row for each")
         self.cells = {name: np.concatenate(parts.pop(name)) for name in list(parts)}
+        if "date" in self.cells and not (has_date := self.cells["date"] != "").all():
+            raise self.lacks("date", int(has_date.argmin()))
         self.cells["time"] = with_dates(self.cells["time"], self.cells.pop("date", None))
+        self._drop_misnamed()
+        if _TOTAL.fullmatch(last_row[0]):
+            raise table.lines.error(self.cells["line"][-1], "this is a row of totals: remove it")
+
+    def _drop_misnamed(self) -> None:
+        """Some names are used for two things, and only the cells tell which."""
+        if "stamp" in self.found:
+            stamp, stamps = self.found.pop("stamp"), self.cells.pop("stamp")
+            counts = pd.to_numeric(pd.Series(self.cells["time"]), errors="coerce").dropna()
+            if not counts.is_monotonic_increasing and stamps[0] != stamps[-1]:  # it is a latency
+                self.found["time"], self.cells["time"] = stamp, stamps
+        if "method" in self.found:
+            is_probe = pd.Series(self.cells.pop("method")).str.match(_PROBE).to_numpy(bool)
+            if is_probe.any() and not is_probe.all():
+                self.cells["ran_model"] = np.where(is_probe, "", "yes")
+            else:
+                del self.found["method"]
         for side in {"input", "output"} & self.found.keys():
             if self.found[side].known_as in _MAY_HOLD_TEXT and _is_prose(self.cells[side]):
                 del self.found[side], self.cells[side]
-        if _TOTAL.fullmatch(last_row[0]):
-            raise table.lines.error(self.cells["line"][-1], "this is a row of totals: remove it")
 
     def hash_ids(self) -> list[tuple[int, ...]]:
         ids = iter(self._ids)
@@ -100,6 +127,9 @@ class Columns:
 
     def keep(self, is_kept: NDArray[np.bool_]) -> None:
         self.cells = {name: cells[is_kept] for name, cells in self.cells.items()}
+        if self.id_counts:
+            self._ids = array("q", np.asarray(self._ids)[is_kept.repeat(self.id_counts)].tobytes())
+            self.id_counts = array("q", itertools.compress(self.id_counts, is_kept))
 
     def settle(self, name: str, readings: list[Floats], expected: str, option: str) -> Floats:
         """The one reading that fits every row. Dates that differ by a constant are as one."""
@@ -107,8 +137,7 @@ class Columns:
         if not whole:
             row = max(int(np.isnan(values).argmax()) for values in readings)
             if not self.cells[name][row]:
-                label = self.table.labels[self.found[name].place]
-                raise self.table.lines.error(self.cells["line"][row], _lacks(label))
+                raise self.lacks(name, row)
             raise self.error(name, row, f"is not {expected}")
         differences = whole[0] - whole[-1]
         differs = np.abs(differences - (differences[0] if option == "--date-order" else 0)) > 1e-4
@@ -120,6 +149,10 @@ class Columns:
     def error(self, name: str, row: int, problem: str) -> InputError:
         cell = self.cells[name][row][:40]
         return self.table.lines.error(self.cells["line"][row], f"{cell!r} {problem}")
+
+    def lacks(self, name: str, row: int) -> InputError:
+        label = self.table.labels[self.found[name].place]
+        return self.table.lines.error(self.cells["line"][row], _lacks(label))
 
     def _rows(self, chunk: Chunk) -> list[int]:
         """A line that begins like a comment is a row if it has a time, as `#general,5,100` has."""
@@ -146,6 +179,18 @@ class Columns:
             if len(self._ids) > MAX_HASH_IDS:
                 problem = f"the limit is {MAX_HASH_IDS:,} hash_ids in all: split the trace"
                 raise self.table.lines.error(number, problem)
+
+
+def _find_stamp(found: Found, first_row: list[str]) -> Column | None:
+    """A column of dates or Unix times, beside one that may hold how long each request took."""
+    best, *others = found["time"] + found.get("date", [])
+    if best.known_as != "time" or _is_stamp(first_row[best.place]):
+        return None
+    return next((column for column in others if _is_stamp(first_row[column.place])), None)
+
+
+def _is_stamp(cell: str) -> bool:
+    return ":" in cell or bool(known_unit_s(pd.to_numeric(cell, errors="coerce"), None))
 
 
 def _lacks(label: str) -> str:

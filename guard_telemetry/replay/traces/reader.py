@@ -38,7 +38,8 @@ def read_trace(path: str, options: ReadOptions | None = None) -> Trace:
     options = options or ReadOptions()
     columns = Columns(open_table(path, TRACE, options.columns))
     notes = [f"{note[0].upper()}{note[1:]}." for note in columns.table.notes()]
-    if is_server_log := "ran_model" in columns.cells:
+    is_server_log = "ran_model" in columns.found
+    if "ran_model" in columns.cells:
         _keep_model_requests(columns, notes)
     inputs = _read_lengths(columns, "input", options.input_tokens, options)
     outputs = _read_lengths(columns, "output", options.output_tokens, options)
@@ -67,7 +68,7 @@ def _keep_model_requests(columns: Columns, notes: list[str]) -> None:
     if ran_model.any():
         notes.append(
             f"{np.count_nonzero(~ran_model):,} logged request(s) ran no model and were left out: "
-            "those that were no POST, were refused, or managed the server."
+            "those that were no POST, were turned away, or managed the server."
         )
         columns.keep(ran_model)
     elif "/" in columns.cells["time"][0][:3]:  # behind a web server, any route may run a model

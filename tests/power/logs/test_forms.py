@@ -99,6 +99,12 @@ def test_nvidia_smis_query_gives_the_cards_own_readings_and_not_the_modules(log_
     assert (log.gpus[1].time_s.tolist(), log.gpus[1].power_limit_w) == ([0, 3], 700)
 
 
+@pytest.mark.parametrize("page", [smi_table, smi_query])
+def test_a_failure_of_nvidia_smi_in_a_loop_is_shown(log_of, page):
+    log = log_of(page(0, 80) + "Unable to determine the device handle for GPU0: GPU is lost\n")
+    assert (watts(log)[0], "Unable to determine" in log.notes[0]) == ([80], True)
+
+
 def test_dcgmi_repeats_its_header_and_may_list_other_entities(log_of):
     page = "#Entity  POWER   GPUTL\nID       W\nGPU 1    50.500  N/A\nGPU 0    60.000  3\n"
     log = log_of(page + "GPU-I 4  N/A  1\n" + page, None, 1)

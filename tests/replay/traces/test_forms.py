@@ -100,11 +100,49 @@ def test_columns_names_what_the_header_does_not(saved, capsys):
     )
 
 
+@pytest.mark.parametrize(
+    ("header", "row", "step_s"),
+    [
+        ("time_ns", "150{s}000000000", 1),
+        ("received_at,time", "2026-03-04 10:00:0{s},{latency}", 1),
+        ("time_ms,created", "{latency},177261840{s}", 1),
+        ("time,date", "{s},2026-03-04 10:00:00", 1),
+        ("created_at,time", "2026-03-04,10:00:0{s}", 1),
+        ("date,t", "2026-03-04,10:00:0{s}", 1),
+        ("date,t", "2026-03-04 10:00:0{s},7", 1),
+        ("request_date,time", "2026-03-1{s},10:00:00", 86400),
+        ("logged_at", "2026-03-04 10:00:0{s}", 1),
+    ],
+)
+def test_the_arrivals_are_found_among_other_times(trace_of, header, row, step_s):
+    rows = (row.format(s=s, latency=latency) for s, latency in enumerate((0.7, 0.2, 0.5)))
+    assert arrivals(trace_of("\n".join((header, *rows)))) == [0, step_s, 2 * step_s]
+
+
+def test_a_first_line_that_lacks_the_date_is_named(trace_of):
+    with pytest.raises(InputError, match="line 1: it has no 'date'"):
+        trace_of(json_lines([{"time": "09:00:00"}, {"date": "2026-03-04", "time": "09:00:01"}]))
+
+
+def test_whole_seconds_in_mooncakes_own_form_get_a_note(trace_of):
+    rows = json_lines({"timestamp": s, "input_length": 9, "hash_ids": [1]} for s in range(9))
+    assert "read as milliseconds; --time-unit" in trace_of(rows).notes[0]
+
+
+@pytest.mark.parametrize(("key", "route"), [("method", ""), ("request", " /v1 HTTP/1.1")])
+def test_an_access_log_in_json_leaves_out_its_probes(trace_of, key, route):
+    methods = enumerate(("POST", "GET", "POST"))
+    trace = trace_of(json_lines({"ts": s, key: m + route, "hash_ids": [s]} for s, m in methods))
+    assert [(r.arrival_s, r.hash_ids) for r in trace.requests] == [(0, (0,)), (2, (2,))]
+
+
 REQUESTS = [
     ("00:00", "POST", "/v1/chat/completions", 200),
     ("00:10", "GET", "/health", 200),
     ("00:20", "POST", "/api/show", 200),
     ("00:30", "POST", "/wp-login.php", 404),
+    ("00:40", "POST", "/v1/completions/", 307),
+    ("00:50", "POST", "/update_weights_from_disk", 200),
     ("01:00", "POST", "/generate", 500),
 ]
 ACCESS_LINES = {
@@ -120,13 +158,35 @@ def test_a_servers_log_gives_the_requests_that_ran_the_model(trace_of, server):
     start_up = "2026/03/04 09:59:00 loading, time, input\n" * 150
     trace = trace_of(start_up + "\n".join(ACCESS_LINES[server].format(*r) for r in REQUESTS))
     assert arrivals(trace) == [0, 60]
-    assert trace.notes[0].startswith("3 logged request(s) ran no model")
+    assert trace.notes[0].startswith("5 logged request(s) ran no model")
     assert "The trace has no input lengths: each is 1000 (--input-tokens)." in trace.notes
 
 
-def test_access_lines_with_no_times_get_a_remedy(trace_of):
+@pytest.mark.parametrize("server", ["ollama", "sglang", "nginx"])
+def test_dockers_own_log_file_gives_the_servers_requests(trace_of, server):
+    lines = ["loading", *(ACCESS_LINES[server].format(*request) for request in REQUESTS)]
+    rows = ({"log": f"{line}\n", "time": "2026-03-04T11:00:00Z"} for line in lines)
+    content = "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+    assert arrivals(trace_of(content)) == [0, 60]
+
+
+def test_neither_scanners_nor_the_start_of_nginx_are_requests(trace_of):
+    others = (
+        "/docker-entrypoint.sh: Configuration complete; ready for start up\n"
+        '2026/03/04 10:00:01 [error] 7#7: *1 timed out, request: "POST /generate HTTP/1.1"\n'
+        '192.0.2.9 - - [04/Mar/2026:10:00:09 +0100] "\\x16\\x03\\x01" 400 157 "-" "-"\n'
+    )
+    assert arrivals(trace_of(others + ACCESS_LINES["nginx"].format(*REQUESTS[0]))) == [0]
+
+
+def test_ollamas_log_may_be_saved_in_a_windows_code_page(trace_of):
+    assert arrivals(trace_of(ACCESS_LINES["ollama"].format(*REQUESTS[0]).encode("cp1252"))) == [0]
+
+
+@pytest.mark.parametrize("before", ["", ACCESS_LINES["sglang"].format(*REQUESTS[0]) + "\n"])
+def test_access_lines_with_no_times_get_a_remedy(trace_of, before):
     with pytest.raises(InputError, match="have no times: have docker logs"):
-        trace_of('INFO:     127.0.0.1:4 - "POST /v1/completions HTTP/1.1" 200 OK\n')
+        trace_of(before + 'INFO:     127.0.0.1:4 - "POST /v1/completions HTTP/1.1" 200 OK\n')
 
 
 def test_ollama_logs_a_request_as_it_ends(trace_of):

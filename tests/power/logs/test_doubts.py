@@ -1,0 +1,139 @@
+"""Logs in which a name, a unit or an index could mean two things."""
+
+import json
+
+import pytest
+
+from guard_telemetry.errors import InputError
+
+
+def table(header, *rows, count=6):
+    return header + "\n" + "".join(f"{row.format(s=s)}\n" for s in range(count) for row in rows)
+
+
+def first_watts(log):
+    return {gpu.number: gpu["power_w"][0] for gpu in log.gpus}
+
+
+@pytest.mark.parametrize(
+    ("names", "cells"),
+    [
+        ("cpu_power,gpu_power,total_power", "30,100,130"),
+        ("power_w,gpu_power_w", "400,100"),
+        ("Total Power [W],Total Power [W],GPU Power [W]", "1.25,1.5,100"),  # of HWiNFO's DIMMs
+        ("Board Power Draw [W],GPU Chip Power Draw [W]", "100,50"),
+        ("power,gpu_power_avg", "100,90"),
+        ("power,current_power", "100,100"),
+        ("power.draw [W],power.draw [W]", "100.00 W,100.00 W"),
+        ("power_consumption (kWh),watts", "0.5,100"),
+        ("power (uW)", "100000000"),
+        ("power in W", "100"),
+        ("data.power_w", "100"),
+    ],
+)
+def test_of_several_power_columns_the_cards_is_read(log_of, names, cells):
+    assert first_watts(log_of(table(f"t,{names}", "{s}," + cells))) == {None: 100}
+
+
+def test_the_hosts_memory_clock_is_not_the_cards(log_of):
+    header = "t,Memory Clock [MHz],GPU Power [W],GPU Memory Clock [MHz]"
+    assert log_of(table(header, "{s},3000,100,405")).gpus[0]["mem_clock_mhz"][0] == 405
+
+
+@pytest.mark.parametrize(
+    ("name", "cell"),
+    [
+        ("time_ns", "150{s}000000000"),  # uptimes, each the size of a Unix time in another unit
+        ("time_ns", "200000{s}000000000"),
+        ("time_ms", "200000{s}000"),
+        ("timestamp_s", "177261840{s}000"),
+        ("query_time", "2026-03-04T10:00:0{s}"),
+        ("timestamp", "2026_03_04_10_00_0{s}"),
+        ("timestamp", "Wed Mar  4 10:00:0{s} MSK 2026"),
+        ("date,uptime", "2026-03-04 10:00:0{s},3 days"),
+        ("timestamp,time", "2026-03-04,10:00:0{s}"),
+    ],
+)
+def test_samples_a_second_apart_are_read_so(log_of, name, cell):
+    log = log_of(table(f"{name},watts", f"{cell},100"))
+    assert (log.gpus[0].time_s.tolist(), log.notes) == ([*range(6)], [])
+
+
+def test_a_date_under_another_name_counts(log_of):
+    log = log_of(table("day,time,watts", "2026-03-1{s},10:00:00,100"))
+    assert log.gpus[0].time_s[-1] == 5 * 86400
+
+
+@pytest.mark.parametrize(
+    ("header", "rows"),
+    [
+        ("t,hostname,index,watts", ("{s},a,0,100", "{s}.4,b,0,200")),
+        ("host,gpu,watts", ("a,0,100", "b,0,200")),
+        ("t,uuid,index,watts", ("{s},GPU-a1,0,100", "{s}.4,GPU-b2,0,200")),
+        ("t,name,watts", ("{s},RTX 3090,100", "{s}.5,RTX 4090,200")),
+    ],
+)
+def test_two_gpus_under_one_index_are_never_merged(log_of, header, rows):
+    with pytest.raises(InputError, match=r"mixes the rows of several GPUs.*--columns"):
+        log_of(table(header, *rows))
+
+
+@pytest.mark.parametrize(
+    ("content", "numbers"),
+    [
+        ("t,host,gpu,watts\n0,a,0,9\n1,a,0,9\n2,renamed,0,9\n", [0]),
+        ("t,host,gpu,watts\n0,a,0,9\n0,b,1,9\n1,a,0,9\n1,b,1,9\n", [0, 1]),
+        ("t,name,watts\n0,RTX 3090,9\n1,N/A,9\n2,RTX 3090,9\n", [None]),
+        ("t,name,watts\n0,prefill,9\n1,decode,9\n2,prefill,9\n", [None]),
+    ],
+)
+def test_a_name_that_changes_need_not_be_another_gpu(log_of, content, numbers):
+    gpus = log_of(content).gpus
+    assert ([gpu.number for gpu in gpus], list(gpus[0].readings)) == (numbers, ["power_w"])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        table("t,gpu,watts", "{s},all,300", "{s}.2,2,100", "{s}.4,3,200"),
+        table("index,t,gpu_id,watts", "1{s},{s},2,100", "2{s},{s},3,200"),
+        table("t,gpu,power1", "{s},2,100", "{s},3,200"),
+        table(
+            '{"gpu": "RTX 3090"}',
+            '{{"t": {s}, "gpu": 2, "w": 100}}',
+            '{{"t": 0, "gpu": 3, "w": 200}}',
+            count=1,
+        ),
+        json.dumps({"t": 0, "gpus": [{"id": 2, "watts": 100}, {"id": 3, "watts": 200}]}),
+    ],
+)
+def test_the_index_is_found(log_of, content):
+    assert first_watts(log_of(content)) == {2: 100, 3: 200}
+
+
+@pytest.mark.parametrize("loads", [(0, 0, 0, 100, 100, 100), (0, 0, 0, 0, 7, 12)])
+def test_a_utilization_named_gpu_gets_a_note(log_of, loads):
+    log = log_of("t,gpu,watts\n" + "".join(f"{s},{pct},9\n" for s, pct in enumerate(loads)))
+    assert "call it _ or util" in log.notes[0]
+
+
+def test_a_utilization_may_be_a_fraction(log_of):
+    content = table("t,watts,gpu_util", "{s},100,0.75")
+    log = log_of(content)
+    assert (log.gpus[0]["utilization_pct"][0], "a fraction" in log.notes[0]) == (75, True)
+    assert log_of(content, ["t", "watts", "util[%]"]).gpus[0]["utilization_pct"][0] == 0.75
+
+
+def test_columns_may_name_more_cells_than_the_header_does(log_of):
+    log = log_of(table("time,power", "2026-03-04 10:00:0{s},123,100"), ["time", "_", "power"])
+    assert (first_watts(log), len(log.gpus[0])) == ({None: 100}, 6)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-32"])
+def test_the_rarer_encodings_of_powershell(log_of, encoding):
+    assert first_watts(log_of(table("t,watts", "{s},100").encode(encoding))) == {None: 100}
+
+
+def test_a_log_that_was_rotated_in_place_begins_with_zeros(log_of):
+    log = log_of("\0" * 64 + table("t,watts", "{s},100"))
+    assert first_watts(log) == {None: 100}
