@@ -8,6 +8,7 @@ from functools import partial
 from guard_telemetry.engines.checks import Check, Hook
 from guard_telemetry.engines.hooks import Function, Hooks, do_nothing
 from guard_telemetry.sites import site_bits
+from guard_telemetry.state.death import reason_of_error
 
 SKIPPED = "VLLM_E2_GUARD_SKIP_SITES names it"
 REMEDY = "Run 'guard-telemetry doctor', and use a release from docs/support.md."
@@ -82,7 +83,8 @@ class Coverage:
         return check.name not in self.off and check.name not in self.lost
 
     def _hook_failed(self, hook: Hook, method: str, error: Exception) -> None:
-        self.lose(self._rows.get(hook, ()), f"the hook on {method} failed with {error!r}")
+        reason = f"the hook on {method} failed with {reason_of_error(error)}"  # goes to /metrics
+        self.lose(self._rows.get(hook, ()), reason)
 
     def _drop(self, names: Iterable[str], reason: str, reasons: dict[str, str]) -> None:
         if new := [name for name in names if name not in self.off and name not in self.lost]:

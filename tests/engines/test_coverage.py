@@ -66,6 +66,13 @@ def test_a_hook_that_fails_loses_every_row_that_needs_it():
     assert "the hook on forward failed with ZeroDivisionError" in coverage.lost["sampled_ids"]
 
 
+def test_the_reason_of_a_loss_is_public_so_it_quotes_no_prompt(monkeypatch):
+    monkeypatch.setattr(Guard, "check_inputs", lambda _, batch: int(batch))
+    coverage, guard = install()
+    guard.runner.forward("my private words")
+    assert coverage.lost["token_ids"].endswith("invalid literal for int() with base 10: '...'")
+
+
 def test_a_renamed_bound_loses_its_row_and_no_other(monkeypatch):
     monkeypatch.delattr(Runner, "vocab_size")
     coverage, _ = install()
