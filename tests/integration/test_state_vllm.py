@@ -72,10 +72,17 @@ def test_with_no_store_a_router_finds_the_load_on_vllms_own_metrics(engine, guar
         ]
 
     wait_until(lambda: load("ready") == [1], 30, "the engine")
-    with ThreadPoolExecutor() as pool:
-        reply = pool.submit(server.complete, list(range(2000, 2100)), 20)
-        wait_until(lambda: load("ongoing_decode_tokens") > [100], 60, "the request")
-    assert reply.result()[0] == 200
+    with ThreadPoolExecutor(1) as pool:
+        replies = []
+
+        def shows_a_request():
+            if not replies or replies[-1].done():  # one may pass between two scrapes
+                prompt = list(range(2000, 2100))
+                replies.append(pool.submit(server.complete, prompt, 10, ignore_eos=True))
+            return load("ongoing_decode_tokens") > [100]
+
+        wait_until(shows_a_request, 60, "a request")
+    assert {reply.result()[0] for reply in replies} == {200}
     wait_until(
         lambda: load("pending_prefill_tokens") == load("running_requests") == [0], 30, "rest"
     )
