@@ -49,8 +49,10 @@ if TYPE_CHECKING:
 _RANKS_URI, _SERVER_URL = "_GUARD_TELEMETRY_RANKS_URI", "_GUARD_TELEMETRY_SERVER_URL"
 _LAUNCH_ID, _SERVER_PID = "_GUARD_TELEMETRY_LAUNCH_ID", "_GUARD_TELEMETRY_SERVER_PID"
 _LONGEST_SAFE_PERIOD_S = 1.5  # readers drop a record at 2 s
+_FOLDER_PREFIX = "guard-telemetry-"
 _directories: dict[str, tempfile.TemporaryDirectory[str]] = {}  # each is removed at exit
 _deaths: list[str] = []  # in the server: why it has lost its engine
+_is_stopping = False  # in the server
 
 
 def check_settings() -> None:
@@ -73,7 +75,7 @@ def announce_server(host: str | None, port: int | None, tls: bool = False) -> No
     atexit.register(_clean_up, os.getpid(), StateSettings.from_env().uri, launch_id)
     in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     try:
-        directory = tempfile.TemporaryDirectory("", "guard-telemetry-", in_memory, True)
+        directory = tempfile.TemporaryDirectory("", _FOLDER_PREFIX, in_memory, True)
         lifeline.hold(directory.name)
     except OSError as error:
         os.environ.pop(_RANKS_URI, None)
@@ -82,6 +84,8 @@ def announce_server(host: str | None, port: int | None, tls: bool = False) -> No
         _directories[directory.name] = directory
         os.environ[_SERVER_PID] = str(os.getpid())
         os.environ[_RANKS_URI] = Path(directory.name).as_uri()
+        beside = Path(directory.name).parent.glob(f"{_FOLDER_PREFIX}*")
+        lifeline.remove_abandoned(path for path in beside if str(path) not in _directories)
 
 
 def private_folder() -> Path | None:
@@ -93,6 +97,20 @@ def private_folder() -> Path | None:
 def note_death(reason: str) -> None:
     """Call it in the server, if it outlives an engine that nobody stopped. The last reason wins."""
     _deaths.append(reason)
+
+
+def note_stop() -> None:
+    """Call it in the server as it begins to end its engine: what fails from then on is no death."""
+    global _is_stopping
+    _is_stopping = True
+    if folder := private_folder():
+        lifeline.mark_stopping(folder)
+
+
+def before_own_kill() -> None:
+    """Such a server runs no exit handler. If it was told to stop, its records must not stay."""
+    if _is_stopping and (launch_id := os.environ.get(_LAUNCH_ID)):
+        _clean_up(os.getpid(), StateSettings.from_env().uri, launch_id)
 
 
 def is_published(settings: StateSettings) -> bool:

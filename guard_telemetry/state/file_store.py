@@ -8,9 +8,10 @@ import stat
 import time
 from collections.abc import Container
 
-from guard_telemetry.state.record import MAX_RECORD_BYTES
+from guard_telemetry.state.record import MAX_RECORD_BYTES, decode
 from guard_telemetry.state.store import LAST, Entry, Key, StoreError, rank_key
 
+FORGOTTEN_AFTER_S = 3600.0
 _SUFFIXES = {None: ".json", LAST: ".last"}
 
 
@@ -20,6 +21,7 @@ class FileStore:
     def __init__(self, directory: str) -> None:
         self.directory = directory
         self.name = f"file://{directory}"
+        self._has_tidied = False
 
     def swap(self, key: Key, payload: bytes) -> bytes | None:
         path = self._path(key)
@@ -38,6 +40,10 @@ class FileStore:
         if previous is None and key.rank is None:  # a successor has taken the id
             with contextlib.suppress(OSError):
                 os.unlink(self._path(Key(key.engine_id, LAST)))
+        if key.rank is None and not self._has_tidied:
+            self._has_tidied = True
+            with contextlib.suppress(OSError):
+                self._forget_the_long_dead()
         return previous[0] if previous else None
 
     def remove(self, key: Key, payload: bytes) -> None:
@@ -66,6 +72,15 @@ class FileStore:
 
     def close(self) -> None:
         """Nothing is held open."""
+
+    def _forget_the_long_dead(self) -> None:
+        """An id may never be used again. A file that is not one of our records stays."""
+        for name in os.listdir(self.directory):
+            path, key = os.path.join(self.directory, name), _key(name)
+            if key and (found := _read(path)) and found[1] > FORGOTTEN_AFTER_S:
+                with contextlib.suppress(OSError, ValueError):
+                    if decode(found[0]).get("engine_id") == key.engine_id:
+                        os.unlink(path)
 
     def _path(self, key: Key) -> str:
         suffix = _SUFFIXES.get(key.rank) or f".{key.rank}.guard"

@@ -114,7 +114,8 @@ class EnginePublisher:
     def close(self, error: BaseException | None = None) -> None:
         """Remove the record and end the threads. With an `error`, leave word of a death."""
         atexit.unregister(self.close)
-        if isinstance(error, Exception):
+        # SIGTERM to a whole server ends its workers mid-step, which the engine takes for a failure.
+        if isinstance(error, Exception) and not (self._server and self._server.is_stopping()):
             self._death = self._death or reason_of_error(error)
         for pump in self._pumps:
             pump.close(keep_record=self._death is not None)

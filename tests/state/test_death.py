@@ -54,3 +54,15 @@ def test_the_guards_own_stop_outlasts_its_ranks_record(uri):
     StateWriter(uri, "a", rank=0).publish(rank)
     remove_leftovers(uri, "ours", "it exited")
     assert everything(uri)["a"]["reason"] == "the guard stopped it: site=x"
+
+
+def test_a_start_removes_the_records_of_the_long_dead_and_no_other_file(uri, folder):
+    StateWriter(uri, "died").publish({"status": "dead"})
+    StateWriter(uri, "killed").publish({})
+    StateWriter(uri, "killed", rank=0).publish({})
+    StateWriter(uri, "just died").publish({"status": "dead"})
+    (folder / "config.json").write_text('{"ts": 1}')
+    for name in ("died.last", "killed.json", "killed.0.guard", "config.json"):
+        os.utime(folder / name, (0, 0))
+    StateWriter(uri, "new").publish({})
+    assert sorted(os.listdir(folder)) == ["config.json", "just died.last", "new.json"]

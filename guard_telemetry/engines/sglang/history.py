@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from guard_telemetry.engines import history
+from guard_telemetry.engines import history, telemetry
 from guard_telemetry.engines.hooks import Function, Hooks
 from guard_telemetry.engines.sglang import model, seams
 from guard_telemetry.reports.history import member, ring
@@ -55,6 +55,7 @@ def _settle_before_killing() -> None:
         if parent_pid in (None, os.getpid()):
             for each in member.joined():
                 each.end_engine()
+            Hooks().contained("the server's end", telemetry.before_own_kill)()
         return kill(parent_pid, *args, **kwargs)
 
     for module, loaded in sys.modules.copy().items():  # each has imported it by name

@@ -137,10 +137,11 @@ STATE = (
     ),
 )
 
+SIGNALS = Seam(f"{_MANAGERS}.tokenizer_manager:SignalHandler").uses(sigterm_handler="")
 PROCESSES = Seam("sglang.srt.utils.process").uses(kill_process_tree="parent_pid")
 RECORDED_SCHEDULER = SCHEDULER.uses("server_args", process_batch_result="batch", run_event_loop="")
 HISTORY = (
-    *(PROCESSES, RECORDED_SCHEDULER),
+    *(SIGNALS, PROCESSES, RECORDED_SCHEDULER),
     Seam("sglang.srt.server_args:ServerArgs").uses(resolved_dict=""),
     SCHEDULE_BATCH.uses("extend_lens prefix_lens seq_lens_cpu"),
     FORWARD_MODE.uses(is_decode="", is_extend=""),

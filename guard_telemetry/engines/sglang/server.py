@@ -11,7 +11,8 @@ from typing import Any
 
 from guard_telemetry.config import Settings
 from guard_telemetry.engines import savings, telemetry, traffic
-from guard_telemetry.engines.sglang import health
+from guard_telemetry.engines.hooks import Function, Hooks, around_class
+from guard_telemetry.engines.sglang import health, seams
 from guard_telemetry.log import log
 from guard_telemetry.state import StateSettings
 
@@ -31,6 +32,17 @@ def before_launch(server_args: Any) -> None:
         tls = bool(getattr(server_args, "ssl_certfile", None))
         telemetry.announce_server(server_args.host, server_args.port, tls)
         add_metrics()
+        Hooks().contained("SIGTERM", _watch_for_sigterm)()
+
+
+def _watch_for_sigterm() -> None:
+    """If it reaches the schedulers too, as from systemd, SGLang ends as it does after a crash."""
+    around_class(seams.SIGNALS.load(), "sigterm_handler", _on_sigterm)
+
+
+def _on_sigterm(handle: Function, /, *args: Any, **kwargs: Any) -> Any:
+    telemetry.note_stop()
+    return handle(*args, **kwargs)
 
 
 def add_metrics() -> None:

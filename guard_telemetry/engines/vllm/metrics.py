@@ -48,6 +48,7 @@ def _watch_engine_cores() -> None:
 
 
 def _note_deaths(processes: Any, *_: Any, **__: Any) -> None:
+    telemetry.note_stop()
     for process in processes:
         if process.exitcode not in (None, 0, -signal.SIGTERM, -signal.SIGINT):
             telemetry.note_death(reason_of_exit(process.name, process.exitcode))
