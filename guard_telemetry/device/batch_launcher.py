@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -53,7 +54,8 @@ class BatchKernels:
     def launch(self, arguments: list[int], count: int, tokens: int, step: int, sites: int) -> None:
         """The kernel's first four arguments are all that a step has to work out."""
         flags = self._flags + step % self._steps_kept * self._flag_bytes
-        self._batch.launch(count, 1, (flags, step, sites, tokens, *arguments))
+        arguments[:_STEP_ARGUMENTS] = flags, step, sites, tokens
+        self._batch.launch(count, 1, arguments)
 
     def arguments_of(self, launch: Launch, layout: KvLayout) -> list[int]:
         rows, ids, groups = launch.rows, launch.ids, layout.groups
@@ -64,7 +66,7 @@ class BatchKernels:
             description = words.data_ptr()
             slots = address(groups[0].slots if launch.slots is None else launch.slots)
         return [
-            *(self._buffer, self._voided),
+            *(0, 0, 0, 0, self._buffer, self._voided),
             launch.draft * kernel.DRAFT
             | launch.exact_lengths * kernel.EXACT_LENGTHS
             | (ids is not None and ids.placeholders) * kernel.PLACEHOLDERS,
@@ -93,7 +95,7 @@ class BatchKernels:
     @staticmethod
     def place_of(name: str) -> tuple[int, int]:
         """Where a tensor's address stands among those arguments, and its size if that does too."""
-        names = kernel.batch_kernel.arg_names[_STEP_ARGUMENTS:]
+        names = kernel.batch_kernel.arg_names
         return names.index(name), names.index("logit_count") if name == "logits_indices" else 0
 
     def run_logits(self, logits: Logits, step: int, drill: bool) -> None:
@@ -142,7 +144,7 @@ class _Launcher:
         self._stream_handle = counters.stream_handle
         self._direct: tuple[Any, Any, Any] | None = None
 
-    def launch(self, across: int, down: int, arguments: tuple[int, ...]) -> None:
+    def launch(self, across: int, down: int, arguments: Sequence[int]) -> None:
         if self._direct is not None and (stream := self._stream_handle()) is not None:
             run, handle, metadata = self._direct
             run(across, down, 1, stream, handle, metadata, None, None, None, *arguments)

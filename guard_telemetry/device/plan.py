@@ -35,7 +35,9 @@ class Plan:
             needs = {"ids": (0, 1, 0), "held": (0, 0, held_entries), "logits_indices": (0, 0, 0)}
             self._places = [(*self._kernels.place_of(n), *needs.get(n, (1, 0, 0))) for n in fresh]
 
-    def run(self, count: int, tokens: int, step: int, sites: int, *fresh: torch.Tensor) -> bool:
+    def run(
+        self, count: int, tokens: int, step: int, sites: int, fresh: Sequence[torch.Tensor]
+    ) -> bool:
         """Launch it, unless this step is unusual in any way. Then check `as_launch` instead."""
         if not (self._kernels and 0 < count <= self._most_rows and tokens <= self._most_tokens):
             return False
@@ -56,7 +58,7 @@ class Plan:
         self._kernels.launch(arguments, count, tokens, step, sites)
         return True
 
-    def as_launch(self, count: int, tokens: int, *fresh: torch.Tensor) -> Launch:
+    def as_launch(self, count: int, tokens: int, fresh: Sequence[torch.Tensor]) -> Launch:
         launch = copy.copy(self._launch)
         launch.rows, launch.ids = copy.copy(launch.rows), copy.copy(launch.ids)
         launch.rows.count, launch.rows.tokens = count, tokens

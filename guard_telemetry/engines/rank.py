@@ -172,9 +172,9 @@ class Rank:
         """`check`, for less host time. Call it inside a step, which tells the reader of it."""
         batch = self.batch
         if batch and (
-            batch.drills or not plan.run(count, tokens, batch.step, self.coverage.sites, *fresh)
+            batch.drills or not plan.run(count, tokens, batch.step, self.coverage.sites, fresh)
         ):
-            self.check(plan.as_launch(count, tokens, *fresh))
+            self.check(plan.as_launch(count, tokens, fresh))
 
     def check_logits(self, logits: Logits) -> None:
         """Call it inside a step, on the stream of that step's other checks."""

@@ -21,9 +21,9 @@ def new_step(kernel):
 @pytest.mark.parametrize("kernel", [True, False], ids=["kernel", "twin"])
 def test_a_plan_does_what_its_launch_does(kernel):
     checker, plan, table, fresh = new_step(kernel)
-    assert plan.run(2, 4, 1, sites.ALL_SITES, *fresh) is kernel
+    assert plan.run(2, 4, 1, sites.ALL_SITES, fresh) is kernel
     if not kernel:
-        checker.check(plan.as_launch(2, 4, *fresh), 1)
+        checker.check(plan.as_launch(2, 4, fresh), 1)
     assert (fresh[0].tolist(), fresh[4].tolist()) == ([1, 99, 0, 1], [0, 3])
     assert table.tolist() == [[1, 1], [1, 0], [99, 99]]
     hit = sites.site_bits(["token_ids", "block_table", "logits_indices"])
@@ -40,13 +40,13 @@ def test_a_tensor_that_the_kernel_could_overrun_is_left_to_the_checker(name, spo
     at = FRESH.index(name)
     fresh[at] = spoil(fresh[at])
     is_only_short = name == "logits_indices" and len(fresh[at]) == 1  # its size goes along
-    assert plan.run(2, 4, 1, sites.ALL_SITES, *fresh) is is_only_short
+    assert plan.run(2, 4, 1, sites.ALL_SITES, fresh) is is_only_short
 
 
 @pytest.mark.parametrize(("count", "tokens"), [(4, 4), (2, 7), (0, 0)])
 def test_a_step_past_the_plans_size_is_left_to_the_checker(count, tokens):
     _, plan, _, fresh = new_step(kernel=True)
-    assert not plan.run(count, tokens, 1, sites.ALL_SITES, *(t.repeat(3) for t in fresh))
+    assert not plan.run(count, tokens, 1, sites.ALL_SITES, [t.repeat(3) for t in fresh])
 
 
 def test_a_buffers_front_stands_for_all_that_lies_behind_it():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,14 +9,11 @@ import torch
 
 from guard_telemetry.engines.batches import Batch
 from guard_telemetry.engines.coverage import REMEDY
-from guard_telemetry.engines.hooks import Function, around_class
 from guard_telemetry.engines.repairs import duties_of
 from guard_telemetry.engines.vllm import checks, link, model, seams
 from guard_telemetry.engines.vllm.blocks import NULL_BLOCK
 from guard_telemetry.engines.vllm.late_repairs import RepairSender
 from guard_telemetry.engines.vllm.runner import RunnerGuard
-
-_ON_OUTPUT = "_guard_telemetry_on_output"
 
 
 class Duties:
@@ -27,7 +23,6 @@ class Duties:
         self._runner_guard, self._rank = runner_guard, runner_guard.rank
         self._names, coverage = duties_of(self._rank.settings.mode), self._rank.coverage
         self._unscrubbed = [NULL_BLOCK]  # warm-up can leave NaN in it
-        self._async_outputs: set[type] = set()
         # The scheduler is often another process, whose first word comes with the first step.
         for row in checks.SCHEDULER.checks:
             needed = (*checks.SCHEDULER.seams, *row.seams) if row.name in self._names else ()
@@ -58,17 +53,9 @@ class Duties:
             self._scrub(self._unscrubbed)
             self._unscrubbed = []
 
-    def send_repairs(self, output: Any, batch: Batch) -> None:
-        if not hasattr(output, "get_output"):
-            if repairs := self._rank.repairs(batch):
-                link.attach_repairs(output, repairs)
-            return
-        # Its flags are whole once its own copy is: vLLM waits for that, so we need not. The hook
-        # is on the class, since one on each output would make a cycle that holds device tensors.
-        if (kind := output.__class__) not in self._async_outputs:
-            self._async_outputs.add(kind)
-            around_class(kind, "get_output", _get_output)
-        setattr(output, _ON_OUTPUT, functools.partial(self.on_output, batch=batch))
+    def send_repairs(self, output: Any, batch: Batch | None) -> None:
+        if batch and (repairs := self._rank.repairs(batch)):
+            link.attach_repairs(output, repairs)
 
     def scrub(self, block_ids: Sequence[int]) -> None:
         """Attention multiplies a block's unused part by zero, so NaN there spoils its next user."""
@@ -81,10 +68,3 @@ class Duties:
             for cache in caches:
                 as_numbers = cache.view(torch.uint8) if cache.element_size() == 1 else cache
                 as_numbers.unflatten(0, (blocks, -1)).index_fill_(0, ids, 0)
-
-
-def _get_output(get_output: Function, output: Any) -> Any:
-    result = get_output(output)
-    if on_output := getattr(output, _ON_OUTPUT, None):
-        on_output(result)
-    return result

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import TYPE_CHECKING, Any
 
 from guard_telemetry.engines import history
@@ -49,8 +48,9 @@ _ARGUMENTS = {
 }
 
 
-def attach(worker: Any, rank: Rank, hooks: Hooks) -> None:
-    """Call it after `rank.start()`, and before the guard wraps the steps and so counts them."""
+def attach(worker: Any, rank: Rank, hooks: Hooks) -> StepWriter:
+    """Call it after `rank.start()`."""
+    writer = StepWriter()
     with history.or_else_no_history():
         config = worker.vllm_config
         parallel = config.parallel_config
@@ -64,70 +64,56 @@ def attach(worker: Any, rank: Rank, hooks: Hooks) -> None:
             added_to_ids=model.added_to_ids(),
             is_killed_to_stop="ray" in backends,
         )
-        if recorder:
-            StepWriter(recorder, rank).hook(worker, hooks)
+        writer.start(recorder, worker.model_runner, hooks)
+    return writer
 
 
 class StepWriter:
-    def __init__(self, recorder: Recorder, rank: Rank) -> None:
-        self._recorder, self._ring, self._rank = recorder, recorder.ring, rank
-        self._is_off = False
+    """Until it is started, and after a failure, it writes nothing and only runs the calls."""
 
-    def hook(self, worker: Any, hooks: Hooks) -> None:
-        runner = worker.model_runner
-        stepped = runner if model.bypasses_worker(worker.vllm_config) else worker
-        hooks.around(stepped, "execute_model", self._execute_model)
-        hooks.around(stepped, "sample_tokens", self._sample_tokens)
-        for name in seams.DUMMY_STEPS:
-            if hasattr(worker, name):
-                hooks.around(worker, name, self._run_dummy)
+    def __init__(self) -> None:
+        self.slot = 0  # of the latest step
+        self.run: Function = _just_run
+        self._ring: Any = None
+
+    def start(self, recorder: Recorder | None, runner: Any, hooks: Hooks) -> None:
+        if recorder is None:
+            return
+        self._ring, self.run = recorder.ring, recorder.run
         if not seams.GRAPHS_V1.missing_from(runner):
             hooks.after(runner, "_determine_batch_execution_and_padding", self._note_graph_v1)
         elif not seams.GRAPHS_V2.missing_from(runner):
             hooks.before(runner, "prepare_inputs", self._note_graph_v2)
 
-    def _execute_model(
-        self, run: Function, /, scheduler_output: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        is_step = scheduler_output.total_num_scheduled_tokens and not self._rank.is_warming_up
-        if not is_step or self._is_off:
-            return run(scheduler_output, *args, **kwargs)
+    def begin(self, step: Any) -> None:
+        if self.run is _just_run:
+            return
         try:
-            slot = self._begin(scheduler_output)
+            cached, tokens = step.scheduled_cached_reqs, step.total_num_scheduled_tokens
+            ids, computed, number = cached.req_ids, cached.num_computed_tokens, guard.activity.steps
+            if not step.scheduled_new_reqs and tokens == len(ids):  # most steps: one token each
+                self.slot = self._ring.begin(number, ring.DECODE, ids, tokens, 0, computed, ())
+            else:
+                self.slot = self._begin_uneven(step, number)
         except Exception as error:
-            self._is_off, slot = True, self._ring.slot
+            self.run = _just_run
             say_history_is_off(error)
-        output = self._recorder.run(slot, run, (scheduler_output, *args), kwargs)
-        if output is not None and _follow_waits(output.__class__):  # a model that samples nothing
-            output._guard_telemetry_step = (self._recorder, slot)
-        return output
 
-    def _begin(self, step: Any) -> int:
+    def begin_dummy(self) -> None:
+        if self.run is not _just_run:
+            self.slot = self._ring.begin(
+                guard.activity.steps, ring.DUMMY, (), ring.UNKNOWN, 0, (), ()
+            )
+
+    def _begin_uneven(self, step: Any, number: int) -> int:
         cached, new = step.scheduled_cached_reqs, step.scheduled_new_reqs
-        ids, computed = cached.req_ids, cached.num_computed_tokens
-        tokens, number = step.total_num_scheduled_tokens, guard.activity.steps
-        if not new and tokens == len(ids):  # most steps: one token each
-            return self._ring.begin(number, ring.DECODE, ids, tokens, 0, computed, ())
-        ids = ids + [request.req_id for request in new]
-        computed = computed + [request.num_computed_tokens for request in new]
+        ids = cached.req_ids + [request.req_id for request in new]
+        computed = cached.num_computed_tokens + [request.num_computed_tokens for request in new]
         scheduled = list(map(step.num_scheduled_tokens.__getitem__, ids))
         drafts = sum(map(len, step.scheduled_spec_decode_tokens.values()))
-        prefills = len(new) + cached.num_output_tokens.count(0)
-        phase = ring.phase_of(prefills, len(ids))
-        return self._ring.begin(number, phase, ids, tokens, drafts, computed, scheduled)
-
-    def _sample_tokens(self, run: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if self._rank.is_warming_up:
-            return run(*args, **kwargs)
-        slot = self._ring.slot
-        output = self._recorder.run(slot, run, args, kwargs)
-        if output is not None and _follow_waits(output.__class__):
-            output._guard_telemetry_step = (self._recorder, slot)
-        return output
-
-    def _run_dummy(self, run: Function, /, *args: Any, **kwargs: Any) -> Any:
-        slot = self._ring.begin(guard.activity.steps, ring.DUMMY, (), ring.UNKNOWN, 0, (), ())
-        return self._recorder.run(slot, run, args, kwargs)
+        phase = ring.phase_of(len(new) + cached.num_output_tokens.count(0), len(ids))
+        tokens = step.total_num_scheduled_tokens
+        return int(self._ring.begin(number, phase, ids, tokens, drafts, computed, scheduled))
 
     def _note_graph_v1(self, result: Any, *_: Any, **__: Any) -> None:
         self._ring.note_graph(_GRAPHS[result[0]._name_], result[1].num_tokens)
@@ -136,17 +122,5 @@ class StepWriter:
         self._ring.note_graph(_GRAPHS[batch_desc.cg_mode._name_], batch_desc.num_tokens)
 
 
-@functools.cache
-def _follow_waits(output_class: Any) -> bool:
-    """On a GPU, a stuck kernel or a CUDA error shows only in the wait for the step's output."""
-    if (get_output := getattr(output_class, "get_output", None)) is None:
-        return False
-
-    @functools.wraps(get_output)
-    def get_recorded_output(self: Any) -> Any:
-        recorder, slot = getattr(self, "_guard_telemetry_step", (None, 0))
-        return recorder.run(slot, get_output, (self,), {}) if recorder else get_output(self)
-
-    if can_be_marked := bool(output_class.__dictoffset__):
-        output_class.get_output = get_recorded_output
-    return can_be_marked
+def _just_run(_slot: int, call: Function, args: Any, kwargs: Any) -> Any:
+    return call(*args, **kwargs)

@@ -17,7 +17,6 @@ _DRAFTERS = f"{_GPU}.spec_decode"
 WORKER_BASE = Seam("vllm.v1.worker.worker_base:WorkerBase")
 WORKER = Seam("vllm.v1.worker.gpu_worker:Worker", at="worker")
 # Hooked where a release has them.
-WORKER_RUNS_MODEL = ("sample_tokens", "execute_dummy_batch", "probe_forward")
 WORKER_MOVES_MEMORY = ("extend_kv_cache", "discard", "elastic_ep_execute")
 
 MODEL = Seam("vllm.model_executor.models.interfaces_base:VllmModelForTextGeneration", at="model")

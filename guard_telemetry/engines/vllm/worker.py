@@ -1,4 +1,4 @@
-"""The guard in a vLLM worker: its start after warm-up, step signals, sleep and shutdown."""
+"""The guard in a vLLM worker: its start after warm-up, sleep and shutdown."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from guard_telemetry.engines.vllm.duties import Duties
 from guard_telemetry.engines.vllm.runner import RunnerGuard
 from guard_telemetry.engines.vllm.runner_v1 import RunnerV1Guard
 from guard_telemetry.engines.vllm.runner_v2 import RunnerV2Guard
+from guard_telemetry.engines.vllm.steps import Steps
 from guard_telemetry.errors import GuardError
 from guard_telemetry.log import log
 from guard_telemetry.runtime import guard
@@ -101,49 +102,22 @@ class GuardedWorker:
         worker, rank = self.worker, self.rank
         try:
             rank.coverage.install(runner_guard.part.checks, runner_guard)
-            self._duties = Duties(worker, runner_guard)
+            duties = Duties(worker, runner_guard)
             rank.start()
         except GuardError:
             raise
         except Exception as error:
             rank.cannot_guard(f"starting it failed with {error!r}. {REMEDY}")
             return
-        history.attach(worker, rank, self._hooks)
+        Steps(rank, duties, history.attach(worker, rank, self._hooks)).hook(worker, self._hooks)
         wrappers: dict[str, Function] = {
-            "execute_model": self._execute_model,
-            **dict.fromkeys(seams.WORKER_RUNS_MODEL, self._run_model),
             **dict.fromkeys(seams.WORKER_MOVES_MEMORY, self._off_device),
-            "sleep": self._sleep,
-            "wake_up": self._wake_up,
-            "checkpoint_prepare": self._sleep,
-            "checkpoint_restore": self._wake_up,
+            **dict.fromkeys(("sleep", "checkpoint_prepare"), self._sleep),
+            **dict.fromkeys(("wake_up", "checkpoint_restore"), self._wake_up),
         }
-        stepped = ("execute_model", "sample_tokens")
         for name, wrapper in wrappers.items():
-            if name in stepped and model.bypasses_worker(worker.vllm_config):
-                self._hooks.around(worker.model_runner, name, wrapper)
-            elif hasattr(worker, name):
+            if hasattr(worker, name):
                 self._hooks.around(worker, name, wrapper)
-
-    def _execute_model(
-        self, run: Function, /, scheduler_output: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if not self.rank.is_warming_up:
-            self._duties.on_step(scheduler_output)
-        if not scheduler_output.total_num_scheduled_tokens:
-            return run(scheduler_output, *args, **kwargs)  # clean-up: no kernel, so no wake-up
-        guard.activity.check_pending()
-        return self._run_model(run, scheduler_output, *args, **kwargs)
-
-    def _run_model(self, run: Function, /, *args: Any, **kwargs: Any) -> Any:
-        guard.activity.begin_work()
-        try:
-            output = run(*args, **kwargs)
-        finally:
-            guard.activity.end_work()
-        if output is not None and (batch := self.rank.batch):
-            self._duties.on_output(output, batch)
-        return output
 
     def _off_device(self, run: Function, /, *args: Any, **kwargs: Any) -> Any:
         """vLLM may capture graphs in it, and warm up again with steps that it makes up."""

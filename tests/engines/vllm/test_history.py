@@ -10,9 +10,10 @@ import torch
 import guard_telemetry as gt
 from guard_telemetry.config import Settings
 from guard_telemetry.engines import history
-from guard_telemetry.engines.hooks import Hooks
+from guard_telemetry.engines.hooks import Hooks, do_nothing
 from guard_telemetry.engines.vllm import model
 from guard_telemetry.engines.vllm.history import StepWriter
+from guard_telemetry.engines.vllm.steps import Steps
 from guard_telemetry.runtime import guard
 
 GraphMode = enum.Enum("GraphMode", "NONE PIECEWISE FULL")
@@ -63,7 +64,6 @@ class Worker:
                 num_output_tokens=[counts[2] for counts in cached.values()],
             ),
         )
-        gt.check_pending()
         self.execute_model(step)
         return self.sample_tokens(None)
 
@@ -79,7 +79,9 @@ def worker(tmp_path, monkeypatch, start):
     )
     recorder = history.start_recorder(rank, "name", "id", "s3://me:secret@bucket/model", [])
     worker = Worker()
-    StepWriter(recorder, rank).hook(worker, Hooks())
+    rank.batch, duties = None, SimpleNamespace(on_step=do_nothing, on_output=do_nothing)
+    (writer := StepWriter()).start(recorder, worker.model_runner, Hooks())
+    Steps(rank, duties, writer).hook(worker, Hooks())
 
     def close():
         gt.drain()
