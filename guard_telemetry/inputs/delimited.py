@@ -102,13 +102,12 @@ class DelimitedTable(Table):
         queue = deque(pair for pair in enumerate(lines, first_number) if pair[1])
         while queue:
             number, line = queue.popleft()
-            if self._is_spaced or '"' not in line:
-                yield number, line, line.split(self._layout.separator)
-                continue
+            cells = self._layout.split(line) if '"' in line else line.split(self._layout.separator)
             # Where bad rows are skipped, a stray quote must cost one row and not all that follow.
-            if not self._layout.split(line) and not self.subject.skips_bad_rows:
-                line = line if line.startswith(("# ", "//")) else self._with_its_rest(line, queue)
-            yield number, line, self._layout.split(line)
+            if not (cells or self.subject.skips_bad_rows or line.startswith(("# ", "//"))):
+                line = self._with_its_rest(line, queue)
+                cells = self._layout.split(line)
+            yield number, line, cells
 
     def _with_its_rest(self, line: str, queue: deque[tuple[int, str]]) -> str:
         """Join the lines over which a quoted cell runs, such as a prompt."""

@@ -38,8 +38,13 @@ class Clock:
         self._kept: list[list[Floats]] = []
         columns = {"time": self._column, "date": self._date}
         self.meanings = {column.place: name for name, column in columns.items() if column}
-        spelling = self._column and times.spelling_of([first_row[self._column.place]])
-        self.quantities = set(self.meanings) if spelling is Spelling.NUMBER else set()
+        first = first_row[self._column.place] if self._column else ""
+        if re.fullmatch(r"0?0:\d\d", first) and not self._date:
+            self.notes.append(
+                "the times were read as hours and minutes; write minutes and seconds as 0:00:05"
+            )
+        is_number = times.spelling_of([first]) is Spelling.NUMBER
+        self.quantities = set(self.meanings) if is_number else set()
         self.texts = set(self.meanings) - self.quantities
 
     def read(self, chunk: Chunk) -> Mask:

@@ -137,3 +137,7 @@ def test_the_rarer_encodings_of_powershell(log_of, encoding):
 def test_a_log_that_was_rotated_in_place_begins_with_zeros(log_of):
     log = log_of("\0" * 64 + table("t,watts", "{s},100"))
     assert first_watts(log) == {None: 100}
+
+
+def test_a_stopwatch_with_one_colon_gets_a_note(log_of):
+    assert "read as hours and minutes" in log_of(table("elapsed,watts", "00:0{s},100")).notes[0]
