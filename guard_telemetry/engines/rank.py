@@ -257,8 +257,8 @@ class Rank:
                 known["request_id"] = self.client_id(name)
                 known["phase"] = report.phase or ("prefill" if batch.is_prefill[row] else "decode")
                 known["position"] = batch.position_of(report, row)
-                is_first = batch.step <= self._healed_in.get(name, batch.step)
-                action = action_for(self.coverage.live, can_heal=is_first)
+                was_healed = batch.step > self._healed_in.get(name, batch.step)
+                action = action_for(self.settings.mode, self.coverage.live, was_healed)
                 known["action"] = (Action.NONE if report.phase == "draft" else action).value
         return dataclasses.replace(report, **known)
 

@@ -50,15 +50,16 @@ class Outcome(NamedTuple):
 
 def duties_of(mode: Mode) -> tuple[str, ...]:
     heals = (HEAL_REQUESTS,) if mode in (Mode.WARN, Mode.RETRY) else ()
-    ends = () if mode is Mode.WARN else (END_REQUESTS,)
-    return (*heals, *ends, ISOLATE_KV, SCRUB_KV)
+    return (*heals, END_REQUESTS, ISOLATE_KV, SCRUB_KV)
 
 
-def action_for(live_duties: frozenset[str], can_heal: bool) -> Action:
+def action_for(mode: Mode, live: frozenset[str], was_healed: bool, can_heal: bool = True) -> Action:
     """A request is healed once at most, so that a fault which follows its prompt cannot loop."""
-    if can_heal and HEAL_REQUESTS in live_duties:
+    if was_healed and mode is Mode.WARN:
+        return Action.NONE
+    if can_heal and not was_healed and HEAL_REQUESTS in live:
         return Action.HEAL
-    return Action.END if END_REQUESTS in live_duties else Action.NONE
+    return Action.END if END_REQUESTS in live else Action.NONE
 
 
 def log_outcome(outcome: Outcome, client_id: str) -> None:

@@ -15,9 +15,12 @@ class Healer:
         self._healed: WeakSet[Any] = WeakSet()
         self._in_batches: list[Any] = []  # healed, and still rows of the scheduler's batches
 
+    def has_healed(self, request: Any) -> bool:
+        return request in self._healed
+
     def can_heal(self, request: Any, result: Any) -> bool:
-        """Not twice, and not where something keeps the step's token or the request's KV."""
-        if request in self._healed or request.beam_group or not request.resumable_by_reprefill:
+        """Not where something keeps the step's token or the request's KV."""
+        if request.beam_group or not request.resumable_by_reprefill:
             return False
         if request.session is not None and request.session.streaming:
             return False

@@ -65,7 +65,7 @@ class Quarantine:
                 hooks.around(offload, "offload_kv_cache", self._keep_unless_spoiled)
         if HEAL_REQUESTS in coverage.live:
             hooks.around(scheduler, checks.READ_EARLY.method, self._reads_early)
-        self._runner.may_repair_samples = self._can_stop_requests
+        self._runner.may_repair_samples = lambda: END_REQUESTS in coverage.live
         uncovered.say(scheduler, coverage)
 
     def announce(self) -> None:
@@ -164,13 +164,6 @@ class Quarantine:
         is_stale = last_batch is not None and self._coverage.handler(checks.READ_EARLY)()
         return bool(is_stale or decide(last_batch, *args, **kwargs))
 
-    def _can_stop_requests(self) -> bool:
-        """In `warn` it is SGLang that stops one, and a prefill engine leaves that to the next."""
-        live = self._coverage.live
-        return END_REQUESTS in live or (
-            ISOLATE_KV in live and model.role(self.scheduler) != "prefill"
-        )
-
     def _read(self, step: Step, batch: Any = None, result: Any = None) -> None:
         handler, was_read, step.are_inputs_read = self._coverage.handler, step.are_inputs_read, True
         repairs = handler(checks.FIND)(step) or []
@@ -209,7 +202,9 @@ class Quarantine:
 
     def _settle(self, request: Any, repairs: Sequence[Repair], result: Any) -> None:
         live = self._coverage.live
-        action = action_for(live, HEAL_REQUESTS in live and self._healer.can_heal(request, result))
+        was_healed = HEAL_REQUESTS in live and self._healer.has_healed(request)
+        can_heal = HEAL_REQUESTS in live and self._healer.can_heal(request, result)
+        action = action_for(self._rank.settings.mode, live, was_healed, can_heal)
         if action is Action.NONE:
             if any("sampled_ids" in repair.sites for repair in repairs):
                 # SGLang stops a request whose token is outside its vocabulary. The repair would

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from guard_telemetry.engines.checks import END_REQUESTS, ISOLATE_KV
+from guard_telemetry.engines.checks import ISOLATE_KV
 from guard_telemetry.engines.coverage import Coverage
 from guard_telemetry.engines.sglang import model
 from guard_telemetry.log import log
@@ -14,11 +14,6 @@ def say(scheduler: Any, coverage: Coverage) -> None:
     if reason := coverage.off.get(ISOLATE_KV):
         say_nothing_is_ended(reason)
         return
-    if END_REQUESTS not in coverage.live and model.role(scheduler) == "prefill":
-        log.warning(
-            "bounds-guard keeps repaired KV out of this engine's prefix cache, but in mode "
-            "warn it is sent on to the decode engine, which may cache it."
-        )
     if ISOLATE_KV in coverage.live and model.has_outer_cache(scheduler):
         log.warning(
             "bounds-guard keeps repaired KV out of the host and storage caches, but cannot take "

@@ -76,7 +76,7 @@ class Quarantine:
         # A worker counts drafts as accepted until it hears otherwise.
         drafts = getattr(self.config.speculative_config, "num_speculative_tokens", 0)
         self._drafts_in_flight = drafts * (self.config.parallel_config.pipeline_parallel_size + 1)
-        duties = duties_of(settings.mode)
+        self._mode, duties = settings.mode, duties_of(settings.mode)
         self.coverage.install([row for row in checks.SCHEDULER.checks if row.name in duties], self)
         if self.coverage.lost:
             stop.refuse_if_required(settings, "; ".join(self.coverage.lost.values()))
@@ -137,8 +137,8 @@ class Quarantine:
             return
 
         was_healed = bool(case and case.was_healed)
-        can_heal = request is not None and not was_healed and self._can_heal(request, repair)
-        action = action_for(self.coverage.live, can_heal)
+        can_heal = request is not None and self._can_heal(request, repair)
+        action = action_for(self._mode, self.coverage.live, was_healed, can_heal)
         if repair.spoils_kv or action is not Action.NONE:
             first_bad = repair.first_bad_token if repair.spoils_kv else math.inf
             self._remember(
@@ -239,13 +239,14 @@ class Quarantine:
             )
         if HEAL_REQUESTS in self.coverage.live and model.gives_prompt_logprobs_once(self.config):
             log.info(
-                "bounds-guard cannot heal a prompt whose logprobs are asked for, on this runner."
+                "bounds-guard cannot heal a prompt whose logprobs are asked for on this runner, "
+                "so a hit before its first token ends the request."
             )
         if self.config.parallel_config.pipeline_parallel_size > 1:
             log.warning(
                 "bounds-guard hears of a repair in an earlier pipeline stage up to 1.5 intervals "
                 "late, and only from this host: until then its request and KV blocks are served. "
-                "A request that has sent a token since the hit cannot be healed."
+                "A request that has sent a token since the hit cannot be healed, and is ended."
             )
 
     def _close(self, *_: Any, **__: Any) -> None:

@@ -64,13 +64,13 @@ def test_what_a_middle_chunk_samples_ends_nothing(guarded, mode):
     assert request.vocab_size and not request.to_finish and not request.skip_radix_cache_insert
 
 
-def test_a_prefill_engine_in_warn_sends_a_bad_sample_on_to_its_stop(guarded, caplog):
+def test_a_prefill_engine_cannot_heal_and_so_ends_a_hit_request_in_warn_too(guarded, caplog):
     scheduler = Scheduler()
     scheduler.disaggregation_mode = SimpleNamespace(value="prefill")
     batch = batch_of({"a": [1]}, next_token_ids=torch.tensor([777]))
-    assert guarded(scheduler, Mode.WARN).step(batch).next_token_ids.tolist() == [777]
-    assert gt.stats().violations == {"sampled_ids": 1}
-    assert "sent on to the decode engine" in caplog.text
+    (request,) = guarded(scheduler, Mode.WARN).step(batch).reqs
+    assert request.to_finish and gt.stats().violations == {"sampled_ids": 1}
+    assert "duty not active rank=0 duty=heal_requests" in caplog.text
 
 
 def test_an_abort_of_sglangs_own_keeps_its_reason(guarded):

@@ -95,8 +95,9 @@ def test_a_step_in_flight_and_another_ranks_word_are_no_second_hit(guarded):
     assert request.status is Status.RUNNING
 
 
-def test_a_hit_that_is_heard_of_after_its_token_went_out_is_not_called_healed(guarded):
-    scheduler = guarded("retry")
+@pytest.mark.parametrize("mode", ["retry", "warn"])
+def test_a_hit_that_is_heard_of_after_its_token_went_out_ends_the_request(guarded, mode):
+    scheduler = guarded(mode)
     request = scheduler.run("a", [1], num_output_tokens=1)
     hit(scheduler)
     hit(scheduler, ("a", 0, "token_ids"), of_step=1)
