@@ -32,15 +32,19 @@ log: structlog.stdlib.BoundLogger = structlog.stdlib.BoundLogger(
     processors=[structlog.stdlib.filter_by_level, _render],
     context={},
 )
+_borrowed_level = logging.NOTSET
 
 
 def make_visible(host_logger: str | None = None) -> None:
     """Show our lines in the host's log, or on standard error, unless the user has routed them."""
+    global _borrowed_level
     ours = logging.getLogger(LOGGER_NAME)
     host = logging.getLogger(host_logger)
-    if ours.level == logging.NOTSET:
-        ours.setLevel(logging.INFO if host_logger is None else host.getEffectiveLevel())
-    if ours.handlers:
+    # vLLM's `LLM` loads its plugins before it sets up its log, so a later call may know more.
+    if ours.level == logging.NOTSET or (host_logger is not None and ours.level == _borrowed_level):
+        _borrowed_level = logging.INFO if host_logger is None else host.getEffectiveLevel()
+        ours.setLevel(_borrowed_level)
+    if any(not isinstance(handler, _UntilConfigured) for handler in ours.handlers):
         return
     if host_logger is not None and host.handlers:
         ours.handlers = list(host.handlers)
