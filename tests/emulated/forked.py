@@ -20,6 +20,7 @@ class DiedError(Exception):
 class Forked:
     def __init__(self, log_path, build=lambda: None):
         self.log_path = log_path
+        self.is_usable = True  # until an error leaves it in an unknown state
         self._pool = ProcessPoolExecutor(
             1, multiprocessing.get_context("fork"), initializer=_begin, initargs=(log_path, build)
         )
@@ -36,7 +37,11 @@ class Forked:
 
     def call(self, function, *args, **kwargs):
         """`function(the object, ...)`, in the child. What it raises is raised here."""
-        return self._result(_call, function, args, kwargs)
+        try:
+            return self._result(_call, function, args, kwargs)
+        except BaseException as error:
+            self.is_usable = isinstance(error, AssertionError)
+            raise
 
     @property
     def log(self):

@@ -1,0 +1,36 @@
+import contextlib
+
+import pytest
+
+from tests.emulated.forked import Forked
+from tests.emulated.vllm import platform
+from tests.emulated.vllm.engine import Engine
+
+
+def pytest_collection_modifyitems(config, items):
+    runner = platform.RUNNERS[config.getoption("vllm")]
+    items[:] = [
+        item for item in items if all(runner in mark.args for mark in item.iter_markers("runner"))
+    ]
+
+
+@pytest.fixture(scope="session")
+def shared_engine(request, tmp_path_factory):
+    """shared_engine(scenario) is a `Forked` that holds an `Engine`: a new one after a failure."""
+    platform.load(request.config.getoption("vllm"))
+    children, failed_starts = {}, set()
+    with contextlib.ExitStack() as stack:
+
+        def child_for(scenario):
+            key = repr(scenario)
+            if key in failed_starts:
+                pytest.fail("this engine did not start: see its first test")
+            if key not in children or not children[key].is_usable:
+                folder = tmp_path_factory.mktemp("engine")
+                failed_starts.add(key)
+                child = Forked(folder / "log", lambda: Engine(scenario, folder))
+                failed_starts.remove(key)
+                children[key] = stack.enter_context(child)
+            return children[key]
+
+        yield child_for
