@@ -3,8 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/ready
+EMULATED := tests/emulated/run
 
-.PHONY: demo test engines test-integration test-emulated test-gpu card-report lint bench bench-engine soak pins
+.PHONY: demo test engines test-integration emulator test-emulated emulated-device test-gpu
+.PHONY: card-report lint bench bench-host bench-engine soak pins
 
 demo: $(READY)
 	$(BIN)/guard-telemetry demo
@@ -20,9 +22,18 @@ test-integration: $(READY) engines
 	tests/integration/envs/services.sh
 	$(BIN)/pytest tests/integration --durations=10
 
-test-emulated:
-	tests/emulated/run -m pytest tests/gpu
-	tests/emulated/run -m pytest tests/emulated
+emulator:
+	$(EMULATED) -c ''
+
+test-emulated: emulator
+	$(MAKE) -j2 --keep-going --output-sync emulated-vllm-0.35.0 emulated-vllm-0.31.0 emulated-device
+
+emulated-vllm-%:
+	$(EMULATED) -m pytest tests/emulated/vllm --vllm $* --durations=5
+
+emulated-device:
+	$(EMULATED) -m pytest tests/gpu
+	$(EMULATED) -m pytest tests/emulated/test_*.py
 
 test-gpu: $(READY)
 	$(BIN)/pytest tests/gpu
@@ -38,6 +49,9 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/hot_path.py
 	$(BIN)/python benchmarks/gpu.py
+
+bench-host:
+	$(EMULATED) benchmarks/host.py
 
 bench-engine: $(READY)
 	$(BIN)/python benchmarks/engine_throughput.py
