@@ -73,9 +73,10 @@ class Variant:
     """Its tests share a server and run in order, so one that ends the server comes last."""
 
     @pytest.fixture(scope="class")
-    def server(self, launch, tiny_model):
-        args = ("--load-format", "dummy", *self.args)
-        with launch(SGLANG, self.env, args, model=tiny_model) as server:
+    @classmethod
+    def server(cls, launch, tiny_model):
+        args = ("--load-format", "dummy", *cls.args)
+        with launch(SGLANG, cls.env, args, model=tiny_model) as server:
             yield server
             assert_no_hook_failed(server)
 

@@ -168,7 +168,7 @@ _HEALS = (
     s.REQUEST.uses("beam_group extra_key grammar resumable_by_reprefill session"),
     s.SCHEDULE_BATCH.uses("batch_is_full", filter_batch="reqs_to_exclude"),
     s.SCHEDULER.uses(
-        "dllm_config enable_hisparse running_batch uocr_runtime",
+        "dllm_config enable_hisparse max_queued_requests running_batch uocr_runtime waiting_queue",
         _add_request_to_queue="req is_retracted",
     ),
 )
@@ -179,6 +179,7 @@ _ISOLATES = (
     *(s.CACHE.uses(evict="params"), s.EVICTION.uses("num_tokens"), s.ALLOCATOR.uses("size_full")),
 )
 _SCRUBS = (
+    s.REQUEST.uses("discard_output_reason session"),
     *(*_REQUESTS, s.SCHEDULER.uses(wait_for_launched_forward=""), s.CACHE.uses(supports_mamba="")),
     s.ALLOCATOR.uses("page_size", get_all_free_pages="", get_kvcache=""),
     s.HEADS_POOL.uses("dtype is_quantized_kv_cache k_buffer v_buffer", _kv_tokens_per_row=""),

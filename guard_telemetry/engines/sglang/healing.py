@@ -24,6 +24,9 @@ class Healer:
             return False
         if request.session is not None and request.session.streaming:
             return False
+        limit = self._scheduler.max_queued_requests
+        if limit is not None and len(self._scheduler.waiting_queue) >= limit:
+            return False  # SGLang would turn away this request, or a healthy one
         if not self._scheduler.is_generation:
             return True
         has_moved_grammar = request.grammar is not None and result.output_ids is not None

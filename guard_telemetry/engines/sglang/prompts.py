@@ -43,11 +43,11 @@ class PromptGuard:
         self, validate: Callable[..., None], /, obj: Any, input_ids: Any, **options: Any
     ) -> None:
         validate(obj, input_ids, **options)
-        if fault := self._find_fault(obj, input_ids):
+        if fault := self._find_fault(obj, input_ids, options.get("is_multimodal", False)):
             raise ValueError(fault)
 
-    def _fault_of(self, request: Any, input_ids: Sequence[Any] | None) -> str | None:
-        if request.contains_mm_input():
+    def _fault_of(self, request: Any, input_ids: Any, has_pads: bool) -> str | None:
+        if has_pads:  # not the request's own word: a text model ignores its images
             # The processor's pads lie past the vocabulary, and the model clamps every such id.
             return self._first_fault(request.input_ids, lambda id_: id_ >= 0)
         return self._first_fault(input_ids, lambda id_: 0 <= id_ < self._id_high)

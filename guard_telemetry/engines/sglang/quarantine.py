@@ -123,13 +123,18 @@ class Quarantine:
             if batch is not None and request is batch.chunked_req:  # its sample is thrown away
                 own = [repair for repair in own if repair.sites != ("sampled_ids",)]
             if own:
-                self._isolate(request, own)
+                self._isolate(request, own, step)
             if own and batch is not None and self._needs_the_step(request):
                 self._settle(request, own, result)
 
     def scrub(self, request: Any) -> None:
         if request in self._with_nan:
             self._scrubber.before_release(request, trusts_prefix=self._with_nan.pop(request))
+            return
+        for step in self._steps.values():  # its logits there are still to be read
+            if request in step.requests:
+                step.released = step.released or {}
+                step.released[request] = self._scrubber.first_slots(request)
 
     def unbatch_healed(self, *_: Any, **__: Any) -> None:
         self._healer.unbatch(self._latest_batch)
@@ -146,8 +151,8 @@ class Quarantine:
             everything = self.scheduler.token_to_kv_pool_allocator.size_full
             self.scheduler.tree_cache.evict(seams.EVICTION.load()(num_tokens=everything))
             log.warning("bounds-guard evicted the prefix cache: a cached prefix may hold NaN")
-            if SCRUB_KV in self._coverage.live:
-                self._scrubber.after_eviction()
+        if SCRUB_KV in self._coverage.live:
+            self._scrubber.after_eviction()
 
     def flush_if_owed(self, *_: Any, **__: Any) -> None:
         if self._owes_flush and self.scheduler.is_fully_idle():
@@ -184,7 +189,13 @@ class Quarantine:
             return repair._replace(first_bad_token=request.kv.cache_protected_len)
         return repair
 
-    def _isolate(self, request: Any, repairs: Sequence[Repair]) -> None:
+    def _isolate(self, request: Any, repairs: Sequence[Repair], step: Step) -> None:
+        if (
+            step.released
+            and request in step.released
+            and any(repair.may_hold_nan for repair in repairs)
+        ):
+            self._scrubber.scrub_once_free(step.released.pop(request))
         if not request.kv.holds_kv and request in self._spoiled:
             return  # an earlier step's hit has dealt with it
         if any(repair.spoils_kv for repair in repairs):

@@ -34,11 +34,20 @@ class Scrubber:
         return all(torch.stack(found).tolist()) if found else True
 
     def before_release(self, request: Any, trusts_prefix: bool) -> None:
-        kv = request.kv
+        kv, session = request.kv, request.session
+        if session is not None and session.streaming and request.discard_output_reason is None:
+            return  # the session keeps the row, and its next turn would read zeros unnoticed
         own = self._pages(request, kv.cache_protected_len, kv.kv_allocated_len)
         self._zero(torch.cat([own, own.new_full((1,), PAD_SLOT)]))
         if not trusts_prefix:
             self._cached.append(self._pages(request, 0, kv.cache_protected_len))
+
+    def first_slots(self, request: Any) -> torch.Tensor:
+        """Of each of its pages, for `scrub_once_free`. This alone waits for nothing."""
+        return self._slots(request, 0, request.kv.kv_allocated_len).clone()
+
+    def scrub_once_free(self, first_slots: torch.Tensor) -> None:
+        self._cached.append(first_slots.long() // self._allocator.page_size)
 
     def after_eviction(self) -> None:
         """A page that is not free has another reader, who is hit by it and comes here too."""
@@ -46,9 +55,12 @@ class Scrubber:
             pages, self._cached = torch.cat(self._cached), []
             self._zero(pages[torch.isin(pages, self._allocator.get_all_free_pages())])
 
+    def _slots(self, request: Any, first: int, end: int) -> torch.Tensor:
+        row: torch.Tensor = self._scheduler.req_to_token_pool.req_to_token[request.kv.req_pool_idx]
+        return row[first : end : self._allocator.page_size]
+
     def _pages(self, request: Any, first: int, end: int) -> torch.Tensor:
-        allocator, table = self._allocator, self._scheduler.req_to_token_pool.req_to_token
-        slots = table[request.kv.req_pool_idx, first : end : allocator.page_size].long()
+        allocator, slots = self._allocator, self._slots(request, first, end).long()
         is_legal = (slots >= 0) & (slots < allocator.size_full + allocator.page_size)
         pages: torch.Tensor = slots[is_legal] // allocator.page_size
         return pages

@@ -28,6 +28,7 @@ class Step:
     requests: list[Any]
     table_rows: torch.Tensor
     are_inputs_read: bool = False
+    released: dict[Any, torch.Tensor] | None = None  # the slots of those that left meanwhile
 
 
 class Table:

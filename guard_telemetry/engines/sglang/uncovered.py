@@ -1,10 +1,10 @@
-"""Says at the start where a repaired request's KV can leave the quarantine."""
+"""Says at the start what the quarantine cannot do in this engine."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from guard_telemetry.engines.checks import ISOLATE_KV
+from guard_telemetry.engines.checks import HEAL_REQUESTS, ISOLATE_KV
 from guard_telemetry.engines.coverage import Coverage
 from guard_telemetry.engines.sglang import model
 from guard_telemetry.log import log
@@ -14,6 +14,11 @@ def say(scheduler: Any, coverage: Coverage) -> None:
     if reason := coverage.off.get(ISOLATE_KV):
         say_nothing_is_ended(reason)
         return
+    if HEAL_REQUESTS in coverage.live:
+        log.info(
+            "bounds-guard ends, and does not heal, a hit request with beam search, a streaming "
+            "session or, under the overlap scheduler, a grammar."
+        )
     if ISOLATE_KV in coverage.live and model.has_outer_cache(scheduler):
         log.warning(
             "bounds-guard keeps repaired KV out of the host and storage caches, but cannot take "

@@ -66,7 +66,7 @@ def wait_for_state(state):
 class Scheduler:
     forward_ct, flushes, is_generation = 0, 0, True
     enable_hierarchical_cache = enable_lora = disable_radix_cache = enable_hisparse = False
-    uocr_runtime = dllm_config = None
+    uocr_runtime = dllm_config = max_queued_requests = None
     disaggregation_mode = SimpleNamespace(value="null")
 
     def __init__(self, speculative=False, tp_size=1, page_size=1):

@@ -75,3 +75,10 @@ def test_a_decode_engine_ends_the_request_and_says_so_at_the_start(guarded, capl
     assert "duty not active rank=0 duty=heal_requests" in caplog.text
     hit_again(scheduler, request)
     assert request.to_finish and not scheduler.waiting_queue
+
+
+def test_a_full_queue_turns_nobody_away_for_a_healed_request(guarded):
+    scheduler, request = guarded(mode=Mode.RETRY), Request("a")
+    scheduler.max_queued_requests, scheduler.waiting_queue = 1, ["healthy"]
+    hit_again(scheduler, request)
+    assert request.to_finish and scheduler.waiting_queue == ["healthy"]

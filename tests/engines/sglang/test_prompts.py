@@ -14,7 +14,8 @@ class Manager:
     def _validate_one_request(self, obj, input_ids, *, is_multimodal=False): ...
 
     def take(self, ids, with_image=None):
-        request = SimpleNamespace(input_ids=ids, contains_mm_input=lambda: bool(with_image))
+        """Every request claims an image; only one `with_image` has had it processed."""
+        request = SimpleNamespace(input_ids=ids, contains_mm_input=lambda: True)
         self._validate_one_request(request, with_image or ids, is_multimodal=bool(with_image))
         return "taken"
 

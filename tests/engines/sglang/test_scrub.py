@@ -1,6 +1,8 @@
 import math
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from guard_telemetry.config import Mode
 from tests.engines.sglang.stand_in import Scheduler, decode_of
@@ -65,3 +67,27 @@ def test_an_outer_cache_is_warned_of(guarded, caplog):
     scheduler.enable_hierarchical_cache = True
     guarded(scheduler)
     assert "cannot take back NaN" in caplog.text
+
+
+def test_pages_that_were_freed_before_their_nan_was_known_are_scrubbed(guarded, monkeypatch):
+    scheduler = guarded(Scheduler(page_size=PAGE), Mode.RETRY)
+    hit, pool = scheduler.admit("hit", PAGE + 1), scheduler.token_to_kv_pool_allocator
+    batch, (keys,) = decode_of(scheduler), pool.pool.k_buffer
+    keys[scheduler.slots_of(hit)[-1]] = batch.next_token_logits[0] = math.nan
+    scheduler.run_batch(batch)
+    with monkeypatch.context() as still_running:
+        still_running.setattr(scheduler.guard._rank, "repairs", lambda _: [])
+        pool.free_pages += {slot // PAGE for slot in scheduler.release(hit)}
+    assert keys.isnan().any()
+    scheduler.process_batch_result(batch, batch)
+    assert not keys.isnan().any()
+
+
+def test_the_row_that_a_session_keeps_is_never_zeroed(guarded):
+    scheduler = guarded(Scheduler(page_size=PAGE), Mode.WARN)
+    turn = scheduler.admit("turn", PAGE + 1)
+    turn.session, batch = SimpleNamespace(streaming=True), decode_of(scheduler)
+    batch.next_token_ids = torch.tensor([777])  # in the step past the turn's end
+    scheduler.run_batch(batch), scheduler.release(turn)
+    scheduler.process_batch_result(batch, batch)
+    assert scheduler.token_to_kv_pool_allocator.pool.k_buffer[0].all()
