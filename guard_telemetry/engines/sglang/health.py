@@ -2,6 +2,7 @@
 
 Each scheduler touches a file as its loop turns, also between naps. A probe passes once every such
 file has been touched since the probe came. So it sends the schedulers nothing, and wakes none.
+A server that has been marked unhealthy must then also pass SGLang's own check, which clears that.
 """
 
 from __future__ import annotations
@@ -29,12 +30,15 @@ PATH = "/health"
 GENERATES = "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"
 RUNS_MODEL = PREFIX + "health_runs_model"
 BEAT_S = 0.05
-_CHOSEN_BY_USER = (GENERATES, "SGLANG_DIAG_BYPASS_HEALTH_GENERATE")
+_BYPASS = "SGLANG_DIAG_BYPASS_HEALTH_GENERATE"
+_CHOSEN_BY_USER = (GENERATES, _BYPASS)
 _SUFFIX = ".heartbeat"
 
 
 def stock_runs_model(env: Mapping[str, str] = os.environ) -> bool:
-    return env.get(GENERATES, "").lower() not in ("false", "0", "no", "n", "off")
+    is_bypassed = env.get(_BYPASS, "").lower() in ("true", "1", "yes", "y", "on")
+    is_off = env.get(GENERATES, "").lower() in ("false", "0", "no", "n", "off")
+    return not (is_bypassed or is_off)
 
 
 def will_run_model(env: Mapping[str, str]) -> bool:
@@ -80,14 +84,24 @@ def start_heartbeat(scheduler: Any) -> None:
 
 class Heartbeat:
     def __init__(self, scheduler: Any, file: Path) -> None:
-        self._file, self._next_beat_s = file, 0.0
+        self._scheduler, self._file, self._next_beat_s = scheduler, file, 0.0
+        self._progress = (0, 0)
         Hooks(self._on_failure).before(scheduler, "process_input_requests", self._beat)
         file.touch()
 
     def _beat(self, *_: Any, **__: Any) -> None:
         if (now_s := time.monotonic()) >= self._next_beat_s:
             self._next_beat_s = now_s + BEAT_S
-            os.utime(self._file)
+            if self._can_serve():
+                os.utime(self._file)
+
+    def _can_serve(self) -> bool:
+        """The loop also turns with its KV cache released, and may poll a step that never ends."""
+        scheduler, before = self._scheduler, self._progress
+        gate, open_steps = scheduler.kv_release_gate, len(scheduler.inflight_steps)
+        self._progress = (scheduler.forward_ct, open_steps)
+        is_waiting = open_steps and self._progress == before and not scheduler.pause_state.paused
+        return not is_waiting and (gate is None or not gate.closed)
 
     def _on_failure(self, _: str, error: Exception) -> None:
         savings.say_failed(NAME, f"the heartbeat failed with {error!r}")
@@ -103,21 +117,26 @@ class Health:
         self._stock = next(route for route in routes if getattr(route, "path", None) == PATH)
         self._timeout_s, self._statuses = http_server.HEALTH_CHECK_TIMEOUT, http_server.ServerStatus
         self._response = importlib.import_module("starlette.responses").Response
-        self._has_failed = False
         self._check = Hooks().contained(PATH, self._serving_manager)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if not (beats := _heartbeats()) or (manager := self._check()) is None:
-            await self._stock.handle(scope, receive, send)
-            return
-        if silent := await _stay_silent(beats, self._timeout_s):
+            answer = self._stock.handle
+        elif silent := await _stay_silent(beats, self._timeout_s):
             pids = ",".join(sorted(file.stem for file in silent))
-            log.error("bounds-guard fails /health: a scheduler is dead or hung", pids=pids)
+            log.error(
+                "bounds-guard fails /health: a scheduler has released its KV cache, "
+                "or is dead or hung",
+                pids=pids,
+            )
             manager.server_status = self._statuses.UnHealthy
-        elif self._has_failed:  # a failure of /health_generate is not ours to clear
-            manager.server_status = self._statuses.Up
-        self._has_failed = bool(silent)
-        await self._response(status_code=503 if silent else 200)(scope, receive, send)
+            answer = self._response(status_code=503)
+        elif manager.server_status == self._statuses.UnHealthy:
+            # Not before the beats: it passes as soon as any one scheduler answers.
+            answer = self._stock.handle
+        else:
+            answer = self._response(status_code=200)
+        await answer(scope, receive, send)
 
     def _serving_manager(self) -> Any:
         """None while the server starts or ends, when SGLang answers without the model."""

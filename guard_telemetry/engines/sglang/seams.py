@@ -178,6 +178,8 @@ SLEEPING_SCHEDULER = Seam(
 SAVINGS = (
     VARIABLES,
     SLEEPING_SCHEDULER,
+    SCHEDULER.uses("inflight_steps kv_release_gate"),
+    Seam(f"{_PARTS}.kv_release_gate:KVReleaseGate").uses("closed"),
     Seam(f"{_PARTS}.idle_sleeper:IdleSleeper", fields=("poller",)),
     Seam(f"{_PARTS}.ipc_channels:SchedulerIpcChannels", fields=("recv_from_tokenizer",)),
     Seam(

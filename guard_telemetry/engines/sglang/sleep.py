@@ -26,6 +26,7 @@ NAP_MS = 500  # between two rounds of SGLang's idle housekeeping
 PASSES_PER_VOTE = 32
 _KEY = "guard_telemetry/sleeps/{}"
 _NO_INBOX = "-"
+_FAILED = -1  # a vote, below no and yes
 
 
 def let_sleep(scheduler: Any) -> None:
@@ -88,8 +89,12 @@ class Sleeper:
             address = _NO_INBOX if self._inbox is None else self._bell.address
             _store().set(_KEY.format(distributed.get_rank()), address)
         hooks.around(scheduler, "ingest_requests", self._ingest)
-        if own_sleeper:  # that of --sleep-on-idle would not hear the bell
-            hooks.around(own_sleeper, "poll", lambda *_, **__: [])
+        if own_sleeper:
+            hooks.around(own_sleeper, "poll", self._poll_once_failed)
+
+    def _poll_once_failed(self, poll: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The wait of --sleep-on-idle would not hear the bell, but is better than none."""
+        return poll(*args, **kwargs) if self._has_failed else []
 
     def _ingest(self, ingest: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._passes_to_vote -= 1
@@ -116,7 +121,7 @@ class Sleeper:
 
     def _rest(self) -> bool:
         """Sleep if every rank may. False if one may not, or has been woken."""
-        while self._all(self._is_quiet() and not self._has_failed):
+        while self._all(self._is_quiet()):
             is_undisturbed = self._all(self._sleeps_through())
             self._bell.clear()  # no rank rings between a nap's vote and the next vote
             if not (is_undisturbed and self._skips_passes):
@@ -153,11 +158,14 @@ class Sleeper:
             scheduler.on_idle()
 
     def _all(self, vote: bool | None) -> bool:
-        if self._group.world_size == 1:
-            return bool(vote)
-        least = torch.tensor([bool(vote)], dtype=torch.int64, device="cpu")
-        distributed.all_reduce(least, distributed.ReduceOp.MIN, self._group.cpu_group)
-        return bool(least)
+        """Also tells every rank of one's failure, after which none sleeps here again."""
+        least = _FAILED if self._has_failed else int(bool(vote))
+        if self._group.world_size > 1:
+            votes = torch.tensor([least], dtype=torch.int64, device="cpu")
+            distributed.all_reduce(votes, distributed.ReduceOp.MIN, self._group.cpu_group)
+            least = int(votes)
+        self._has_failed = least == _FAILED
+        return least > 0
 
     def _on_failure(self, _: str, error: Exception) -> None:
         self._has_failed = True

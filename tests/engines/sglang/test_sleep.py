@@ -106,6 +106,27 @@ def test_a_failure_of_ours_is_said_once_and_leaves_the_loop_running(scheduler, n
     assert caplog.text.count("saving not made name=sleeping_loop") == 1
 
 
+def test_sleep_on_idle_waits_again_after_a_failure_of_ours(scheduler, naps):
+    scheduler.idle_sleeper = SimpleNamespace(poller=SimpleNamespace(poll=lambda _: "waited"))
+    naps()
+    assert scheduler.idle_sleeper.poller.poll(1000) == []
+    scheduler.deferred_responses = object()
+    scheduler.ingest_requests()
+    assert scheduler.idle_sleeper.poller.poll(1000) == "waited"
+
+
+def test_sleep_on_idle_waits_again_after_another_ranks_failure(scheduler, naps, monkeypatch):
+    store = distributed.HashStore()
+    store.set(sleep._KEY.format(1), sleep._NO_INBOX)
+    monkeypatch.setattr(sleep, "_store", lambda: store)
+    monkeypatch.setattr(distributed, "get_rank", lambda: 0)
+    monkeypatch.setattr(distributed, "all_reduce", lambda votes, *_: votes.fill_(sleep._FAILED))
+    scheduler.tp_group = SimpleNamespace(world_size=2, ranks=[0, 1], cpu_group=None)
+    scheduler.idle_sleeper = SimpleNamespace(poller=SimpleNamespace(poll=lambda _: "waited"))
+    assert naps() == 0
+    assert scheduler.idle_sleeper.poller.poll(1000) == "waited"
+
+
 @pytest.mark.parametrize(
     ("layout", "reason"),
     [
