@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections.abc import Callable
 
 from guard_telemetry.log import log
@@ -52,8 +53,9 @@ class Pump:
             if self._closing.is_set():
                 break
             rest_s = self._period_s if self._write() else max(self._period_s, HEARTBEAT_S)
-            if not self._closing.wait(rest_s):
-                self._woken.wait(max(0.0, HEARTBEAT_S - rest_s))
+            rested_at_s = time.monotonic() + rest_s
+            self._woken.wait(HEARTBEAT_S)  # first, so that an idle engine's heartbeat is one wait
+            self._closing.wait(max(0.0, rested_at_s - time.monotonic()))
         if self._keep_record:
             self._write()
         self._writer.close(self._keep_record)
