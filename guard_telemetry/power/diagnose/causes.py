@@ -36,7 +36,8 @@ CAUSES = {
     ),
     "health_probe": (
         "a health probe that generates a token wakes the card each time",
-        "probe a route that runs no model: /v1/models, or /health with VLLM_E2_GUARD_SAVE=on",
+        "probe a route that runs no model: /v1/models, vLLM's /health, or SGLang's /health with "
+        "VLLM_E2_GUARD_SAVE=on",
     ),
     "requests": (
         "requests ran the model, which is no fault",

@@ -94,7 +94,7 @@ def _join_card(
         found += suspects
     else:
         card.notes += [f"the card stayed idle, though {each.evidence}" for each in suspects]
-    if not (found or suspects):
+    if not (found or suspects) and all(rank.idle_s and not rank.is_silent for rank in ranks):
         card.notes.append("the engine ran no model, and none of its threads worked")
 
     # What the card's readings could only guess at, the engine knows.
@@ -136,6 +136,8 @@ def _is_suspect(thread: ThreadWatch) -> bool:
         return False
     fewest_per_s = _FEWEST_LOOP_WAKEUPS_PER_S if thread.is_main else _FEWEST_WAKEUPS_PER_S
     wakes = thread.wakeups >= max(2, fewest_per_s * thread.watched_s)
+    # One burst is no habit: a request wakes threads just before its step, and just after.
+    wakes = wakes and thread.looks_with_wakeups >= min(2, thread.looks)
     return wakes or thread.cpu_s >= _SPINNING_SHARE * thread.watched_s
 
 
@@ -158,7 +160,9 @@ def _notes(engine: EngineWatch, watched_uuids: set[str | None]) -> Iterator[str]
             yield f"{name} names no GPU, so what it did is listed under each"
         elif rank.state.gpu_uuid not in watched_uuids:
             yield f"{name} is on {rank.state.gpu_uuid}, which was not watched"
-        if rank.last.work is None:
+        if rank.is_silent:
+            yield f"{name} stopped answering, so part of the watch is missing; see the server's log"
+        elif rank.last.work is None:
             yield f"the guard does not see the steps of {name}, so it was taken to be idle"
         elif not rank.idle_s:
             yield f"{name} was never seen idle, so its threads were not judged"

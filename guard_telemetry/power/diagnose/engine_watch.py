@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.inputs.client import Client
+from guard_telemetry.inputs.client import Client, ServerError
 from guard_telemetry.state.guard import GuardState
 from guard_telemetry.state.guard_metrics import parse_guard_states
 from guard_telemetry.state.inspection import (
@@ -33,6 +33,8 @@ class ThreadWatch:
     is_main: bool
     watched_s: float = 0.0
     wakeups: int = 0
+    looks: int = 0
+    looks_with_wakeups: int = 0
     cpu_s: float = 0.0
     stacks: Counter[tuple[str, ...]] = field(default_factory=Counter)
 
@@ -47,6 +49,7 @@ class RankWatch:
     has_worked: bool = False
     idle_s: float = 0.0
     idle_polls: int = 0
+    is_silent: bool = False  # at the latest look
     threads: dict[int, ThreadWatch] = field(default_factory=dict)
 
     def add(self, look: RankLook) -> None:
@@ -63,7 +66,10 @@ class RankWatch:
                 new = ThreadWatch(thread.name, is_main=thread.id == look.pid)
                 watch = self.threads.setdefault(thread.id, new)
                 watch.watched_s += look.at_s - before.at_s
-                watch.wakeups += thread.sleeps - earlier[thread.id].sleeps
+                wakeups = thread.sleeps - earlier[thread.id].sleeps
+                watch.wakeups += wakeups
+                watch.looks += 1
+                watch.looks_with_wakeups += wakeups > 0
                 watch.cpu_s += thread.cpu_s - earlier[thread.id].cpu_s
                 watch.stacks[thread.stack] += 1
 
@@ -72,18 +78,12 @@ class EngineWatch:
     """A context manager. It looks from a thread of its own, so a slow rank delays no sample."""
 
     def __init__(self, url: str) -> None:
-        client = Client(url, TIMEOUT_S)
-        if not (states := parse_guard_states(client.get("/metrics"))):
-            raise InputError(
-                f"{client.url} shows no guarded rank; "
-                "run guard-telemetry doctor --url on it, or leave out --url"
-            )
         self.ranks: list[RankWatch] = []
         self.unseen: list[GuardState] = []
         self.arrivals: list[Arrival] = []  # as of the watch's end
         self.watched_s = 0.0
         self._sockets: list[Path] = []
-        for state in states:
+        for state in _guarded_ranks(Client(url, TIMEOUT_S)):
             path = find_socket(rank_socket_name(state.engine_id, state.rank, state.gpu_uuid))
             if path and (look := ask(path, RankLook)):
                 self._sockets.append(path)
@@ -107,9 +107,24 @@ class EngineWatch:
         while not is_last:
             is_last = self._ending.wait(LOOK_EVERY_S)
             for rank, path in zip(self.ranks, self._sockets, strict=True):
-                if (look := ask(path, RankLook)) and look.pid == rank.last.pid:
+                look = ask(path, RankLook)
+                rank.is_silent = look is None or look.pid != rank.last.pid
+                if look and not rank.is_silent:
                     rank.add(look)
         for folder in {path.parent for path in self._sockets}:
             for path in folder.glob(HTTP_SOCKETS.format("*")):
                 self.arrivals += ask(path, list[Arrival]) or ()
         self.watched_s = time.monotonic() - self._began_s
+
+
+def _guarded_ranks(client: Client) -> list[GuardState]:
+    try:
+        if states := parse_guard_states(client.get("/metrics")):
+            return states
+    except ServerError as error:
+        if error.status != 404:  # an unguarded SGLang has no such route by default
+            raise
+    raise InputError(
+        f"{client.url} shows no guarded rank; "
+        "run guard-telemetry doctor --url on it, or leave out --url"
+    )

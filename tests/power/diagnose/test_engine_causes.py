@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from guard_telemetry.engines.inspection import Listener
-from guard_telemetry.power.diagnose.engine_causes import sort_arrivals
+from guard_telemetry.power.diagnose.engine_causes import _is_suspect, sort_arrivals
+from guard_telemetry.power.diagnose.engine_watch import RankWatch
 from guard_telemetry.state.inspection import (
     HTTP_SOCKETS,
     Arrival,
@@ -35,9 +36,12 @@ def diagnose(server, driver, proc, powerlog):  # noqa: F811
     state = dataclasses.replace(GUARDED, gpu_uuid=cards[1].uuid.decode())
     server.pages["/metrics"] = metrics(state)
 
-    def run(threads=(), steps=0, polls=0, tail_s=2.0, arrivals=(), card=STUCK, listens=True):
+    def run(
+        threads=(), steps=0, polls=0, tail_s=2.0, arrivals=(), card=STUCK, listens=True, dies=False
+    ):
         def look(looks=itertools.count()):  # noqa: B008
-            n = next(looks)
+            if (n := next(looks)) and dies:
+                raise ConnectionError
             seen = [each(n * LOOK_S) for each in threads]
             return RankLook(n * LOOK_S, PID, n * steps, n * steps, n * polls, tail_s, seen)
 
@@ -88,6 +92,24 @@ def test_the_threads_of_a_healthy_engine_are_no_suspects(diagnose, one, is_suspe
     ]
 
 
+@pytest.mark.parametrize(("sleeps", "is_suspect"), [((0, 0, 6, 6), False), ((0, 3, 3, 6), True)])
+def test_a_thread_that_woke_in_one_burst_is_no_suspect(sleeps, is_suspect):
+    first, *later = (
+        RankLook(at_s, PID, 0, 0, 0, 0.0, [Thread(7, "input", count, 0.0, ("core.py",), False)])
+        for at_s, count in enumerate(sleeps)
+    )
+    rank = RankWatch(GUARDED, first)
+    for look in later:
+        rank.add(look)
+    assert _is_suspect(rank.threads[7]) is is_suspect
+
+
+def test_a_rank_that_stops_answering_is_not_called_idle(diagnose):
+    assert "ran no model" in diagnose(card=IDLE).out
+    result = diagnose(card=IDLE, dies=True)
+    assert "stopped answering" in result.json["notes"][0] and "ran no model" not in result.out
+
+
 def test_a_thread_is_no_finding_on_a_card_that_stayed_idle(diagnose):
     result = diagnose([thread("copier", 20)], card=IDLE)
     assert result.status == 0 and "though thread 'copier'" in result.json["gpus"][1]["notes"][0]
@@ -129,6 +151,11 @@ def test_a_server_with_no_guard_and_a_log_with_a_url_are_refused(server, powerlo
     for words, remedy in [((), "doctor --url"), (("run.csv",), "leave it out with a FILE")]:
         result = powerlog("diagnose", "--url", server.url, *words)
         assert result.status == 2 and remedy in result.err
+
+
+def test_a_server_with_no_metrics_is_called_unguarded(server, powerlog):  # noqa: F811
+    result = powerlog("diagnose", "--url", server.url)
+    assert result.status == 2 and "shows no guarded rank" in result.err
 
 
 def test_a_probe_that_poses_as_a_request_is_told_from_the_people_on_its_route():
