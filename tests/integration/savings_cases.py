@@ -64,7 +64,7 @@ class SleepingSglang:
         def shares():
             before_s = cpu_s()
             time.sleep(1)
-            return [(after - before) / 2 for before, after in zip(before_s, cpu_s(), strict=True)]
+            return [after - before for before, after in zip(before_s, cpu_s(), strict=True)]
 
         wait_until(lambda: max(shares()) < 0.05, 30, lambda: f"sleep, not {shares()} of a core")
 

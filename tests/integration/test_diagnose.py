@@ -14,9 +14,12 @@ from tests.integration.test_cycle import POWERLOG
 from tests.power.scripted_nvml import STUCK, driver  # noqa: F401
 
 
-@pytest.fixture(autouse=True)
-def hot_card(driver):  # noqa: F811
-    driver.add(pids=[1], **STUCK)
+@pytest.fixture
+def server(request, guarded, engine):
+    """Beside a hot card. The server is shared, so it starts before the scripted driver is set."""
+    server = guarded(engine)
+    request.getfixturevalue("driver").add(pids=[1], **STUCK)
+    return server
 
 
 def diagnose(server, *words):
@@ -31,8 +34,8 @@ def findings(server, signature, duration_s=3):
     return [each for each in document["gpus"][0]["findings"] if each["signature"] == signature]
 
 
-def test_a_thread_that_copies_while_vllm_is_idle_is_named_with_its_stack(guarded):
-    server = guarded(VLLM_V1)
+@pytest.mark.parametrize("engine", [VLLM_V1], ids=str)
+def test_a_thread_that_copies_while_vllm_is_idle_is_named_with_its_stack(server):
     (switch := server.folder / "copy").touch()
     try:
         assert server.complete("Hello")[0] == 200
@@ -50,9 +53,8 @@ def test_a_thread_that_copies_while_vllm_is_idle_is_named_with_its_stack(guarded
 @pytest.mark.parametrize(
     ("engine", "path"), [(VLLM_V2, "/health_generate"), (SGLANG, "/health")], ids=str
 )
-def test_a_probe_is_named_with_its_route_and_period_and_no_thread_is_blamed(guarded, engine, path):
-    server, enough = guarded(engine), threading.Event()
-    answers = []
+def test_a_probe_is_named_with_its_route_and_period_and_no_thread_is_blamed(server, path):
+    enough, answers = threading.Event(), []
 
     def probe():
         while not enough.wait(1.5):
