@@ -77,6 +77,7 @@ def _copy(native, keys, target, source, non_blocking=False):
 
 
 def _run(name, *args, **kwargs):
+    """An operator writes into its arguments, or else its results are copied to the device."""
     operator = _operator(name)
     schema = operator._schema
     given = dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
@@ -88,6 +89,7 @@ def _run(name, *args, **kwargs):
     }
     outputs = [a.name for a in schema.arguments if a.is_out]
     written = [a.name for a in schema.arguments if a.alias_info]
+    # An `out=` tensor that is still empty has to grow, which its alias cannot.
     unsized = [output for output in outputs if given[output].numel() == 0]
     if written and not unsized:
         device.launch(lambda: operator(**on_host))
