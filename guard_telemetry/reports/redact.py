@@ -6,14 +6,15 @@ import re
 
 MAX_CHARS = 300
 _PRIVATE = [
-    (r"(?<=://)[^/\s]*@", ""),  # a URL's user and password
+    (r"(?<=://)(?:[^/\s]*|[^/\s:]*:\S*)@", ""),  # a URL's user and password
     (r"(://[^\s?]*)\?\S+", r"\1"),  # its query, which may be a signature
     (r"\b(?:hf_|sk-)[\w-]{16,}", "..."),
-    (r"(?i)\b(bearer )\S+", r"\1..."),
+    (r"(?i)(\bbearer |authorization\W+basic |--[\w-]*(?:key|token|secret|password) )\S+", r"\1..."),
     (r"(?i)((?:key|token|secret|password)['\"]?\s*[=:]\s*)[^\s,]+", r"\1..."),
     (r"(?i)((?:prompt|text|content|messages|token_ids|input_ids)['\"]?\s*[=:]\s*).*", r"\1..."),
-    (r"(?i)(token[ _]id[ =:]+)-?\d+", r"\1..."),
-    (r"\[(?:\s*-?\d+\s*,){5,}[^\]]*\]?", "[...]"),  # longer than a tensor's shape
+    (r"(?i)(\btoken |token[ _]id[ =:]+)-?\d+", r"\1..."),
+    (r"(?i)((?:tokens?|ids|tensor|array)[\s=:(]*)\[[^a-z)]*(?:\]|$)", r"\1[...]"),
+    (r"([\[(])(?:[\s,]*(?:-?\d+\b|\.\.\.)){6,}[\s,]*", r"\1..."),  # longer than a tensor's shape
 ]
 # A quoted word is a name in the code. Anything else in quotes may be a user's.
 _QUOTED = re.compile(r"""(?<!\w)(['"])(.*?)(\1(?!\w)|$)""")
@@ -27,7 +28,8 @@ def redacted(text: str) -> str:
     for pattern, replacement in _PRIVATE:
         line = re.sub(pattern, replacement, line)
     line = _QUOTED.sub(lambda quoted: quoted[0] if _NAME.fullmatch(quoted[2]) else "'...'", line)
-    return line[:MAX_CHARS]
+    # No JSON holds a lone surrogate, and a terminal would obey an escape.
+    return "".join(c if c.isprintable() else " " for c in line[:MAX_CHARS])
 
 
 def with_short_paths(stack: str) -> str:

@@ -87,6 +87,16 @@ def test_a_clients_text_changes_nothing_but_text(text):
         "unexpected [464, 3139, 286, 4881, 318, 31337]",
         "Token id 31337 is out of vocabulary",
         "failed\nwith PRIVATE details",
+        "cannot reach redis://:PRI/PRIVATE@host/0",
+        "header Authorization: Basic PRIVATE",
+        "bad option --api-key PRIVATE",
+        "bad tensor([464, 31337], device='cuda:0')",
+        "bad [464, 3139, 286,  ..., 4881, 318, 31337]",
+        "bad [  464  3139   286  4881   318 31337]",
+        "bad (464, 3139, 286, 4881, 318, 31337)",
+        "the grammar rejected tokens [464, 31337] of a request",
+        "the grammar rejected token 31337",
+        "output_ids=[464, 31337",
     ],
 )
 def test_an_exceptions_words_lose_keys_prompts_and_token_ids(message):
@@ -100,7 +110,13 @@ def test_an_exceptions_words_lose_keys_prompts_and_token_ids(message):
         "'NoneType' object has no attribute 'shape'",
         "shape [4, 32, 128] doesn't match the broadcast shape [4, 1], and can't be viewed",
         "meta-llama/Llama-3.1-8B-Instruct",
+        "The size of tensor a (31) must match the size of tensor b (32): [2, 16, 32, 8, 128]",
+        "https://example.com/models/llama@main",
     ],
 )
 def test_what_a_maintainer_needs_is_kept(message):
     assert redacted(message) == message
+
+
+def test_an_exceptions_words_can_be_stored_and_shown():
+    assert redacted("a\ud800b\x1bc\rd") == "a b c d"
