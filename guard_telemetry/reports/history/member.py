@@ -23,6 +23,7 @@ THREAD_NAME = "bounds-guard-hangs"
 NO_RANK_YET_S = 1.0
 SHORTEST_SLEEP_S, LONGEST_SLEEP_S = 0.1, 60.0
 EXIT_PATIENCE_S = 2.0
+OVERSLEPT_S, THAW_S = 1.0, 5.0
 
 _members: dict[str, Member] = {}
 
@@ -118,12 +119,18 @@ class Member:
 
     def _watch(self) -> None:
         sleep_s = SHORTEST_SLEEP_S
-        while not self._left.wait(sleep_s) and self.path.exists():
+        while self._sleep(sleep_s) and self.path.exists():
             sleep_s = LONGEST_SLEEP_S
             with settle.contained("look for a hang"):
                 sleep_s = min(max(self._look(), SHORTEST_SLEEP_S), LONGEST_SLEEP_S)
         self.leave()
         self.xids.close()
+
+    def _sleep(self, sleep_s: float) -> bool:
+        """False once it has left. If the whole server was frozen, its step gets time to end."""
+        late_s = time.monotonic() + sleep_s + OVERSLEPT_S
+        self._left.wait(sleep_s)
+        return not self._left.wait(THAW_S if time.monotonic() > late_s else 0.0)
 
     def _look(self) -> float:
         """Gives the time until the next look."""

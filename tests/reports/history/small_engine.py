@@ -29,6 +29,11 @@ def hold_the_interpreter():
     ctypes.PyDLL(None).system(b"exec sleep 600")
 
 
+def freeze_the_server():
+    os.killpg(0, signal.SIGSTOP)
+    time.sleep(0.3)
+
+
 def fail():
     raise RuntimeError("CUDA error: device-side assert triggered\nSecond line")
 
@@ -49,6 +54,7 @@ DEEDS = {
     "nothing": lambda: None,
     "wait": wait_for_peer,
     "hold": hold_the_interpreter,
+    "freeze": freeze_the_server,
     "raise": fail,
     "survive": fail,
     "follow": fail_after_peer,

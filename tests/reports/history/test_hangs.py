@@ -44,6 +44,15 @@ def test_a_stopped_rank_is_a_hang_and_its_death_a_second_incident(engine, incide
     assert [each["kind"] for each in incidents()] == ["hang", "crash"]
 
 
+def test_a_server_that_was_frozen_whole_in_a_step_does_not_hang(engine, incidents):
+    server = engine("freeze", **SOON).until("third step")
+    time.sleep(4)
+    os.killpg(server.process.pid, signal.SIGCONT)
+    server.until("idle")
+    time.sleep(1.5)
+    assert not incidents()
+
+
 def test_a_rank_finds_its_own_hang_when_its_server_is_gone(engine):
     server = engine("wait", VLLM_E2_GUARD_LOG="", **SOON).until("third step").end(signal.SIGKILL)
     wait_until(lambda: "in wait_for_peer" in server.log, 60, "the stack")
