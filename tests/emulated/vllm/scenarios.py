@@ -54,6 +54,7 @@ SCENARIOS = {
     "dense": Scenario(
         DENSE, graphs="FULL_AND_PIECEWISE", env={"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}
     ),
+    "compiled": Scenario(SLIDING, graphs="FULL_AND_PIECEWISE", compiled=True),
     "sliding": Scenario(SLIDING),
     "hybrid": Scenario(HYBRID, options=_LONG_CONTEXT),
     "hybrid_eagle": Scenario(HYBRID, drafter="eagle", options=_LONG_CONTEXT),

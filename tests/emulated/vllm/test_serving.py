@@ -15,7 +15,12 @@ from tests.integration.servers import wait_until
 PACKAGE = Path(gt.__file__).parent
 
 
-@pytest.fixture(params=SCENARIOS)
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=[pytest.mark.runner("v2")] if scenario.compiled else [])
+        for name, scenario in SCENARIOS.items()
+    ]
+)
 def engine(request, shared_engine):
     return shared_engine(SCENARIOS[request.param])
 
