@@ -33,13 +33,13 @@ class Save(enum.Enum):
 class Settings:
     mode: Mode = Mode.WARN
     fatal_sites: frozenset[str] = frozenset()
-    skip_sites: frozenset[str] = frozenset()
     require: bool = False
     interval_s: float = 0.05
     idle_tail_s: float = 2.0
     stats_s: float = 0.0
     log_path: str | None = None
     drill: bool = False
+    skip_sites: frozenset[str] = frozenset()
     save: Save = Save.OFF
     history_dir: str | None = None  # else /dev/shm
     # These two come from a fork of vLLM that shares our prefix.

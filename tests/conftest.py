@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -23,6 +24,15 @@ def default_settings(monkeypatch):
     for name in list(os.environ):
         if name.startswith(("VLLM_E2_GUARD_", "AGENTIC_")):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def own_log_level():
+    """A command sets it for its process, which here is every later test's too."""
+    logger = logging.getLogger("guard_telemetry")
+    level = logger.level
+    yield
+    logger.setLevel(level)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -59,19 +59,20 @@ class BatchChecker:
     def check_logits(self, logits: Logits, step: int, drill: bool = False) -> None:
         """With `drill`, a row whose first value is its only offender counts apart."""
         tensor = logits.tensor
+        shape = tensor.shape
         if not (
-            tensor.dim() == 2
-            and tensor.stride(1) == 1
+            len(shape) == 2
+            and tensor.stride()[1] == 1
             and tensor.dtype in _LOGIT_DTYPES
             and tensor.is_cpu == self._on_cpu
-            and tensor.shape[0] <= self.max_tokens
+            and shape[0] <= self.max_tokens
         ):
             raise self._unfit("logits", tensor, f"at most {self.max_tokens} dense rows of floats")
         if logits.count > self.max_rows:
             raise ValueError(f"a batch of {logits.count} requests is past {self.max_rows}")
         if logits.ends is not None:
             self._require("ends", logits.ends, logits.count)
-        if logits.count and tensor.numel():
+        if logits.count and 0 not in shape:
             self.runner.run_logits(logits, step, drill)
 
     def replace_groups(self, layout: KvLayout, groups: Sequence[KvGroup]) -> None:

@@ -1,9 +1,8 @@
-"""Launches the batch and logits kernels, with as little work on the host as a step allows."""
+"""Turns a launch into the arguments of the batch kernel, and logits into those of theirs."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -17,11 +16,11 @@ from guard_telemetry.device.launch import (
     Logits,
     Rows,
 )
+from guard_telemetry.device.launcher import Launcher
 from guard_telemetry.device.logits_kernel import BLOCK_LOGITS, logits_kernel
 from guard_telemetry.violations import NO_STEP
 
 if TYPE_CHECKING:
-    from guard_telemetry.device.counters import Counters
     from guard_telemetry.device.workspace import Workspace
 
 _INT64 = torch.int64
@@ -36,8 +35,8 @@ class BatchKernels:
         self._buffer, self._flags = counters.buffer.data_ptr(), workspace.flags.data_ptr()
         self._voided, self._tallies = workspace.voided.data_ptr(), workspace.tallies.data_ptr()
         self._steps_kept, self._flag_bytes = len(workspace.flags), workspace.flags[0].nbytes
-        self._batch = _Launcher(kernel.batch_kernel, counters)
-        self._logits = _Launcher(logits_kernel, counters)
+        self._launch_batch = Launcher(kernel.batch_kernel, counters).launch
+        self._launch_logits = Launcher(logits_kernel, counters).launch
         self._float_formats = {
             dtype: _float_format(dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32)
         }
@@ -55,7 +54,7 @@ class BatchKernels:
         """The kernel's first four arguments are all that a step has to work out."""
         flags = self._flags + step % self._steps_kept * self._flag_bytes
         arguments[:_STEP_ARGUMENTS] = flags, step, sites, tokens
-        self._batch.launch(count, 1, arguments)
+        self._launch_batch(count, 1, arguments)
 
     def arguments_of(self, launch: Launch, layout: KvLayout) -> list[int]:
         rows, ids, groups = launch.rows, launch.ids, layout.groups
@@ -118,7 +117,7 @@ class BatchKernels:
             logits.count,
             BLOCK_LOGITS,
         )
-        self._logits.launch(height, -(-width // BLOCK_LOGITS), arguments)
+        self._launch_logits(height, -(-width // BLOCK_LOGITS), arguments)
 
     def describe_again(self, layout: KvLayout) -> None:
         if layout.description is not None:
@@ -134,25 +133,6 @@ class BatchKernels:
         else:
             layout.description = words
         return words
-
-
-class _Launcher:
-    """After its first launch, it skips Triton's search for a variant, its device and its stream."""
-
-    def __init__(self, function: Any, counters: Counters) -> None:
-        self._function, self._counters = function, counters
-        self._stream_handle = counters.stream_handle
-        self._direct: tuple[Any, Any, Any] | None = None
-
-    def launch(self, across: int, down: int, arguments: Sequence[int]) -> None:
-        if self._direct is not None and (stream := self._stream_handle()) is not None:
-            run, handle, metadata = self._direct
-            run(across, down, 1, stream, handle, metadata, None, None, None, *arguments)
-            return
-        with self._counters.made_current():
-            compiled = self._function[across, down, 1](*arguments)
-        if compiled is not None:  # the interpreter gives none
-            self._direct = (compiled.run, compiled.function, compiled.packed_metadata)
 
 
 def address(tensor: torch.Tensor | None) -> int:

@@ -64,7 +64,8 @@ class Plan:
         launch.rows.count, launch.rows.tokens = count, tokens
         owners = {"ids": (launch.ids, "tensor"), "used": (launch.rows, "used")}
         for name, tensor in zip(self._fresh, fresh, strict=True):
-            setattr(*owners.get(name, (launch, name)), tensor)
+            owner, field = owners.get(name, (launch, name))
+            setattr(owner, field, tensor)
         return launch
 
 

@@ -180,10 +180,8 @@ class Rank:
         """Call it inside a step, on the stream of that step's other checks."""
         if (batch := self.batch) is None or "logits" not in self.coverage.live:
             return
-        drilled = batch.drills and [row for row, site in batch.drills.items() if site == "logits"]
-        for row in drilled or ():
-            drill.corrupt_logits(logits, row)
-        self.checker.check_logits(logits, batch.step, bool(drilled))
+        is_drilled = bool(batch.drills and drill.corrupt_logits(logits, batch.drills))
+        self.checker.check_logits(logits, batch.step, is_drilled)
 
     def repairs(self, batch: Batch) -> list[Repair]:
         """Whole once the step's output is on the host."""
