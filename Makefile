@@ -5,8 +5,8 @@ BIN := $(VENV)/bin
 READY := $(VENV)/ready
 EMULATED := tests/emulated/run
 
-.PHONY: demo test engines test-integration emulator test-emulated emulated-device test-gpu
-.PHONY: card-report lint bench bench-host bench-engine soak pins
+.PHONY: demo test engines test-integration emulator test-emulated emulated-vllm emulated-device
+.PHONY: test-gpu card-report lint bench bench-host bench-engine soak pins
 
 demo: $(READY)
 	$(BIN)/guard-telemetry demo
@@ -25,11 +25,13 @@ test-integration: $(READY) engines
 emulator:
 	$(EMULATED) -c ''
 
+# One engine at a time, and beside it the tests that need none.
 test-emulated: emulator
-	$(MAKE) -j2 --keep-going --output-sync emulated-vllm-0.35.0 emulated-vllm-0.31.0 emulated-device
+	$(MAKE) -j2 --keep-going --output-sync emulated-vllm emulated-device
 
-emulated-vllm-%:
-	$(EMULATED) -m pytest tests/emulated/vllm --vllm $* --durations=5
+emulated-vllm:
+	$(EMULATED) -m pytest tests/emulated/vllm --vllm 0.35.0 --durations=5
+	$(EMULATED) -m pytest tests/emulated/vllm --vllm 0.31.0 --durations=5
 
 emulated-device:
 	$(EMULATED) -m pytest tests/gpu
