@@ -9,5 +9,5 @@ pins=$(cd "$(dirname "$0")" && pwd)/cuda-$version.txt
 "${PYTHON:-python3}" -m venv "$dir"
 # nvidia-cuda-crt has the last of the headers that the driver is compiled with.
 "$dir/bin/python" -m pip install -q --no-compile -c "$pins" "torch==$version" torchvision \
-  nvidia-cuda-crt httpx msgspec numpy nvidia-ml-py prometheus-client psutil rich structlog \
-  hypothesis pytest pytest-timeout
+  nvidia-cuda-crt httpx msgspec numpy nvidia-ml-py pandas prometheus-client psutil rich \
+  structlog hypothesis pytest pytest-timeout
