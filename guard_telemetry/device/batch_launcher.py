@@ -49,6 +49,8 @@ class BatchKernels:
     def run(self, launch: Launch, layout: KvLayout, step: int, sites: int, drill: bool) -> None:
         arguments, rows = self.arguments_of(launch, layout), launch.rows
         self.launch(arguments, rows.count, rows.tokens, step, sites | drill * kernel.DRILL)
+        if step == NO_STEP and layout.description is not None and self._counters.is_capturing():
+            self._captured.append(layout.description)  # the graph may outlive the layout
 
     def launch(self, arguments: list[int], count: int, tokens: int, step: int, sites: int) -> None:
         """The kernel's first four arguments are all that a step has to work out."""

@@ -1,4 +1,5 @@
 import math
+import weakref
 
 import pytest
 import torch
@@ -43,6 +44,21 @@ def test_a_group_first_seen_in_a_capture_works_before_and_after_the_replay(
         run()
         assert slots.tolist() == [3, -1]
     assert [report.count for report in counters.read_now()] == [3]
+
+
+def test_a_graph_outlives_the_layout_that_it_captured(counters, device):
+    checker, graph = new_checker(counters), torch.cuda.CUDAGraph()
+    slots = torch.tensor([3, 4], device=device)
+    launch = Launch(Rows(2, 2), groups=[KvGroup(slots=slots, slot_high=9)], draft=True)
+    checker.check(launch, NO_STEP)
+    with torch.cuda.graph(graph):
+        checker.check(launch, NO_STEP)
+    description = weakref.ref(launch.groups.description)
+    del launch  # as when a guard that could not start takes its hooks away
+    assert description() is not None, "the graph would read its addresses from freed memory"
+    slots[1] = 99
+    graph.replay()
+    assert slots.tolist() == [3, -1]
 
 
 def test_a_capture_that_the_guard_was_not_told_of_survives_the_readers_polls(device):
