@@ -78,10 +78,17 @@ def gather_facts():
     return facts | {
         "Driver": driver_version(),
         "guard-telemetry": f"{__version__} {commit()}".strip(),
-        **{name: importlib.metadata.version(name) for name in ("torch", "triton")},
+        **{name: installed_version(name) for name in ("torch", "triton")},
         "Python": platform.python_version(),
         "System": platform.platform(),
     }
+
+
+def installed_version(name):
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def driver_version():
@@ -137,13 +144,17 @@ def write_report(parent):
     facts, folder = gather_facts(), new_run_folder(parent.resolve())
     path, to_run = folder / "report.md", parts(folder)
     results = [Result(part.title, "not run", "") for part in to_run]
+
+    def save():
+        path.write_text(page(facts, results, "EMULATED_KERNELS" in os.environ), encoding="utf-8")
+
     print(f"Writing {path}", flush=True)
+    save()
     for place, part in enumerate(to_run):
         print(f"[{place + 1}/{len(to_run)}] {part.title}: ", end="", flush=True)
         results[place] = run(part)
         print(results[place].outcome)
-        # After each part, so that an interrupted run keeps what it has.
-        path.write_text(page(facts, results, "EMULATED_KERNELS" in os.environ), encoding="utf-8")
+        save()  # so that an interrupted run keeps what it has
     print(f"Read {path}, then paste it into an issue.")
     return Exit.OK if all(result.outcome == "passed" for result in results) else Exit.FINDING
 

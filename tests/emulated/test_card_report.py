@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -54,6 +55,18 @@ def test_a_part_that_fails_or_hangs_is_shown_as_that(code, timeout_s, outcome):
     result = card_report.run(Part("A part", ["-c", code]), timeout_s)
     page = card_report.page({"Driver": None}, [result], is_emulated=False)
     assert page == f"# Card report\n\n| | |\n|---|---|\n| Driver | - |\n| A part | {outcome} |\n"
+
+
+def test_a_run_that_is_interrupted_at_once_leaves_a_page(tmp_path, monkeypatch):
+    monkeypatch.setattr(card_report, "gather_facts", dict)
+    monkeypatch.setattr(card_report, "run", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        card_report.write_report(tmp_path)
+    assert "| GPU suite | not run |" in (tmp_path / "run-1" / "report.md").read_text()
+
+
+def test_a_package_that_is_not_installed_has_no_version():
+    assert card_report.installed_version("no-such-triton") is None
 
 
 def test_output_stays_text_fits_an_issue_and_names_no_home_folder():
