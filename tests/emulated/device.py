@@ -29,6 +29,16 @@ def our_kernels():
     return {value.__name__ for value in values if isinstance(value, JITFunction)}
 
 
+def kernels_loaded_from_now():
+    """A list that fills with names. A kernel is loaded on its first launch, even from a cache."""
+    import triton
+
+    names = []
+    hook = triton.knobs.runtime.kernel_load_start_hook
+    hook.add(lambda _module, _function, name, *_: names.append(name))
+    return names
+
+
 @contextlib.contextmanager
 def recorded_waits():
     """Gives a list that fills with (call, Python stack) for each call that blocks the host."""
@@ -57,7 +67,10 @@ def launches_dropped():
 
 
 def remove_instructions(pattern):
-    """After "barrier *" none holds. After "atomic kernel.py:60" that one is a load and a store."""
+    """After "barrier *" none holds. After "atomic kernel.py:60" that one is a load and a store.
+
+    After "update kernel.py:60" it does nothing at all.
+    """
     _driver.emulated_remove(pattern.encode())
 
 

@@ -73,6 +73,13 @@ def test_a_launch_returns_before_its_kernel_runs(gpu):
     assert target.item() == 7
 
 
+def test_a_kernel_is_seen_to_load_once_for_each_variant(gpu):
+    loaded = device.kernels_loaded_from_now()
+    for dtype in (torch.float32, torch.float32, torch.int32):
+        _store[(1,)](torch.zeros(1, dtype=dtype, device=gpu), 0)
+    assert loaded == ["_store", "_store"]
+
+
 def test_a_query_from_another_thread_breaks_a_capture(gpu):
     event, graph = torch.cuda.current_stream().record_event(), torch.cuda.CUDAGraph()
     errors = []

@@ -11,14 +11,21 @@ from tests.emulated import device
 from tests.emulated.forked import Forked
 
 PACKAGE = Path(guard_telemetry.__file__).parent
-# Memory is sequentially consistent here, so an exchange whose result is unused is only a store.
+
+
+def kind_of_removal(line):
+    """Memory is sequentially consistent here, so an exchange with no result is only a store."""
+    return "update" if line.strip().startswith("tl.atomic_xchg") else "atomic"
+
+
 ATOMICS = {
-    text.strip(): f"atomic {path.name}:{number}"
+    text.strip(): f"{kind_of_removal(text)} {path.name}:{number}"
     for path in sorted(PACKAGE.rglob("*.py"))
     for number, text in enumerate(path.read_text().splitlines(), start=1)
-    if re.search(r"\btl\.atomic_", text) and not text.strip().startswith("tl.atomic_xchg")
+    if re.search(r"\btl\.atomic_", text)
 }
-# All at once: Triton puts a barrier of its own beside each of ours.
+# Triton's own go too. Ours alone change nothing in the layout that it now picks: the thread
+# that writes a word before one of them is also the one that needs it after.
 REMOVALS = ATOMICS | {"the barriers": "barrier *"}
 
 

@@ -46,6 +46,7 @@ def test_racing_programs_and_streams_lose_no_count_and_leave_a_whole_witness(cou
         torch.cuda.synchronize()
         count, (index, value, *_), _ = witness_of(counters, 0)
         assert (count, value) == (done * len(streams) * size, -1 - index)
+        assert counters.slots[0, SERIAL] > count - len(streams) * size, "no later witness"
 
 
 def test_a_copy_during_the_race_holds_a_real_offender_or_fails_its_checksum(counters, device):

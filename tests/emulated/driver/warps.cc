@@ -141,7 +141,7 @@ void run_kernel(const Kernel &kernel, const CUlaunchConfig &shape, const uint64_
   }
 }
 
-// From now on a barrier that matches does not hold, and such an atomic is a load and a store.
+// See remove_instructions in device.py.
 EXPORTED void emulated_remove(const char *pattern) { removed_pattern = pattern; }
 
 EXPORTED void emulated_lose_coherence() { is_coherent = false; }

@@ -73,8 +73,9 @@ def atomic(thread, instruction):
     split = "".join(
         _access(thread, instruction, address, 1, half) for half in (read, f"{cell} = {updated};")
     )
-    is_removed = _is_removed("atomic", instruction)
-    return f"if ({is_removed}) {{{split}}} else {{{whole}}} {thread.bits(target)} = {before};"
+    either = f"if ({_is_removed('atomic', instruction)}) {{{split}}} else {{{whole}}}"
+    is_kept = f"!{_is_removed('update', instruction)}"
+    return f"if ({is_kept}) {{{either}}} {thread.bits(target)} = {before};"
 
 
 @rule("shfl")

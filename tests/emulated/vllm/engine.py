@@ -7,9 +7,9 @@ import os
 from typing import NamedTuple
 
 import torch
-import triton
 
 import guard_telemetry as gt
+from tests.emulated import device
 from tests.emulated.vllm.scenarios import DENSE, VOCABULARY
 
 BLOCK_TOKENS, DRAFT_TOKENS = 16, 3
@@ -40,11 +40,7 @@ class Engine:
         self.runner = self.worker.model_runner
         self.is_v2 = not hasattr(self.runner, "_prepare_inputs")
         self.drafter = getattr(self.runner, "speculator" if self.is_v2 else "drafter", None)
-        self.start_log, self.late_kernels = self.log, []
-        # A kernel is loaded on its first launch, whether it was compiled or found in the cache.
-        triton.knobs.runtime.kernel_load_start_hook.add(
-            lambda _module, _function, name, *_: self.late_kernels.append(name)
-        )
+        self.start_log, self.late_kernels = self.log, device.kernels_loaded_from_now()
         pool = self.scheduler.kv_cache_manager.block_pool
         pool.get_new_blocks(max(0, pool.get_num_free_blocks() - scenario.free_blocks))
         _randomize(self.runner.get_model())

@@ -53,7 +53,7 @@ def test_healthy_traffic_raises_no_alarm(engine):
     calls = device.take_calls()
     assert engine.violations() == before
     assert calls["cudaGraphLaunch"]
-    assert calls.keys() & device.our_kernels()
+    assert calls.keys() & device.our_kernels() >= {"batch_kernel", "logits_kernel"}
     assert "bounds-guard" not in engine.log[log_length:]
 
 
