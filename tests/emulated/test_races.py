@@ -24,8 +24,8 @@ ATOMICS = {
     for number, text in enumerate(path.read_text().splitlines(), start=1)
     if re.search(r"\btl\.atomic_", text)
 }
-# Triton's own go too. Ours alone change nothing in the layout that it now picks: the thread
-# that writes a word before one of them is also the one that needs it after.
+# Triton's own go too. The layout that it now picks gets by without ours, so each of those is held
+# by tests/device/test_barriers.py.
 REMOVALS = ATOMICS | {"the barriers": "barrier *"}
 
 
