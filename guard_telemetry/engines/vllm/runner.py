@@ -80,6 +80,8 @@ class RunnerGuard:
             self._dropped[request.req_id] = max(INT64_MIN, min(bad, INT64_MAX))
 
     def _begin(self, batch: Batch, rows: Rows) -> None:
+        if self._rows and "sampled_ids" not in self.coverage.live:  # whose hook ends a step
+            self._end_step()
         self._rows, batch.scheduler_step = rows, self.scheduler_step
         self.rank.begin_batch(batch)
         if self._dropped or (batch.drills and "penalty_ids" in batch.drills.values()):

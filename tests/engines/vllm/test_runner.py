@@ -1,0 +1,43 @@
+from types import SimpleNamespace as Fields
+
+import pytest
+import torch
+
+from guard_telemetry.config import Settings
+from guard_telemetry.engines.checks import Check
+from guard_telemetry.engines.rank import Rank
+from guard_telemetry.engines.vllm.runner_v1 import RunnerV1Guard
+from guard_telemetry.sites import ENGINE_SITES
+from tests.engines.vllm import stand_in
+
+
+@pytest.mark.parametrize("skipped", [(), ("sampled_ids",)])
+@pytest.mark.parametrize("computes_logits", [True, False])
+def test_logits_that_never_pass_our_hook_do_not_count_as_checked(
+    monkeypatch, skipped, computes_logits
+):
+    stand_in.install(monkeypatch)
+    one = torch.ones(1, dtype=torch.int64)
+    runner = Fields(
+        vllm_config=Fields(model_config=Fields(get_vocab_size=lambda: 8)),
+        input_batch=Fields(
+            block_table=None,
+            req_ids=["a"],
+            num_computed_tokens_cpu=one.numpy(),
+            num_prompt_tokens=[1],
+        ),
+        query_start_loc=Fields(gpu=torch.tensor([0, 1])),
+    )
+    rank = Rank(0, torch.device("cpu"), Settings(skip_sites=frozenset(skipped)), "vllm")
+    rank.prepare(max_requests=4, max_tokens=16)
+    rank.coverage.install([*map(Check, ENGINE_SITES)], None)
+    guard = RunnerV1Guard(runner, rank)
+
+    for _ in range(2):
+        guard.begin(Fields(total_num_scheduled_tokens=1), [1])
+        guard.note_logits_indices((one - 1, None))
+        if computes_logits:
+            guard.check_logits(torch.zeros(1, 8))
+        if not skipped:
+            guard.check_sampled(Fields(sampled_token_ids=one[:, None]))
+    assert set(rank.coverage.lost) == (set() if computes_logits else {"logits"})
