@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import torch
 
 from guard_telemetry.device.counters import Counters
 from guard_telemetry.sites import OTHER
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 STEPS_KEPT = 512
 FLAG_STEP_SHIFT = OTHER  # below it, a flag has a bit for each slot that its request hit
@@ -41,10 +47,17 @@ class Workspace:
         """For each row that was repaired in `step`, a bit for each slot that it hit."""
         place = step % STEPS_KEPT
         if self.host_flags is None:
-            flags = self.counters.fetch(self.flags[place]).numpy()
-        elif self.host_flags[place, 0] != step:
-            return {}
-        else:
-            flags = self.host_flags[place]
-        rows = (flags[1:] >> FLAG_STEP_SHIFT == step).nonzero()[0]
-        return {int(row): int(flags[1 + row]) % 2**FLAG_STEP_SHIFT for row in rows}
+            return _rows_hit(self.counters.fetch(self.flags[place]).numpy(), step)
+        return _rows_hit(self.host_flags[place], step) if self.host_flags[place, 0] == step else {}
+
+    def flagged_by_step(self) -> dict[int, dict[int, int]]:
+        """`flagged` for each kept step that had a hit, with one fetch at most."""
+        is_on_device = self.host_flags is None
+        flags = (self.counters.fetch(self.flags) if is_on_device else self.flags).numpy()
+        steps = (step for step in flags[:, 0].tolist() if step >= 0)
+        return {step: _rows_hit(flags[step % STEPS_KEPT], step) for step in steps}
+
+
+def _rows_hit(flags: NDArray[np.int64], step: int) -> dict[int, int]:
+    rows = (flags[1:] >> FLAG_STEP_SHIFT == step).nonzero()[0]
+    return {int(row): int(flags[1 + row]) % 2**FLAG_STEP_SHIFT for row in rows}

@@ -262,7 +262,8 @@ class Rank:
 
     def _on_report(self, _: Violation) -> None:
         if self.on_repairs is not None:
-            found = [repair for batch in self._batches.copy() for repair in self.repairs(batch)]
+            flagged, batches = self.checker.workspace.flagged_by_step(), self._batches.copy()
+            found = [repair for b in batches for repair in b.repairs(flagged.get(b.step, {}))]
             if news := [repair for repair in found if repair not in self._announced]:
                 self.on_repairs(news)
             self._announced = set(found)

@@ -1,10 +1,12 @@
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
 
 from guard_telemetry import sites
 from guard_telemetry.device.launch import Ids, KvGroup, KvLayout, Launch, Rows
+from guard_telemetry.device.workspace import STEPS_KEPT
 from guard_telemetry.sites import Sites
 from guard_telemetry.violations import NO_STEP
 from tests.device.batch_cases import MAX_ROWS, MAX_TOKENS
@@ -177,3 +179,16 @@ def test_flags_that_stay_on_the_device_name_the_same_requests(checker):
     checker.workspace.host_flags = None
     checker.check(Launch(Rows(2, 2), Ids(torch.tensor([1, -5]), 10)), step=3)
     assert (checker.flagged(3), checker.flagged(4)) == ({1: 1 << sites.TOKEN_IDS}, {})
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_the_flags_of_every_kept_step_take_one_fetch_at_most(checker, on_device):
+    for step, ids in enumerate([[1, -5], [1, 1], [-5, 1]], start=STEPS_KEPT - 1):
+        checker.check(Launch(Rows(2, 2), Ids(torch.tensor(ids), 10)), step)
+    if on_device:
+        checker.workspace.host_flags = None
+    with mock.patch.object(checker.counters, "fetch", wraps=checker.counters.fetch) as fetch:
+        flagged = checker.workspace.flagged_by_step()
+    hit = 1 << sites.TOKEN_IDS
+    assert flagged == {STEPS_KEPT - 1: {1: hit}, STEPS_KEPT + 1: {0: hit}}
+    assert fetch.call_count == on_device
