@@ -113,7 +113,8 @@ def _as_names(line: str, place: int) -> Iterator[Layout]:
         while names and not names[-1]:
             names.pop()
         is_data = _count_numbers(names) if separator == SPACES else is_mostly_numbers(names)
-        if names and not is_data:
+        is_one_name = separator == SPACES and len(names) == 2 and names[1][0] in "[("
+        if names and not (is_data or is_one_name):
             yield Layout(separator, names, place + 1)
 
 

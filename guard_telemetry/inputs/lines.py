@@ -86,7 +86,8 @@ class Lines:
             # A power cut leaves zeros where data was due, and the line before them is cut short.
             self.zeros_at = self.zeros_at or first_number + text.count("\n", 0, text.index("\0"))
             text = "\n".join(line.rpartition("\0")[2] for line in text.split("\n"))
-        return text.replace("\ufeff", "")  # where files were joined
+        # Files that were joined have a BOM inside, and a web page pads with no-break spaces.
+        return text.replace("\ufeff", "").replace("\xa0", " ")
 
     def _check_line_lengths(self, text: str) -> None:
         start, most = 0, self._max_line_chars

@@ -7,14 +7,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 UNITS_S = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
-TIME_UNITS = {
-    **UNITS_S,
-    **dict.fromkeys(("sec", "secs", "seconds"), 1.0),
-    **dict.fromkeys(("msec", "millis", "milliseconds"), 1e-3),
-    **dict.fromkeys(("\u03bcs", "\u00b5s", "micros", "microseconds"), 1e-6),
-    **dict.fromkeys(("nanos", "nanoseconds"), 1e-9),
-    "minutes": 60.0,
-    "hours": 3600.0,
+_OTHER_SPELLINGS = {
+    "ns": "nsec nanos nanosecond nanoseconds",
+    "us": "\u03bcs \u00b5s usec micros microsecond microseconds",
+    "ms": "msec msecs millis millisec millisecond milliseconds",
+    "s": "sec secs second seconds",
+    "min": "mins minutes",
+    "h": "hr hrs hours",
+    "d": "days",
+}
+TIME_UNITS = UNITS_S | {
+    word: UNITS_S[unit] for unit, words in _OTHER_SPELLINGS.items() for word in words.split()
 }
 TIME_FILLERS = "utc local iso iso8601 unix epoch wall"
 NUMBERED = "numbered"  # stands for a name that holds nothing but a number, such as GPU0
@@ -49,7 +52,7 @@ class Vocabulary:
         self._known: dict[str, tuple[int, str, str, str]] = {}
         for meaning, (names, units) in meanings.items():
             for name in names.split():
-                key = "".join(_words(name))
+                key = "".join(words_of(name))
                 for unit in ("", *units):
                     self._known.setdefault(key + unit, (len(self._known), meaning, name, unit))
 
@@ -64,7 +67,7 @@ class Vocabulary:
     def _fit(self, place: int, name: str) -> tuple[bool, int, str, Column] | None:
         stem, bracket = (*_BRACKETS.split(name.strip()), "")[:2]
         stated = "%" if "%" in bracket else bracket.strip().lower()
-        words = _words(stem)
+        words = words_of(stem)
         if not words or len(numbers := [word for word in words if word.isdecimal()]) > 1:
             return None
         number = int(numbers[0][:9]) if numbers else None
@@ -103,5 +106,5 @@ class ColumnUse(NamedTuple):
         return f"Read {used}." + (f" Ignored {listed(self.ignored)}." if self.ignored else "")
 
 
-def _words(name: str) -> list[str]:
+def words_of(name: str) -> list[str]:
     return [word.lower() for word in _WORD.findall(name.replace("GPU", "Gpu"))]

@@ -14,7 +14,6 @@ from guard_telemetry.errors import InputError
 from guard_telemetry.inputs.lines import Lines
 from guard_telemetry.inputs.names import Column, ColumnUse
 from guard_telemetry.inputs.numbers import Texts
-from guard_telemetry.inputs.times import Spelling, spelling_of
 
 Found = dict[str, list[Column]]
 NumberedLines = Iterable[tuple[int, str]]
@@ -24,7 +23,6 @@ RecordParser = Callable[[NumberedLines], Iterator[Record]]
 LONGEST_TEXT = 64  # more of a cell than any time or number needs
 BLANK = re.compile(r'[\s,;|"\x1a]*')
 COMMENT = re.compile(r"\s*(//|```|#(?![A-Z/0]+[!?]|N/A|#+([,;\t]|$)))")  # but not Excel's #DIV/0!
-_YEAR = re.compile(r"(?<![\w:])20\d\d(?![\w:])")
 _MOST_JUNK_BEFORE_A_ROW = 1000
 _MOST_JUNK, _MOST_JUNK_FOR_A_ROW = 100_000, 10
 
@@ -80,6 +78,9 @@ class Table(abc.ABC):
     def first_row(self) -> list[str]:
         return self.first_rows[0]
 
+    def first_cells(self, column: Column) -> list[str]:
+        return [row[column.place] for row in self.first_rows]
+
     @abc.abstractmethod
     def chunks(
         self, texts: Collection[int], quantities: Collection[int] = (), raw: Collection[int] = ()
@@ -100,32 +101,13 @@ class Table(abc.ABC):
                     column._replace(scale=column.scale or scales.get(column.place))
                     for column in found[meaning]
                 ]
-        return found | self._find_times_by_cells(found)
-
-    def _find_times_by_cells(self, found: Found) -> Found:
-        """A date gives itself away under any name, and belongs with a time of day."""
-        row, named = self.first_row, found.get("time", [])
-        dates = [
-            Column(place, None, None, "", name)
-            for place, (name, cell) in enumerate(zip(self.names, row, strict=False))
-            if name != "_" and _YEAR.search(cell) and spelling_of([cell]) is Spelling.DATE
-        ]
-        if not named:
-            stamps = [column for column in dates if ":" in row[column.place]]
-            return {"time": stamps} if stamps else {}
-        clocks = [column for column in named if spelling_of([row[column.place]]) is Spelling.CLOCK]
-        for day in (column for column in dates if clocks and ":" not in row[column.place]):
-            if day.place == named[0].place:
-                return {"time": clocks, "date": [day]}
-            if "date" not in found and re.search("date|day", day.name.lower()):
-                return {"date": [day]}
-        return {}
+        return found
 
     def rename(self, columns: list[str]) -> None:
         if len(columns) == len(self.labels):
             self.names = columns
         elif self.subject.find_columns(self.labels):  # it may be meant for another of several files
-            self._notes.append(
+            self.note(
                 f"--columns names {len(columns)} columns and the header {len(self.labels)}, so "
                 "the header was used"
             )
@@ -140,8 +122,11 @@ class Table(abc.ABC):
         ignored = [name for place, name in enumerate(self.labels) if name and place not in meanings]
         return ColumnUse(used, ignored)
 
+    def note(self, text: str) -> None:
+        self._notes.append(text)
+
     def notes(self) -> list[str]:
-        notes = list(self._notes)
+        notes = []
         if self.first_skipped:
             notes.append(
                 f"skipped {self.skipped_rows} unreadable row(s), the first being "
@@ -152,7 +137,7 @@ class Table(abc.ABC):
                 f"line {self.lines.zeros_at} has zero bytes, as after a power cut: they were left "
                 "out, with any row that they cut short"
             )
-        return notes
+        return notes + self._notes
 
     def count(self, rows: int, junk: int) -> None:
         """Refuse a file that is nearly all junk, before time is spent on each line of it."""

@@ -12,7 +12,7 @@ import pandas as pd
 from guard_telemetry.inputs.numbers import Floats, Texts, read_numbers
 from guard_telemetry.power.logs.columns import LOST, UNREADABLE, Field
 
-_QUANTITY = re.compile(r"(?:p|gpu[ _]?|cuda:)?([+.]?\d[\d.,' ]*?(?:e[+-]?\d+)?) *([a-z%°]*)")
+_QUANTITY = re.compile(r"(?:p|gpu[ _]?|cuda:|card)?([+.]?\d[\d.,' ]*?(?:e[+-]?\d+)?) *([a-z%°]*)")
 _PLACEHOLDER = re.compile(r"|-|n/?a|nan|null|none|err!|unknown error|not supported|p32|\[[^\]]*\]")
 _LOST = re.compile(r"gpu is lost|gpu requires reset")
 _MOST_CELLS_REMEMBERED = 100_000

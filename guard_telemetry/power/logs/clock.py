@@ -8,8 +8,10 @@ import numpy as np
 import pandas as pd
 
 from guard_telemetry.inputs import times
+from guard_telemetry.inputs.names import Column
 from guard_telemetry.inputs.numbers import Floats, Texts
-from guard_telemetry.inputs.table import Chunk, Found
+from guard_telemetry.inputs.table import Chunk, Found, Table
+from guard_telemetry.inputs.time_columns import choose_times
 from guard_telemetry.inputs.times import DAY_S, HOUR_S, Spelling
 from guard_telemetry.power.series import Indices, Mask
 
@@ -21,18 +23,15 @@ _DOUBTFUL_STEP_S = 10  # which may as well be milliseconds
 
 
 class Clock:
-    def __init__(self, found: Found, first_row: list[str]) -> None:
-        self.notes: list[str] = []
-        self._column = self._stamp = self._date = None
+    def __init__(self, table: Table, found: Found) -> None:
+        self._table, first_row = table, table.first_row
+        named = [c for c in found.get("time", []) if not _counts_passes(c, first_row[c.place])]
+        vague_names = {column.known_as for column in named}.difference(_SURE_NAMES)
+        self._column, self._date = choose_times(table, found | {"time": named}, vague_names)
+        self._stamp = None
         if "elapsed_s" in found:
+            self._stamp, self._date = self._column, None
             self._column = found["elapsed_s"][0]._replace(scale=1)
-            self._stamp = found["time"][0] if "time" in found else None
-        elif "time" in found:
-            self._column = found["time"][0]
-            self._date = found["date"][0] if "date" in found else None
-            is_stamp = self._date is not None and ":" in first_row[self._date.place]
-            if is_stamp and self._column.known_as not in _SURE_NAMES:
-                self._column, self._date = self._date, None
         self._spelling: Spelling | None = None
         self._latest: list[Floats] = []
         self._kept: list[list[Floats]] = []
@@ -40,7 +39,7 @@ class Clock:
         self.meanings = {column.place: name for name, column in columns.items() if column}
         first = first_row[self._column.place] if self._column else ""
         if re.fullmatch(r"0?0:\d\d", first) and not self._date:
-            self.notes.append(
+            self._table.note(
                 "the times were read as hours and minutes; write minutes and seconds as 0:00:05"
             )
         is_number = times.spelling_of([first]) is Spelling.NUMBER
@@ -55,7 +54,7 @@ class Clock:
             self._spelling = Spelling.NUMBER
             self._latest = [np.where(np.abs(cells) < _LARGEST_COUNT, cells, np.nan)]
         else:
-            dates = chunk.texts(self._date.place) if self._date and self.texts else None
+            dates = chunk.texts(self._date.place) if self._date else None
             self._latest = self._parse(times.with_dates(chunk.texts(self._column.place), dates))
         has_time = ~(np.isnan(self._latest[0]) & np.isnan(self._latest[-1]))
         if self._stamp is not None:
@@ -102,7 +101,7 @@ class Clock:
             (day_first, month_first), key=lambda s: (np.isnan(s).sum(), np.ptp(np.nan_to_num(s)))
         )
         if np.ptp(best - other) > 1:
-            self.notes.append(
+            self._table.note(
                 "the dates could be day first or month first, and were read the way that keeps "
                 "them closest together"
             )
@@ -119,8 +118,13 @@ class Clock:
             return DAY_S
         unit_s = next((unit for unit in (1e-9, 1e-6, 1e-3) if first * unit > 1e8), 1.0)
         if step * unit_s >= _DOUBTFUL_STEP_S:
-            self.notes.append(
+            self._table.note(
                 f"the times name no unit, and were read as {step * unit_s:g} s apart; --columns "
                 "can call them time_s, time_ms, time_us or time_ns"
             )
         return unit_s
+
+
+def _counts_passes(column: Column, cell: str) -> bool:
+    """In a training log, `epoch` is no time."""
+    return column.known_as == "epoch" and not column.scale and cell.isdecimal() and len(cell) < 6

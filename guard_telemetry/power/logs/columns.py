@@ -12,13 +12,10 @@ PHASE_LOAD, PHASE_FAILED = 1.0, 2.0
 UNREADABLE, LOST = -1.0, -2.0  # no reading is negative; an unknown one is NaN
 
 _WATTS = {
-    "w": 1.0,
-    "watt": 1.0,
-    "watts": 1.0,
-    "mw": 1e-3,
-    "milliwatts": 1e-3,
-    "uw": 1e-6,
-    "kw": 1e3,
+    **dict.fromkeys(("w", "watt", "watts"), 1.0),
+    **dict.fromkeys(("mw", "milliwatt", "milliwatts"), 1e-3),
+    **dict.fromkeys(("uw", "\u00b5w", "\u03bcw", "microwatts"), 1e-6),
+    **dict.fromkeys(("kw", "kilowatt", "kilowatts"), 1e3),
 }
 _JOULES = {"j": 1.0, "mj": 1e-3, "wh": 3600.0, "kwh": 3.6e6}
 _MHZ = {"mhz": 1.0, "ghz": 1e3}
@@ -89,7 +86,7 @@ READINGS = {
 FIELDS = READINGS | {
     "gpu": Field(
         "gpu gpu_index gpu_id gpu_idx gpu_num gpu_number device_index index idx entity device_id "
-        "device card",
+        "device card local_rank",
         highest=4096,
     ),
     "elapsed_s": Field("elapsed_s"),
@@ -112,9 +109,10 @@ FIELDS = READINGS | {
 _VOCABULARY = Vocabulary(
     {meaning: (field.names, field.units) for meaning, field in FIELDS.items()},
     f"gpu gpus devices cuda nvidia nvml smi dcgm fi dev current now reading sample data metrics in "
-    f"{TIME_FILLERS}",
+    f"value {TIME_FILLERS}",
 )
 _GPU_READINGS = {"power_w", "pstate", "sm_clock_mhz", "utilization_pct"}
+_OF_A_CARD = (*READINGS, "name", "uuid", "power_limit_w")
 _OWN_TO_RECORDINGS = ("asleep", "phase", "xids", "workload", "label", "source")
 _ONLY_OF_A_CARD = ("power.draw", "board_", "total_board_", "clocks.", "memory.")
 _SECOND_BEST = re.compile(f"chip|asic|avg|average|mean|{NUMBERED}")
@@ -133,8 +131,6 @@ def find_columns(names: Sequence[str]) -> dict[str, list[Column]]:
         found = {name: at for name, at in found.items() if name not in _OWN_TO_RECORDINGS}
     if "sm" not in names and "mem" in names:  # outside dmon, it may as well be the memory in use
         found.pop("memory_utilization_pct", None)
-    if "time" not in found and "date" in found:
-        found["time"] = found.pop("date")
     return {name: _of_gpus(at) if name in READINGS else at for name, at in found.items()}
 
 
@@ -148,9 +144,7 @@ def _of_gpus(columns: list[Column]) -> list[Column]:
 
 def find_cards(found: dict[str, list[Column]]) -> dict[int | None, Card]:
     """The columns of each GPU in a row, under None where a row is about one GPU."""
-    fields = {
-        name: at for name, at in found.items() if name in (*READINGS, "name", "power_limit_w")
-    }
+    fields = {name: at for name, at in found.items() if name in _OF_A_CARD}
     power = found.get("power_w", [])
     if power and "total" in power[0].known_as:
         power = [column for column in power if column.number is not None] or power

@@ -42,6 +42,7 @@ POWER_LOG = Subject(
 )
 # Any other reading is a float32, whose seven digits the energy counter would pass.
 _TYPES = {"row": np.int32, "lost": np.uint8, "energy_j": np.float64}
+_OF_THE_FILE = ("label", "format_version")
 _REMARKS = ("source", "workload", "xids")  # a recording's columns that are no readings
 
 
@@ -113,12 +114,10 @@ class _Reader:
             log.gpus.append(gpu)
         log.skipped_rows = table.skipped_rows
         if "format_version" not in self._places:  # a recording's columns need no telling
-            uuids = {self._places["uuid"]: "uuid"} if "uuid" in self._places else {}
-            log.columns = table.column_use(uuids | parser.meanings)
+            log.columns = table.column_use(parser.meanings)
         log.notes = table.notes()
         if count := parser.unreadable_cells:
             log.notes.append(f"{count} cell(s) hold no usable number, and count as unknown")
-        log.notes += [*parser.notes, *parser.clock.notes]
         self._scale_fractions()
         if not any(gpu.has("power_w") for gpu in log.gpus):
             log.notes.append(
@@ -150,10 +149,10 @@ class _Reader:
                 f"{self._log.source} has over {MAX_GPUS} GPUs; split it by machine or, if its "
                 "index counts rows, call that column _ in --columns"
             )
-        places = {name: at for name, at in self._places.items() if name in ("label", "uuid")}
+        places = {name: at for name, at in self._places.items() if name in _OF_THE_FILE}
         places |= {name: columns[0].place for name, columns in rows.card.items()}
         text = {name: row[place].removeprefix("'") for name, place in places.items()}
-        version = row[self._places["format_version"]] if "format_version" in self._places else ""
+        version = text.get("format_version", "")
         if Cells(FIELDS["format_version"]).read_one(version) > FORMAT_VERSION:
             raise InputError(
                 f"{self._log.source} was written by a newer powerlog; upgrade guard-telemetry"

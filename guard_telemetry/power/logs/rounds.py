@@ -6,12 +6,11 @@ import numpy as np
 import pandas as pd
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.logs.rows import OWNER
+from guard_telemetry.power.logs.rows import MOST_GPUS_OF_A_HOST, OWNER
 from guard_telemetry.power.series import Indices, Log, Series, Values
 
-_MOST_GPUS = 16
 _LEAST_BUSY_PCT = 90
-_LONGEST_STEP_IN_A_ROUND_S = 0.5
+_LONGEST_STEP_IN_A_ROUND_S = 2.0  # a script may start nvidia-smi anew for each GPU
 _LEAST_DIFFERENCE_W = 1.0
 _ROWS_COMPARED = 10_000
 
@@ -25,7 +24,7 @@ def split_rounds(log: Log, interval_s: float | None) -> list[Series]:
     longest_s, usual_s = np.percentile(steps_s, (97, 25), method="higher")
     places = _places_in_rounds(steps_s, longest_s / 3)
     if places is None and usual_s < _LONGEST_STEP_IN_A_ROUND_S and (size := _period(whole)):
-        # Polled quickly, rounds have hardly a pause between them, so the watts must agree.
+        # Rounds may have hardly a pause between them, so the watts must agree.
         places = _places_in_rounds(steps_s, (longest_s + usual_s) / 2 + 1e-4)
         if places is None or places.max() + 1 != size:
             log.notes.append(
@@ -84,7 +83,7 @@ def _places_in_rounds(steps_s: Values, pause_s: float) -> Indices | None:
     firsts = np.flatnonzero(np.append(True, steps_s > pause_s))
     sizes = np.diff(firsts, append=len(steps_s) + 1)
     size = int(np.median(sizes))
-    if len(sizes) < 2 or not 1 < size <= _MOST_GPUS or np.mean(sizes[:-1] == size) < 0.9:
+    if len(sizes) < 2 or not 1 < size <= MOST_GPUS_OF_A_HOST or np.mean(sizes[:-1] == size) < 0.9:
         return None
     return np.asarray((np.arange(len(steps_s) + 1) - np.repeat(firsts, sizes)) % size)
 
@@ -98,5 +97,5 @@ def _period(series: Series) -> int | None:
 
     if (neighbours_w := difference_w(1)) < _LEAST_DIFFERENCE_W:
         return None
-    sizes = range(2, min(_MOST_GPUS, len(power_w) // 3) + 1)
+    sizes = range(2, min(MOST_GPUS_OF_A_HOST, len(power_w) // 3) + 1)
     return next((size for size in sizes if difference_w(size) < neighbours_w / 2), None)

@@ -20,6 +20,7 @@ from guard_telemetry.power.logs.columns import FIELDS, LOST, READINGS, UNREADABL
 from guard_telemetry.power.series import Indices, Mask
 
 OWNER = "owner"  # among the readings, until the GPUs have been told apart
+MOST_GPUS_OF_A_HOST = 16
 _NO_PLACEHOLDER = r"(?i)^\s*(?!n/?a\b|unknown|err|none|null|gpu is|gpu req)\w"
 _CARD_NAME = re.compile("NVIDIA|[GR]TX|Tesla|Quadro")
 _MOST_WATTS_OF_A_CARD = 2000
@@ -42,26 +43,25 @@ class RowParser:
         self._table, self._rows = table, 0
         self._drop_repeated_field()
         self.cards = find_cards(self.found)
-        self.clock = Clock(self.found, table.first_row)
+        self.clock = Clock(table, self.found)
         self.unreadable_cells = 0
-        self.notes: list[str] = []
         self._cells: dict[int, Cells] = {}
         self._index, self._identity = self._find_gpu_column()
         self._codes: defaultdict[int, dict[str, int]] = defaultdict(dict)
         self.owner = self._find_owner()
         self.meanings = dict(self.clock.meanings)
-        self.meanings |= {c.place: "gpu" for c in (self._index, self._identity) if c is not None}
-        self.quantities = set(self.meanings) - set(self.clock.meanings) | self.clock.quantities
+        self.quantities = set(self.clock.quantities)
         for number, card in self.cards.items():
             for name, columns in card.items():
                 meaning = name if number is None else f"{name} of GPU {number}"
                 self.meanings |= {column.place: meaning for column in columns}
                 self.quantities |= {column.place for column in columns if name in READINGS}
-        self.quantities |= {self.owner.place} if self.owner else set()
+        self.meanings |= {c.place: "gpu" for c in (self._index, self._identity) if c}
+        self.quantities |= {c.place for c in (self._index, self._identity, self.owner) if c}
         if self._identity:
-            self.notes.append("the log has no index column: GPUs are numbered as they first appear")
+            self._table.note("the log has no index column: GPUs are numbered as they first appear")
         if any(column.known_as == NUMBERED for column in self.found.get("power_w", [])[:1]):
-            self.notes.append(
+            self._table.note(
                 "the columns that name only a GPU were read as its power; --columns says otherwise"
             )
 
@@ -125,20 +125,17 @@ class RowParser:
         if not watts.size or np.median(watts) <= _MOST_WATTS_OF_A_CARD:
             return None
         is_milliwatts = np.percentile(watts, 90) > FIELDS["power_w"].highest
-        self.notes.append(
+        self._table.note(
             f"{self._table.labels[column.place]!r} is too large for one card's watts, and was read "
             f"as {'mW' if is_milliwatts else 'W'}; --columns can call it power[W] or power[mW]"
         )
         return 1e-3 if is_milliwatts else None
 
-    def _first_cells(self, column: Column) -> pd.Series:
-        return pd.Series([row[column.place] for row in self._table.first_rows], dtype=object)
-
     def _drop_repeated_field(self) -> None:
         """nvidia-smi prints a field as often as the query names it, and that is no second GPU."""
         draws = [c for c in self.found.get("power_w", []) if c.name == "power.draw [W]"]
         for column in draws[1:]:
-            if self._first_cells(column).equals(self._first_cells(draws[0])):
+            if self._table.first_cells(column) == self._table.first_cells(draws[0]):
                 self.found["power_w"].remove(column)
 
     def _find_gpu_column(self) -> tuple[Column | None, Column | None]:
@@ -148,7 +145,10 @@ class RowParser:
         identities = self.found.get("uuid", []) + self.found.get("slot", [])
         for column in self.found.get("gpu", []):
             cell = self._table.first_row[column.place]
-            indices = Cells(FIELDS["gpu"]).read(self._first_cells(column))
+            indices = Cells(FIELDS["gpu"]).read(pd.Series(self._table.first_cells(column)))
+            counts_up = len(indices) > MOST_GPUS_OF_A_HOST and np.all(np.diff(indices) == 1)
+            if counts_up and column.known_as in ("index", "idx"):  # it numbers the rows
+                continue
             if indices[0] != UNREADABLE or (indices >= 0).any():
                 return column, None
             if re.match(r"GPU-|[\dA-Fa-f]+:", cell):

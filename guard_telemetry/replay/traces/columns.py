@@ -15,7 +15,8 @@ from guard_telemetry.errors import InputError
 from guard_telemetry.inputs.names import TIME_FILLERS, TIME_UNITS, Column, Vocabulary
 from guard_telemetry.inputs.numbers import Floats, Texts
 from guard_telemetry.inputs.table import COMMENT, Chunk, Found, Table
-from guard_telemetry.inputs.times import Spelling, known_unit_s, spelling_of, with_dates
+from guard_telemetry.inputs.time_columns import choose_times, is_stamp
+from guard_telemetry.inputs.times import spelling_of, with_dates
 from guard_telemetry.replay.traces.access import DURATION, RAN_MODEL
 
 MAX_HASH_IDS = 20_000_000
@@ -32,7 +33,8 @@ _NAMES = {
     "date": "date",
     "input": "input_length context_tokens num_prefill_tokens input_tokens prompt_tokens "
     "request_tokens prompt_length prompt_len input_len isl prompt_eval_count tokens_in in_tokens "
-    "tokens_prompt prompt_token_count input_token_count tokens_input input prompt",
+    "tokens_prompt prompt_token_count input_token_count tokens_input request_prompt_tokens "
+    "request_input_tokens input prompt",
     "output": "output_length generated_tokens num_decode_tokens output_tokens completion_tokens "
     "response_tokens completion_length output_len osl eval_count tokens_out out_tokens "
     "generation_tokens tokens_completion completion_token_count output_token_count response_length "
@@ -55,9 +57,7 @@ def find_columns(names: Sequence[str]) -> Found:
     found = _VOCABULARY.find(names)
     # A number marks one of several, such as the first of a list of a prompt's tokens.
     found = {name: columns for name, columns in found.items() if columns[0].number is None}
-    if "date" in found and "time" not in found:
-        found["time"] = found.pop("date")
-    return found if "time" in found else {}
+    return found if {"time", "date"} & found.keys() else {}
 
 
 def default_names(first_row: list[str]) -> list[str] | None:
@@ -72,13 +72,11 @@ class Columns:
     def __init__(self, table: Table) -> None:
         self.table = table
         found = table.find_columns()
-        self.found = {meaning: columns[0] for meaning, columns in found.items()}
-        if stamp := _find_stamp(found, table.first_row):
-            self.found["stamp"] = stamp
-        if spelling_of([table.first_row[self.found["time"].place]]) is not Spelling.CLOCK:
-            date = self.found.pop("date", None)
-            if date and self.found["time"].known_as in _VAGUE_NAMES:
-                self.found["time"] = date
+        time, date = choose_times(table, found, _VAGUE_NAMES)
+        assert time is not None
+        chosen = {meaning: columns[0] for meaning, columns in found.items()}
+        times = {"time": time, "date": date, "stamp": _find_stamp(table, found, time)}
+        self.found = {meaning: column for meaning, column in (chosen | times).items() if column}
         self._ids, self.id_counts = array("q"), array("q")  # compact, until all is known to fit
         places = {name: column.place for name, column in self.found.items() if name != "hash_ids"}
         raw = [self.found["hash_ids"].place] if "hash_ids" in self.found else []
@@ -181,16 +179,11 @@ class Columns:
                 raise self.table.lines.error(number, problem)
 
 
-def _find_stamp(found: Found, first_row: list[str]) -> Column | None:
+def _find_stamp(table: Table, found: Found, time: Column) -> Column | None:
     """A column of dates or Unix times, beside one that may hold how long each request took."""
-    best, *others = found["time"] + found.get("date", [])
-    if best.known_as != "time" or _is_stamp(first_row[best.place]):
+    if time.known_as != "time" or is_stamp(table, time):
         return None
-    return next((column for column in others if _is_stamp(first_row[column.place])), None)
-
-
-def _is_stamp(cell: str) -> bool:
-    return ":" in cell or bool(known_unit_s(pd.to_numeric(cell, errors="coerce"), None))
+    return next((c for c in found["time"] + found.get("date", []) if is_stamp(table, c)), None)
 
 
 def _lacks(label: str) -> str:

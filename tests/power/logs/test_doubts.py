@@ -141,3 +141,44 @@ def test_a_log_that_was_rotated_in_place_begins_with_zeros(log_of):
 
 def test_a_stopwatch_with_one_colon_gets_a_note(log_of):
     assert "read as hours and minutes" in log_of(table("elapsed,watts", "00:0{s},100")).notes[0]
+
+
+@pytest.mark.parametrize("name", ["index", "idx"])
+def test_an_index_that_counts_rows_is_no_gpu(log_of, name):
+    (gpu,) = log_of(table(f"{name},t,watts", "{s},{s},100", count=30)).gpus
+    assert (gpu.number, gpu.time_s[-1]) == (None, 29)
+
+
+def test_the_epochs_of_a_training_log_are_no_times(log_of):
+    log = log_of(table("epoch,watts,elapsed", "{s},100,{s}0"))
+    assert log.gpus[0].time_s[-1] == 50
+    assert not log_of(table("epoch,watts", "{s},100")).has_times
+
+
+@pytest.mark.parametrize(("unit", "step_s"), [("mins", 60), ("hr", 3600), ("usec", 1e-6)])
+def test_a_unit_of_time_has_several_spellings(log_of, unit, step_s):
+    log = log_of(table(f"Time ({unit}),Power (milliwatt)", "{s}00,900"))
+    assert log.gpus[0].time_s[1] == pytest.approx(100 * step_s)
+    assert first_watts(log) == {None: pytest.approx(0.9)}
+
+
+def test_gpus_that_are_polled_slowly_in_turn_are_not_merged_in_silence(log_of):
+    log = log_of(table("t,watts", "{s}0e-1,100", "{s}5e-1,200", count=20))
+    assert "its watts repeat every 2 rows" in log.notes[0]
+    log = log_of("t,watts\n" + "".join(f"{2 * s}.1,100\n{2 * s}.9,200\n" for s in range(20)))
+    assert first_watts(log) == {0: 100, 1: 200}
+
+
+def test_each_gpu_of_a_row_has_its_own_uuid(log_of):
+    line = json.dumps({"t": 0, "gpus": [{"uuid": f"GPU-{n}", "watts": 9} for n in range(2)]})
+    assert [gpu.uuid for gpu in log_of(line).gpus] == ["GPU-0", "GPU-1"]
+
+
+def test_the_unit_of_a_lone_column_is_part_of_its_name(log_of):
+    log = log_of(table("power.draw [W]", "100.00 W"))
+    assert log.columns == ([("power.draw [W]", "power_w")], [])
+
+
+def test_dmon_may_be_copied_from_a_web_page(log_of):
+    text = table("# gpu  pwr  pclk\n# Idx  W  MHz", "  0  100  210").replace(" ", "\xa0")
+    assert log_of(text).gpus[0]["sm_clock_mhz"][0] == 210

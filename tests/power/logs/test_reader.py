@@ -185,7 +185,7 @@ def test_times_that_lost_their_seconds_are_spread_evenly(read):
         (HEADER, "no rows"),
         (HEADER + "yesterday, 0, P2, 1, 2, 3\n", "no readable time"),
         (smi() + "timestamp, index, power.draw [W]\n", "changes its columns"),
-        ("index,power.draw\n" + "".join(f"{n},1\n" for n in range(65)), "over 64 GPUs"),
+        ("gpu,power.draw\n" + "".join(f"{n},1\n" for n in range(65)), "over 64 GPUs"),
         ("gpu,power_w,format_version\n0,20,2\n", "newer powerlog"),
         (gzip.compress(smi().encode())[:-20], "cannot read"),
     ],
