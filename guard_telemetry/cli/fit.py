@@ -15,8 +15,9 @@ import json
 import sys
 from pathlib import Path
 
-from guard_telemetry.cli.common import Exit, positive_float, print_json
+from guard_telemetry.cli.common import Exit, print_json
 from guard_telemetry.cli.display import console, number, printable, table
+from guard_telemetry.cli.powerlog import options
 from guard_telemetry.errors import InputError
 from guard_telemetry.power.fit import fit_profile
 from guard_telemetry.power.logs.reader import read_log
@@ -30,14 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", metavar="PROFILE", help="write the profile here, for replay --profile")
     add("--polled", metavar="FILE", help="a recording made with VLLM_E2_GUARD_IDLE_TAIL=inf")
     add("--gpu", type=int, metavar="N", help="fit this card alone")
-    add("--columns", metavar="LIST", help="the columns in order, in place of any header")
-    add("--interval", type=positive_float, metavar="S", help="of a log with no times")
+    options.add_reading(parser)
     add("--json", action="store_true", help="print the profile as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
     def read(path: str) -> Log:
-        log = read_log(path, args.columns and args.columns.split(","), args.interval)
+        log = read_log(path, args.columns, args.interval)
         for remark in log.remarks:
             print(printable(f"{log.source}: {remark}"), file=sys.stderr)
         return log

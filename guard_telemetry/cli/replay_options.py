@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from guard_telemetry.cli.powerlog.options import between, whole, word_list
 from guard_telemetry.errors import InputError
 from guard_telemetry.inputs.names import UNITS_S
 from guard_telemetry.power.model import RTX_3090, read_profile
@@ -18,6 +19,7 @@ from guard_telemetry.replay.timing import Timing
 from guard_telemetry.replay.trace import MAX_SPAN_S, MAX_TOKENS, ReadOptions
 
 _MAX_ENGINES = 1024
+_ENDLESS = re.compile(r"\+?inf(inity)?", re.IGNORECASE)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,25 +39,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TIME",
         help="the time that the trace stands for, such as 24h; the length of a pattern",
     )
-    option("--rate-scale", _real(1e-6, 1e6), 1.0, "multiply the arrival rate")
-    tokens = _whole(0, MAX_TOKENS)
+    option("--rate-scale", between(1e-6, 1e6), 1.0, "multiply the arrival rate")
+    tokens = whole(0, MAX_TOKENS)
     option("--input-tokens", tokens, ReadOptions.input_tokens, "where the trace has no lengths")
     option("--output-tokens", tokens, ReadOptions.output_tokens, "where the trace has no lengths")
     add(
         "--hash-tokens",
-        type=_whole(1, 1 << 20),
+        type=whole(1, 1 << 20),
         metavar="N",
         help=f"tokens for each hash id (default: as prompts show, or {EngineConfig.hash_tokens})",
     )
     option("--seed", int, 0, "of a pattern")
-    add("--columns", metavar="LIST", help="the file's columns in order, _ for one to ignore")
+    add("--columns", type=word_list, metavar="LIST", help="the columns in order, _ to ignore one")
     add("--time-unit", choices=UNITS_S, help="of arrival times that are bare numbers")
     add("--decimal", choices=("point", "comma"), help="the file's decimal mark, if it is in doubt")
     add("--date-order", choices=("dmy", "mdy"), help="of the file's dates, if it is in doubt")
 
     add = parser.add_argument_group("engines").add_argument
-    option("--engines", _whole(1, _MAX_ENGINES), 1, "engines that take the requests in turn")
-    option("--prefill-engines", _whole(0, _MAX_ENGINES), 0, "more engines, that only prefill")
+    option("--engines", whole(1, _MAX_ENGINES), 1, "engines that take the requests in turn")
+    option("--prefill-engines", whole(0, _MAX_ENGINES), 0, "more engines, that only prefill")
     add("--role", choices=[role.value for role in Role], help="run one half of a split fleet")
     add(
         "--schedule",
@@ -63,11 +65,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=Order.FIRST_COME.value,
         help="first come first served (the default), or longest prefix match",
     )
-    option("--kv-blocks", _whole(1, 10**9), EngineConfig.kv_blocks, "blocks of KV cache")
-    option("--block-tokens", _whole(1, 4096), EngineConfig.block_tokens, "tokens in a block")
-    option("--chunk-tokens", _whole(1, 10**9), EngineConfig.chunk_tokens, "prefill in one pass")
-    option("--max-running", _whole(1, 10**6), EngineConfig.max_running, "requests in a batch")
-    option("--speedup", _real(1e-3, 1e6), Timing.speedup, "divide the time of every pass")
+    option("--kv-blocks", whole(1, 10**9), EngineConfig.kv_blocks, "blocks of KV cache")
+    option("--block-tokens", whole(1, 4096), EngineConfig.block_tokens, "tokens in a block")
+    option("--chunk-tokens", whole(1, 10**9), EngineConfig.chunk_tokens, "prefill in one pass")
+    option("--max-running", whole(1, 10**6), EngineConfig.max_running, "requests in a batch")
+    option("--speedup", between(1e-3, 1e6), Timing.speedup, "divide the time of every pass")
 
     add = parser.add_argument_group("guard and power").add_argument
     add(
@@ -77,10 +79,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LIST",
         help=f"idle tails in seconds (default {','.join(f'{t:g}' for t in DEFAULT_TAILS_S)})",
     )
-    option("--interval", _real(1e-4, 3600), Site.interval_s, "seconds between counter copies")
+    option("--interval", between(1e-4, 3600), Site.interval_s, "seconds between counter copies")
     add("--profile", metavar="FILE", help="from guard-telemetry fit (default: an RTX 3090)")
-    option("--gpus", _whole(1, 10**6), Site.gpus_per_engine, "GPUs in each engine")
-    option("--price", _real(0, 1e6), Site.price_per_kwh, "of a kWh, in any currency")
+    option("--gpus", whole(1, 10**6), Site.gpus_per_engine, "GPUs in each engine")
+    option("--price", between(0, 1e6), Site.price_per_kwh, "of a kWh, in any currency")
 
     add = parser.add_argument_group("real time").add_argument
     add("--live", action="store_true", help="run in real time, and publish state records")
@@ -95,7 +97,7 @@ def read_options(args: argparse.Namespace) -> ReadOptions:
         time_unit=args.time_unit,
         decimal={"point": ".", "comma": ","}.get(args.decimal),
         date_order=args.date_order,
-        columns=args.columns and args.columns.split(","),
+        columns=args.columns,
         hash_tokens=args.hash_tokens,
     )
 
@@ -124,28 +126,8 @@ def site(args: argparse.Namespace) -> Site:
     return Site(profile, args.gpus, args.price, args.interval, args.tails)
 
 
-def _within(kind: Callable[[str], Any], noun: str, low: float, high: float) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
-        try:
-            if low <= (value := kind(text)) <= high:
-                return value + 0  # -0 prints as 0
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"{text!r} is not {noun} from {low:.10g} to {high:.10g}")
-
-    return parse
-
-
-def _whole(low: int, high: int) -> Callable[[str], Any]:
-    return _within(int, "a whole number", low, high)
-
-
-def _real(low: float, high: float) -> Callable[[str], Any]:
-    return _within(float, "a number", low, high)
-
-
 def _tails(text: str) -> list[float]:
-    tails_s = [_real(0, math.inf)(word) for word in text.split(",")]
+    tails_s = [math.inf if _ENDLESS.fullmatch(w) else between(0)(w) for w in word_list(text)]
     if min(tails_s) == math.inf:
         raise argparse.ArgumentTypeError("give a finite tail too: inf is always compared")
     return tails_s

@@ -40,10 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--after", type=seconds, metavar="S", help="idle time last (default: --within plus 10)")
     add("--model", help="the model to ask for (default: the first that the server lists)")
     add("--prompt", default=_PROMPT, metavar="TEXT", help="what to send in each request")
-    add("--concurrency", type=options.count_up_to(1024), default=4, metavar="N", help="default: 4")
-    add(
-        "--max-tokens", type=options.count_up_to(2**20), default=64, metavar="N", help="default: 64"
-    )
+    add("--concurrency", type=options.whole(1, 1024), default=4, metavar="N", help="default: 4")
+    add("--max-tokens", type=options.whole(1, 2**20), default=64, metavar="N", help="default: 64")
     add(
         "--timeout",
         type=options.between(0.1, 86_400),

@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 from collections.abc import Callable
+from typing import Any
 
 
-def between(low: float, high: float = math.inf) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not (low <= (value := float(text)) <= high and math.isfinite(value)):
-            bounds = f"of {low:g} or more" if high == math.inf else f"from {low:g} to {high:g}"
-            raise argparse.ArgumentTypeError(f"{text!r} is not a finite number {bounds}")
-        return value
+def between(low: float, high: float = math.inf, kind: type = float) -> Callable[[str], Any]:
+    """An argparse type: a finite `float` or an `int` within these bounds."""
 
-    return number
+    def parse(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if low <= (value := kind(text)) <= high and value != math.inf:
+                return value + 0  # -0 prints as 0
+        noun = "a whole number" if kind is int else "a finite number"
+        bounds = f"of {low:g} or more" if high == math.inf else f"from {low:.10g} to {high:.10g}"
+        raise argparse.ArgumentTypeError(f"{text!r} is not {noun} {bounds}")
+
+    return parse
 
 
-def count_up_to(most: int) -> Callable[[str], int]:
-    def count(text: str) -> int:
-        if not 1 <= (value := int(text)) <= most:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {most}")
-        return value
-
-    return count
+def whole(low: int, high: int) -> Callable[[str], Any]:
+    return between(low, high, int)
 
 
 def word_list(text: str) -> list[str]:
