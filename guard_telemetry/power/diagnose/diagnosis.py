@@ -57,7 +57,7 @@ def _diagnose(card: Ending, findings: list[Finding], price_per_kwh: float | None
 
 
 def _notes(card: Ending, state: State, findings: list[Finding]) -> Iterator[str]:
-    if any(finding.period_s for finding in findings):
+    if any(finding.period_s or card.state == "busy" for finding in findings):
         return
     if state == "busy":
         yield "it is under load; diagnose it while no request is running"
@@ -67,7 +67,8 @@ def _notes(card: Ending, state: State, findings: list[Finding]) -> Iterator[str]
         yield f"a card may take {STEP_DOWN_S:g} s to step down; watch for longer to be sure"
     elif state == "awake" and not findings:
         yield "no known signature fits"
-    if state in ("idle", "awake") and card.bursts_s.size and not card.period:
+    has_stayed_up = state == "awake" and findings and card.bursts_s.size == 1
+    if state in ("idle", "awake") and card.bursts_s.size and not (card.period or has_stayed_up):
         yield (
             f"{card.bursts_s.size} short burst(s) came at no fixed period, as people's requests "
             "do; a probe shows once the watch holds three of its periods"

@@ -11,6 +11,7 @@ from guard_telemetry.power.diagnose.causes import Finding
 from guard_telemetry.power.diagnose.ending import STEP_DOWN_S, Ending
 from guard_telemetry.power.judge.card import (
     DISPLAY_PSTATE,
+    EMPTY_MIB,
     holds_context,
     is_geforce,
     is_workstation,
@@ -22,6 +23,12 @@ from guard_telemetry.power.series import is_flat, known, median
 
 _HIGH_IDLE_SHARE = 0.11  # a card in P8 draws about 6% of its limit
 _ABOVE_EQUALS = 1.7
+# For a log that gives no power limit: the lowest that each kind of card is sold with.
+_LOWEST_LIMITS_W = {
+    r"\bG?[HB][128]00\b": 350.0,
+    r"\b(A[18]00|V100|A40|L40S?)\b": 250.0,
+    r"RTX [345]0[89]0(?!.*Laptop)": 320.0,
+}
 _KNOWN_TO_BOOST = re.compile(r"\bL40S\b")
 _DESKTOP_PROGRAMS = re.compile(r"mpv|vlc|totem|kodi|obs|firefox.*|RDD Process|chrom(e|ium).*")
 
@@ -46,10 +53,12 @@ def _spins(card: Ending) -> bool:
         return True
     gpu, power_w = card.gpu, card.level("power_w")
     utilization_pct = known(gpu["utilization_pct"])
-    if not (card.state == "busy" and gpu.power_limit_w and power_w and utilization_pct.size):
+    usual_w = (w for kind, w in _LOWEST_LIMITS_W.items() if re.search(kind, gpu.name or ""))
+    limit_w = gpu.power_limit_w or next(usual_w, None)
+    if not (card.state == "busy" and limit_w and power_w and utilization_pct.size):
         return False
     is_pinned = bool(np.percentile(utilization_pct, 10) >= PINNED_PCT)
-    return is_pinned and power_w < 0.45 * gpu.power_limit_w and is_flat(gpu["power_w"], 0.05)
+    return is_pinned and power_w < 0.45 * limit_w and is_flat(gpu["power_w"], 0.05)
 
 
 def _spin(card: Ending) -> Finding:
@@ -77,10 +86,11 @@ def _wakers(card: Ending) -> Iterator[Finding]:
 def _held_awake(card: Ending) -> Iterator[Finding]:
     settings, summary = card.settings, card.summary
     set_mhz, default_mhz = settings.application_clock_mhz, settings.default_application_clock_mhz
+    is_empty = bool(np.all(card.gpu["memory_used_mib"][card.late] < EMPTY_MIB))
     yield from _display(card)
     if card.seen.clocks_are_set or (set_mhz and default_mhz and set_mhz > default_mhz):
         yield Finding.of("fixed_clocks", f"{summary}, with clocks set by an administrator")
-    elif card.has_context or not card.gpu.has("compute_processes"):
+    elif card.has_context or not (card.gpu.has("compute_processes") or is_empty):
         yield _held_by_a_process(card)
     elif settings.persistence_mode is False:
         evidence = f"{summary}, with no compute process"
@@ -118,7 +128,8 @@ def _needs_no_model(card: Ending) -> bool:
     if names and all(map(_DESKTOP_PROGRAMS.fullmatch, names)):
         return True
     up = card.states.judged & ~card.states.busy & (card.states.boosted | ~card.states.idle)
-    bare = up & holds_context(gpu) & (gpu["memory_used_mib"] <= DESKTOP_MIB)
+    has_context = holds_context(gpu) | np.isin(gpu["pstate"], CUDA_PSTATES)
+    bare = up & has_context & (gpu["memory_used_mib"] <= DESKTOP_MIB)
     if is_geforce(gpu):
         return bool(bare[-1]) and card.level("pstate") in (*CUDA_PSTATES, None)
     return bool(bare[-1] or gpu.steps_s()[bare[:-1]].sum() > STEP_DOWN_S)

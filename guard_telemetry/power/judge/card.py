@@ -14,6 +14,7 @@ from guard_telemetry.power.sample import DESKTOP_MIB, IDLE_PSTATE
 from guard_telemetry.power.series import Indices, Mask, Series, Values, is_flat, known, median
 
 DISPLAY_PSTATE = 5  # a card that drives several displays may rest in P5
+EMPTY_MIB = 50  # a card with less in use has neither a CUDA context nor a desktop
 _FULL_GDDR_CLOCK_MHZ = 5000  # no HBM runs this fast
 _GEFORCE = re.compile(r"geforce|titan|gtx|rtx ?\d0[5-9]0", re.IGNORECASE)
 _WORKSTATION = re.compile(
@@ -130,6 +131,8 @@ def holds_context(gpu: Series) -> Mask:
         return gpu["compute_processes"] > 0
     memory_mib = gpu["memory_used_mib"]
     free_mib = np.nanmin(memory_mib)
+    if free_mib < EMPTY_MIB:  # with no desktop to make it waver, even a T4's small context shows
+        return memory_mib > free_mib + EMPTY_MIB
     return memory_mib > (free_mib if free_mib < DESKTOP_MIB else 0) + CONTEXT_MIB
 
 

@@ -10,7 +10,7 @@ from guard_telemetry.power.series import Mask, Series, is_flat, known, median, r
 
 BUSY_PCT, PINNED_PCT = 5, 95
 CUDA_PSTATES = (1, 2)  # where a context puts a GeForce card; graphics put it in P0, P3 or P5
-CONTEXT_MIB = 200  # less than any CUDA context takes
+CONTEXT_MIB = 200  # less than most CUDA contexts take
 LONGEST_BLIP_S = 2.0
 POWER_LAG_S = 1.0  # most cards give the mean of the last second
 _BLIP_PCT, _BLIP_W = 25, 40.0  # more than drawing a window takes

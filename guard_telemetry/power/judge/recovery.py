@@ -27,7 +27,10 @@ class Loads:
 
     def late_count(self, within_s: float) -> int:
         """After how many loads, the last one aside, the card was seen awake for longer."""
-        untils = np.where(self.backs < 0, self.nexts, self.backs) - 1
+        # A card that idled in time may since have been woken, and have idled again.
+        lasting = np.append(self._stretches.lasting, 0)
+        firsts = lasting[np.searchsorted(lasting[:-1], self.lasts, "right")]
+        untils = np.where(self.backs < 0, self.nexts, firsts) - 1
         rows = np.searchsorted(self._stretches.rows, [self.lasts[:-1], untils[:-1]])
         return int(np.sum(np.diff(self._stretches.seen_s[rows], axis=0) > within_s))
 

@@ -81,7 +81,10 @@ class Signals:
                     setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # which Python itself ignores
                 )
             except OSError as error:
-                raise InputError(f"cannot run {command[0]}: {error.strerror}") from error
+                raise InputError(
+                    f"cannot run {command[0]}: {error.strerror}; if it is a script, check its "
+                    "#! line, or put its interpreter before it"
+                ) from error
 
     def _listen(self) -> None:
         while True:

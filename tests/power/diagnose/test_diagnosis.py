@@ -260,3 +260,22 @@ def test_a_desktops_blips_are_no_probe_and_do_not_hide_its_display(powerlog, tmp
     blip = (1, desktop | {"utilization_pct": 9})
     path = record(tmp_path / "log", *(s for gap_s in gaps_s for s in (blip, (gap_s, desktop))))
     assert signatures(powerlog("diagnose", path, "--json"))[0] == "display"
+
+
+@pytest.mark.parametrize(
+    ("name", "stretches", "expected"),
+    [
+        (H100, [(0, 125, 1980, 100, 70_000)], "spinning_kernel"),
+        (H100, [(0, 140, 1980, 0, 4)], "fixed_clocks"),
+        ("NVIDIA GeForce RTX 4080", [(2, 50, 2505, 2, 600)], "context_boost"),
+        ("NVIDIA L4", [(8, 12, 210, 0, 1), (0, 28, 2040, 0, 190)], "context_boost"),
+    ],
+)
+def test_a_log_with_no_processes_and_no_limit(tmp_path, powerlog, name, stretches, expected):
+    rows = [row for row in stretches for _ in range(60)]
+    (path := tmp_path / "log.csv").write_text(
+        "t,name,pstate,power.draw,clocks.sm,utilization.gpu,memory.used\n"
+        + "".join(f"{s},{name},P{','.join(map(str, row))}\n" for s, row in enumerate(rows))
+    )
+    result = powerlog("diagnose", path, "--json")
+    assert (signatures(result), result.json["gpus"][0]["notes"]) == ([expected], [])

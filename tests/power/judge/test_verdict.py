@@ -164,6 +164,10 @@ def test_only_the_last_load_decides_and_earlier_failures_are_noted(verdict):
     assert result.notes == ["after 1 earlier load(s) it did not idle within 30 s"]
 
 
+def test_a_wake_up_long_after_an_earlier_load_is_no_failure_to_idle(verdict):
+    assert verdict(*WORK, (5, P2), (40, P8), (9, P2), (20, P8), (5, LOAD), (9, P8)).notes == []
+
+
 def test_in_a_cycle_bursts_after_the_load_are_what_keeps_the_card_stuck(verdict):
     probes = [(9, P2), (1, P2 | {"utilization_pct": 20})] * 4
     assert verdict((5, P8), (10, LOAD | {"phase": "load"}), *probes).verdict == "stuck"
