@@ -26,7 +26,7 @@ from guard_telemetry.log import LOGGER_NAME, make_visible
 from guard_telemetry.state import Fleet
 from guard_telemetry.state.death import LIVE_AGE_S, is_dead
 from guard_telemetry.state.guard import Guarding
-from guard_telemetry.state.overview import SILENT, Overview, Row
+from guard_telemetry.state.overview import SILENT, Overview, Row, View
 from guard_telemetry.state.record import as_number
 from guard_telemetry.state.settings import DEFAULT_URI, URI, uri_to_read
 
@@ -78,43 +78,44 @@ def run(args: argparse.Namespace) -> int:
         with contextlib.suppress(KeyboardInterrupt):
             _watch(overview)
         return Exit.OK
-    rows, fleet = overview.read()
-    if fleet.error:
-        raise InputError(_outage(overview, fleet))
+    view = overview.read()
+    if view.fleet.error:
+        raise InputError(_outage(overview, view.fleet))
     if args.json:
-        shown = [row for row in rows if row.is_live or (args.dead and is_dead(row.record))]
+        shown = [row for row in view.rows if row.is_live or (args.dead and is_dead(row.record))]
         print_json({row.engine_id: row.record for row in shown})
-        for line in _remarks(rows, fleet):
+        for line in _remarks(view):
             display.console(stderr=True).print(line)
     else:
-        display.console().print(_view(overview, rows, fleet))
+        display.console().print(_page(overview, view))
     return Exit.OK
 
 
 def _watch(overview: Overview) -> None:
     console = display.console()
     while not console.is_terminal:
-        console.print(time.strftime("%H:%M:%S"), _view(overview, *overview.read()))
+        console.print(time.strftime("%H:%M:%S"), _page(overview, overview.read()))
         time.sleep(1)
     with Live(console=console, auto_refresh=False) as live:
         while True:
-            live.update(_view(overview, *overview.read()), refresh=True)
+            live.update(_page(overview, overview.read()), refresh=True)
             time.sleep(0.5)
 
 
-def _view(overview: Overview, rows: list[Row], fleet: Fleet) -> Group:
+def _page(overview: Overview, view: View) -> Group:
+    rows, _, fleet = view
     if fleet.error:
         return Group(Text(display.printable(_outage(overview, fleet)), "red"))
     if not rows:
         hint = f"no live engine in {overview.store_name}: start one with {URI} set to this store"
-        return Group(Text(display.printable(hint)), *_remarks(rows, fleet))
+        return Group(Text(display.printable(hint)), *_remarks(view))
     headers = ("engine", "status", *_NUMBERS, "guard", "hits", "host", "model")
     cells = [_cells(row) for row in rows]
     table = display.table(headers, cells)
     if display.console().width < _FULL_WIDTH:
         table = display.table(headers[:-2], [row[:-2] for row in cells])
         table.padding = 0
-    return Group(table, *_remarks(rows, fleet))
+    return Group(table, *_remarks(view))
 
 
 def _cells(row: Row) -> list[object]:
@@ -153,21 +154,20 @@ def _outage(overview: Overview, fleet: Fleet) -> str:
     return f"cannot read {overview.store_name}: {cause}; check the store and --uri"
 
 
-def _remarks(rows: list[Row], fleet: Fleet) -> list[Text]:
+def _remarks(view: View) -> list[Text]:
     deaths = [
-        (f"{row.engine_id} died {row.age_s:.0f} s ago: {row.record['reason']}", "red")
-        for row in rows
-        if is_dead(row.record)
+        (f"{engine_id} died {death.age_s:.0f} s ago: {death.reason}", "red")
+        for engine_id, death in sorted(view.deaths.items())
     ]
     losses = {
         (f"{row.engine_id} has lost {protection}: {reason}", "yellow"): None
-        for row in rows
+        for row in view.rows
         if row.is_live
         for rank in row.ranks
         for protection, reason in rank.lost.items()
     }
     left_out = [
         (f"left out a record of {key.engine_id}: {why}", "yellow")
-        for key, why in fleet.bad_records.items()
+        for key, why in view.fleet.bad_records.items()
     ]
     return [Text(display.printable(line), colour) for line, colour in (*deaths, *losses, *left_out)]

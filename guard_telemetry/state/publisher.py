@@ -59,6 +59,7 @@ class EnginePublisher:
         self._is_hung = False
         self._server = server
         self._death: str | None = None
+        self._died_ts: float | None = None
         self._making = threading.Lock()  # between the writers' threads only
         writers = [StateWriter(u, engine_id) for u in ([uri] if isinstance(uri, str) else uri)]
         self._pumps = [Pump(w, self._make_record, self._settings.period_s) for w in writers]
@@ -130,7 +131,9 @@ class EnginePublisher:
             record = self._measure()
         if self._death is None:
             return record
-        return dead(record or new_record(self.engine_id, Status.DEAD, self._identity), self._death)
+        record = record or new_record(self.engine_id, Status.DEAD, self._identity)
+        self._died_ts = self._died_ts or record["ts"]
+        return dead(record, self._death) | {"died_ts": self._died_ts}
 
     def _measure(self) -> Record | None:
         snapshot, steps, now_s = self._snapshot, self._steps, self._clock()

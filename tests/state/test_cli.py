@@ -4,10 +4,14 @@ import subprocess
 import sys
 import time
 
+import pytest
+
 from guard_telemetry.cli.main import main
-from guard_telemetry.state import GuardState, StateWriter, Status
+from guard_telemetry.state import EnginePublisher, GuardState, StateReader, StateWriter, Status
 from guard_telemetry.state.death import FELL_SILENT
 from guard_telemetry.state.record import new_record
+from tests.integration.servers import wait_until
+from tests.reports.history.conftest import engine  # noqa: F401
 
 
 def test_the_table_shows_load_guard_and_what_is_unknown(uri, folder, capsys):
@@ -42,6 +46,45 @@ def test_an_engine_that_has_just_died_keeps_its_row_with_the_reason(uri, capsys)
     for flags, ids in [([], []), (["--dead"], ["crashed", "killed"])]:
         assert main(["state", "--uri", uri, "--json", *flags]) == 0
         assert list(json.loads(capsys.readouterr().out)) == ids
+
+
+@pytest.mark.parametrize("is_back", [True, False], ids=["started again", "it has no store"])
+def test_a_crash_is_told_though_no_record_tells_of_it(
+    engine,  # noqa: F811
+    uri,
+    capsys,
+    monkeypatch,
+    is_back,
+):
+    engine("segfault").end()
+    if is_back:
+        StateWriter(uri, "small").publish({"status": "starting"})
+    assert main(["state", "--uri", uri, "--max-age", "60"]) == 0
+    *before, last = capsys.readouterr().out.splitlines()
+    assert last.startswith("small died ") and last.endswith(" s ago: killed by SIGSEGV")
+    assert ("starting" if is_back else "no live engine") in before[-1]
+
+    monkeypatch.setattr("guard_telemetry.state.overview.KEEP_DEAD_S", 0)
+    assert main(["state", "--uri", uri]) == 0
+    assert "SIGSEGV" not in capsys.readouterr().out
+
+
+def test_a_death_grows_older_though_the_engines_process_goes_on_writing(uri, capsys, monkeypatch):
+    class KilledServer:
+        is_cut = was_killed = staticmethod(lambda: True)
+
+    def last():
+        return StateReader(uri, 7200, with_dead=True).read_all().get("a")
+
+    publisher = EnginePublisher(uri, "a", server=KilledServer())
+    try:
+        first, now = wait_until(last, 30, "its last record"), time.time
+        monkeypatch.setattr(time, "time", lambda: now() + 3600)
+        wait_until(lambda: last()["ts"] > first["ts"] + 3600, 30, "one an hour later")
+    finally:
+        publisher.close()
+    assert main(["state", "--uri", uri]) == 0
+    assert int(capsys.readouterr().out.partition("a died ")[2].split()[0]) >= 3600
 
 
 def test_a_lost_protection_shows_with_its_reason(uri, capsys):
