@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import tempfile
 import zlib
 from collections import Counter
@@ -97,11 +98,15 @@ def _lines(file: TextIO, path: str) -> Iterator[tuple[int, str]]:
 
 def _parse(line: str, path: str, number: int) -> Incident | None:
     try:
+        if "\\ud" in line:  # a client's id may hold half of a surrogate pair, which msgspec refuses
+            line = (
+                json.dumps(json.loads(line), ensure_ascii=False).encode(errors="replace").decode()
+            )
         if (version := _decode_version(line).format) <= FORMAT_VERSION:
             incident = _decode_incident(line)
             incident.time = incident.time.astimezone(timezone.utc)
             incident.id = incident.id or f"{zlib.crc32(line.encode()):08x}"
             return incident
-    except (msgspec.DecodeError, OverflowError, RecursionError):
+    except (msgspec.DecodeError, ValueError, OverflowError, RecursionError):
         return None
     raise InputError(f"{path}:{number} has format {version}: upgrade guard-telemetry to read it")

@@ -233,3 +233,10 @@ def test_since_takes_a_time_ago_and_refuses_what_is_no_time(tmp_path, capsys):
     assert [len(sites) for sites in found] == [0, 1]
     assert main(["incidents", str(STORED), "--since", "lately"]) == 2
     assert "use 30m" in capsys.readouterr().err
+
+
+def test_a_request_id_that_is_no_unicode_does_not_cost_its_line(tmp_path, capsys):
+    log = IncidentLog(str(tmp_path / "log"), "warn", {})
+    log.write(Violation("token_ids", 1, 0, -1, 0, 9, 1, request_id="a\ud800b\N{SLOTH}"))
+    (incident,) = summary(capsys, tmp_path / "log")["incidents"]
+    assert incident["request_id"] == "a?b\N{SLOTH}"
