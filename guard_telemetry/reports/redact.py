@@ -11,13 +11,16 @@ _PRIVATE = [
     (r"\b(?:hf_|sk-)[\w-]{16,}", "..."),
     (r"(?i)(\bbearer |authorization\W+basic |--[\w-]*(?:key|token|secret|password) )\S+", r"\1..."),
     (r"(?i)((?:key|token|secret|password)['\"]?\s*[=:]\s*)[^\s,]+", r"\1..."),
-    (r"(?i)((?:prompt|text|content|messages|token_ids|input_ids)['\"]?\s*[=:]\s*).*", r"\1..."),
+    (
+        r"(?i)((?:prompt|text|content|messages|token_ids|(?:in|out)put_ids)['\"]?\s*[=:]\s*).*",
+        r"\1...",
+    ),
     (r"(?i)(\btoken |token[ _]id[ =:]+)-?\d+", r"\1..."),
     (r"(?i)((?:tokens?|ids|tensor|array)[\s=:(]*)\[[^a-z)]*(?:\]|$)", r"\1[...]"),
     (r"([\[(])(?:[\s,]*(?:-?\d+\b|\.\.\.)){6,}[\s,]*", r"\1..."),  # longer than a tensor's shape
 ]
-# A quoted word is a name in the code. Anything else in quotes may be a user's.
-_QUOTED = re.compile(r"""(?<!\w)(['"])(.*?)(\1(?!\w)|$)""")
+# A quoted word is a name in the code, and torch quotes shapes. Anything else may be a user's.
+_QUOTED = re.compile(r"""\bshape '\[[\d, -]*\]'|(?<!\w)(['"])(.*?)(\1(?!\w)|$)""")
 _NAME = re.compile(r"[\w.:<>-]{0,64}", re.ASCII)
 _INSTALLED = re.compile(r'(?<=File ")[^"]*/(?:(?:site|dist)-packages|lib/python[\d.t]+)/')
 
@@ -27,7 +30,7 @@ def redacted(text: str) -> str:
     line = text.strip().partition("\n")[0][: 4 * MAX_CHARS]
     for pattern, replacement in _PRIVATE:
         line = re.sub(pattern, replacement, line)
-    line = _QUOTED.sub(lambda quoted: quoted[0] if _NAME.fullmatch(quoted[2]) else "'...'", line)
+    line = _QUOTED.sub(lambda found: found[0] if _NAME.fullmatch(found[2] or "") else "'...'", line)
     # No JSON holds a lone surrogate, and a terminal would obey an escape.
     return "".join(c if c.isprintable() else " " for c in line[:MAX_CHARS])
 

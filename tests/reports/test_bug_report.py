@@ -97,6 +97,8 @@ def test_a_clients_text_changes_nothing_but_text(text):
         "the grammar rejected tokens [464, 31337] of a request",
         "the grammar rejected token 31337",
         "output_ids=[464, 31337",
+        "Req(output_ids=(464, 31337))",
+        "shape '[4, 1]' does not fit 'my PRIVATE words'",
     ],
 )
 def test_an_exceptions_words_lose_keys_prompts_and_token_ids(message):
@@ -109,6 +111,7 @@ def test_an_exceptions_words_lose_keys_prompts_and_token_ids(message):
         "CUDA error: an illegal memory access was encountered",
         "'NoneType' object has no attribute 'shape'",
         "shape [4, 32, 128] doesn't match the broadcast shape [4, 1], and can't be viewed",
+        "shape '[4, -1, 128]' is invalid for input of size 77",
         "meta-llama/Llama-3.1-8B-Instruct",
         "The size of tensor a (31) must match the size of tensor b (32): [2, 16, 32, 8, 128]",
         "https://example.com/models/llama@main",
