@@ -103,10 +103,10 @@ class Alerts:
                 yield _alert("GpuLost", **labels), f"GPU {number} does not answer"
             if gpu.hot_idle.is_hot:
                 yield _alert("GpuHotWhileIdle", **labels), f"GPU {number} is hot, though idle"
-            for xid, count in self._monitor.xids.counts.get(number, {}).items():
-                alert = _alert("GpuFatalXid", **labels, xid=xid)
-                if xid in xids.FATAL and self._rises(alert, count, now_s, RECENT_S):
-                    yield alert, f"GPU {number} had Xid {xid}, and needs a reset"
+            for each in self._monitor.xids.since(now_s - RECENT_S):
+                if each.gpu_uuid == labels["gpu_uuid"] and each.xid in xids.FATAL:
+                    alert = _alert("GpuFatalXid", **labels, xid=each.xid)
+                    yield alert, f"GPU {number} had Xid {each.xid}, and needs a reset"
 
     def _rises(self, key: Hashable, count: int, now_s: float, window_s: float) -> int:
         """How often `count` has risen within the window. One that is first seen above 0 has."""

@@ -10,9 +10,11 @@ from dataclasses import asdict
 
 from guard_telemetry.daemon.energy import EnergyLedger
 from guard_telemetry.daemon.engines import EngineTracker
-from guard_telemetry.daemon.history import History
 from guard_telemetry.daemon.xids import Xids
 from guard_telemetry.power.sample import Sample
+from guard_telemetry.reports.history.settle import settle_orphans
+from guard_telemetry.reports.history.xids import KEPT_S
+from guard_telemetry.state.crashes import Crash, recent_crashes
 from guard_telemetry.state.record import SCHEMA_VERSION, Record
 
 INTERVAL_S = 1.0
@@ -20,6 +22,7 @@ CPU_SHARE = 0.005  # readings are spaced out where they would take more of a cor
 # Redis forgets a dead rank after 5 s, so it has to be read before that. A file stays.
 LONGEST_INTERVAL_S = {"redis": 4.0, "file": 20.0}
 STALLED_AFTER_S = 60.0
+HISTORY_EVERY_S = 5.0
 
 
 class Monitor:
@@ -32,12 +35,12 @@ class Monitor:
     ) -> None:
         self.tracker, self.ledger, self.xids = tracker, ledger, Xids()
         self.deaths: dict[str, str] = {}  # why each engine died lately; it may be live again
-        self._history = History()
+        self._crashes: dict[str, Crash] = {}
         # Each is called with the time after every reading, which is then in full. None may block.
         self.on_reading: list[Callable[[float], None]] = []
         self._sample_gpus, self._clock = sample_gpus, clock
         self._lock = threading.Lock()
-        self._read_at_s = clock()
+        self._read_at_s = self._history_due_s = clock()
         self._is_read_in_full = False
 
     @contextmanager
@@ -109,9 +112,12 @@ class Monitor:
         samples, now_s = self._sample_gpus(), self._clock()
         self.tracker.refresh(now_s, {sample.gpu.uuid for sample in samples}, in_full)
         self.ledger.add(now_s, samples, self.tracker.engines)
-        self.xids.add(samples)
-        self._history.look(now_s, samples)
-        self.deaths = self.tracker.deaths.reasons(now_s, self._history.crashes)
+        self.xids.add(now_s, samples)
+        if now_s >= self._history_due_s:
+            self._history_due_s = now_s + HISTORY_EVERY_S
+            settle_orphans(self.xids.since(now_s - KEPT_S))  # of servers that were killed whole
+            self._crashes = recent_crashes()
+        self.deaths = self.tracker.deaths.reasons(now_s, self._crashes)
         self._read_at_s, self._is_read_in_full = self._clock(), in_full
         for listener in self.on_reading:
             listener(now_s)

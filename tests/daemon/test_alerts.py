@@ -73,3 +73,6 @@ def test_only_a_fatal_xid_or_a_lost_gpu_pages(after, gpu):
     assert after(1) == ["+GpuFatalXid"]
     gpu.set(error=GPU_IS_LOST)
     assert (after(1), after(60)) == ([], ["+GpuLost"])
+    assert after(540) == ["-GpuFatalXid"]
+    gpu.set(error=0).send_xid(79)
+    assert after(1) == ["-GpuLost", "+GpuFatalXid"]
