@@ -60,12 +60,18 @@ groups:
           runbook_url: "docs/on-call.md#gpulost"
 
       - alert: GpuFatalXid
-        # The second half catches a count that is above 0 at its first scrape.
+        # The second part catches a count that is above 0 at its first scrape. The third catches
+        # one that is back at its old value after a reboot: some scrapes had the GPU without it.
         expr: |
           increase(guard_telemetry_gpu_xids_total{fatal="true"}[10m]) > 0
           or (
             guard_telemetry_gpu_xids_total{fatal="true"} > 0
             unless last_over_time(guard_telemetry_gpu_xids_total[1h] offset 10m)
+          )
+          or (
+            count_over_time(guard_telemetry_gpu_xids_total{fatal="true"}[10m])
+            < ignoring (xid, fatal) group_left () count_over_time(guard_telemetry_gpu_up[10m])
+            and guard_telemetry_gpu_xids_total
           )
         labels:
           severity: critical
