@@ -5,20 +5,20 @@ from __future__ import annotations
 import contextlib
 import difflib
 import enum
-import importlib.util
 import math
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from guard_telemetry.config import PREFIX, VARIABLES, Mode, Save, Settings
 from guard_telemetry.doctor.report import Report, Section
 from guard_telemetry.engines import savings
-from guard_telemetry.errors import InputError
+from guard_telemetry.errors import InputError, MissingExtraError
 from guard_telemetry.sites import ENGINE_SITES
 from guard_telemetry.state import settings as state
+from guard_telemetry.state.store import without_secrets
+from guard_telemetry.state.uri import open_store, parse_uri
 
 _KNOWN = (*VARIABLES, *state.VARIABLES)
 _OF_THE_FORK = (PREFIX + "IDLE", PREFIX + "TRANSPORT")
@@ -67,7 +67,7 @@ def _in_force(
 
     is_named = any(env.get(name, "").strip() for name in (state.ENGINE_ID, state.WORKER_ID))
     return {name: plain(getattr(guard, field)) for name, (field, _, _) in VARIABLES.items()} | {
-        state.URI: _without_secrets(publisher.uri),
+        state.URI: publisher.uri and without_secrets(parse_uri(publisher.uri)),
         state.ENGINE_ID: publisher.engine_id if is_named else "engine_<pid>",
         state.PERIOD_MS: publisher.period_s * 1000,
         state.HUNG_AFTER_S: publisher.hung_after_s,
@@ -79,13 +79,6 @@ def _origin(name: str, guard: Settings) -> str:
     if name != PREFIX + "IDLE_TAIL" or guard.idle_tail_s == Settings.idle_tail_s:
         return "default"
     return f"from {PREFIX}{'SAVE' if guard.may_park else 'IDLE'}"
-
-
-def _without_secrets(uri: str | None) -> str | None:
-    if uri is None:
-        return None
-    parts = urlsplit(uri)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
 def _shown(value: Any) -> str:
@@ -136,12 +129,13 @@ def _check_choices(section: Section, guard: Settings, publisher: state.StateSett
             f"the incident log {guard.log_path} cannot be written",
             f"set {PREFIX}LOG to a file in a folder that exists, and that the engine may write to",
         )
-    is_redis = publisher.uri and urlsplit(publisher.uri).scheme != "file"
-    if is_redis and not importlib.util.find_spec("redis"):
-        section.problem(
-            "the state cannot be published, since the Redis client is not installed",
-            "run pip install '.[redis]' in the guard-telemetry checkout",
-        )
+    if publisher.uri:
+        try:
+            open_store(publisher.uri).close()  # as an engine does; it connects to nothing
+        except MissingExtraError as error:
+            section.problem_from(error)
+        except InputError as error:
+            section.problem(str(error), f"correct {state.URI}")
 
 
 def _check_savings(section: Section, guard: Settings, driver: str | None) -> None:

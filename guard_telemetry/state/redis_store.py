@@ -17,7 +17,7 @@ from urllib.parse import SplitResult, parse_qs, unquote, urlencode
 from guard_telemetry.errors import InputError, import_extra
 from guard_telemetry.state.death import KEEP_DEAD_S
 from guard_telemetry.state.redis_scan import BATCH, Scanner
-from guard_telemetry.state.store import LAST, Entry, Key, StoreError, rank_key
+from guard_telemetry.state.store import LAST, Entry, Key, StoreError, rank_key, without_secrets
 
 TTL_MS = 5000
 TIMEOUT_S = 1.0
@@ -32,7 +32,7 @@ class RedisStore:
 
     def __init__(self, uri: SplitResult) -> None:
         redis = import_extra("redis", "redis")
-        self.name = f"{uri.scheme}://{uri.netloc.rpartition('@')[2]}{uri.path}"
+        self.name = without_secrets(uri)
         options = parse_qs(uri.query)
         secrets = [unquote(uri.password or ""), *options.get("password", ())]
         self._secrets = list(filter(None, secrets))

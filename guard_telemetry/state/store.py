@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 from typing import NamedTuple, Protocol
+from urllib.parse import SplitResult
 
 # As a key's rank: the place of an engine's last record, where a router does not look.
 LAST = -1
@@ -38,6 +39,10 @@ class Store(Protocol):
         """Every record. An engine's `LAST` is among them only where its own record is not."""
 
     def close(self) -> None: ...
+
+
+def without_secrets(uri: SplitResult) -> str:
+    return f"{uri.scheme}://{uri.netloc.rpartition('@')[2]}{uri.path}"
 
 
 def rank_key(name: str) -> Key | None:

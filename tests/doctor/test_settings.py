@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 from hypothesis import given
@@ -100,3 +101,16 @@ def test_any_environment_gives_a_report(env):
     check_settings(report := Report(), env)
     assert json.dumps(report.to_json(), allow_nan=False)
     assert all(finding.message for finding in report.findings)
+
+
+@pytest.mark.parametrize("option", ["socket_timout=1", "scan=maybe"])
+def test_a_store_that_the_engine_would_refuse_is_a_problem(doctor, option):
+    found = doctor(AGENTIC_ENGINE_STATE_URI=f"redis://:hunter2@127.0.0.1:1/0?{option}")
+    assert found.status == 1 and option.partition("=")[0] in found.at("problem")
+    assert "hunter2" not in json.dumps(found.json)
+
+
+def test_a_missing_redis_client_is_a_problem(doctor, monkeypatch):
+    monkeypatch.setitem(sys.modules, "redis", None)
+    found = doctor(AGENTIC_ENGINE_STATE_URI="redis://127.0.0.1:1/0")
+    assert "redis is not installed" in found.at("problem") and ".[redis]" in found.at("problem")
