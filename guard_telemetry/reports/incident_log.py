@@ -108,10 +108,12 @@ class IncidentLog:
         deadline_s = time.monotonic() + (0.0 if self._failing else PATIENCE_S)
         room = select.poll()
         room.register(stream, select.POLLOUT)
+        # Another's line could land between two writes, so only one that could block is cut up.
+        may_block = os.get_blocking(stream) and not stat.S_ISREG(os.fstat(stream).st_mode)
         while rest:
             if not room.poll(max(0.0, deadline_s - time.monotonic()) * 1000):
                 raise TimeoutError("nobody is reading it")
-            rest = rest[os.write(stream, rest[: select.PIPE_BUF]) :]
+            rest = rest[os.write(stream, rest[: select.PIPE_BUF] if may_block else rest) :]
             self._was_cut = bool(rest)
 
 
@@ -120,6 +122,9 @@ def _open_stream(path: str) -> int | None:
     if not os.path.exists(path):
         return None
     status = os.stat(path)
+    if stat.S_ISFIFO(status.st_mode):
+        with contextlib.suppress(PermissionError):  # a container's own output may be root's
+            return os.open(path, os.O_WRONLY | os.O_NONBLOCK)
     for own in (1, 2):  # it may be a socket, which cannot be opened by name
         with contextlib.suppress(OSError):
             if os.path.samestat(status, os.fstat(own)):

@@ -240,3 +240,27 @@ def test_a_request_id_that_is_no_unicode_does_not_cost_its_line(tmp_path, capsys
     log.write(Violation("token_ids", 1, 0, -1, 0, 9, 1, request_id="a\ud800b\N{SLOTH}"))
     (incident,) = summary(capsys, tmp_path / "log")["incidents"]
     assert incident["request_id"] == "a?b\N{SLOTH}"
+
+
+SHARED_OUTPUT = """
+import os
+from guard_telemetry.reports.incident_log import IncidentLog
+
+def write_and_let_the_engine_log(descriptor, data, write=os.write):
+    written = write(descriptor, data)
+    write(1, b"INFO a line of the engine\\n")
+    return written
+
+os.write = write_and_let_the_engine_log
+IncidentLog("/dev/stdout", "warn", {}).append(b"x" * 30_000 + b"\\n")
+"""
+
+
+@pytest.mark.parametrize("redirect", ["| cat >", ">"], ids=["pipe", "file"])
+def test_a_long_line_stays_whole_on_an_output_that_others_write_to(redirect, tmp_path):
+    command = f'"$0" -c "$1" {redirect} "$2"'
+    subprocess.run(["sh", "-c", command, sys.executable, SHARED_OUTPUT, tmp_path / "out"])
+    assert (tmp_path / "out").read_text().splitlines() == [
+        "x" * 30_000,
+        "INFO a line of the engine",
+    ]
