@@ -49,15 +49,16 @@ class Engine:
     def log(self):
         return (self._folder / "log").read_text()
 
-    def submit(self, length, tokens, name="healthy", **sampling):
+    def submit(self, length, tokens, name="healthy", lora=None, **sampling):
         """Gives the request's id. Prompts of one length are the same."""
         from vllm import SamplingParams
 
         prompt = [(7 * place + length) % VOCABULARY for place in range(length)]
         sampling = {"temperature": 0, "detokenize": False, "ignore_eos": True} | sampling
         request_id = f"{name}-{next(self._numbers)}"
+        parameters = SamplingParams(max_tokens=tokens, **sampling)
         self.front.add_request(
-            request_id, {"prompt_token_ids": prompt}, SamplingParams(max_tokens=tokens, **sampling)
+            request_id, {"prompt_token_ids": prompt}, parameters, lora_request=lora
         )
         return request_id
 
@@ -96,11 +97,14 @@ def _arguments(scenario, folder):
     }
     # vLLM's own C++ kernels are machine code, so its layers take their plain torch forms.
     in_torch = {field.name: ["native"] for field in dataclasses.fields(IrOpPriorityConfig)}
+    model = saved("model", scenario.model)
+    if scenario.tokenizer:
+        _save_a_tokenizer_of_bytes(model)
     return {
-        "model": saved("model", scenario.model),
+        "model": model,
         "load_format": "dummy",
         "dtype": "float32",
-        "skip_tokenizer_init": True,
+        "skip_tokenizer_init": not scenario.tokenizer,
         "block_size": BLOCK_TOKENS,
         "max_num_seqs": 8,
         "max_num_batched_tokens": 64,
@@ -117,6 +121,15 @@ def _arguments(scenario, folder):
             "cudagraph_capture_sizes": [4, 32] if scenario.drafter else [1, 4, 8],
         },
     } | scenario.options
+
+
+def _save_a_tokenizer_of_bytes(folder):
+    from tokenizers import ByteLevelBPETokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    untrained = ByteLevelBPETokenizer()
+    untrained.train_from_iterator([], special_tokens=["<s>", "<pad>", "</s>"], show_progress=False)
+    PreTrainedTokenizerFast(tokenizer_object=untrained, eos_token="</s>").save_pretrained(folder)
 
 
 @torch.inference_mode()

@@ -42,12 +42,14 @@ def load(version):
 
     type(current_platform).dist_backend = "gloo"  # NCCL's kernels are machine code
 
+    from vllm import _custom_ops as ops
     from vllm.model_executor.models import registry
     from vllm.v1.attention.backends import triton_attn
     from vllm.v1.worker import gpu_worker
 
     registry._run_in_subprocess = lambda inspect_model: inspect_model()
     triton_attn.unified_attention = unified_attention
+    ops.apply_repetition_penalties_cuda = ops.apply_repetition_penalties_torch
     gpu_worker.kernel_warmup = lambda *_, **__: None  # for FlashInfer, DeepGEMM and the like
     for module in (*_WORKER_MODULES, _RUNNER_MODULES[RUNNERS[version]]):
         importlib.import_module(module)

@@ -40,6 +40,7 @@ class Scenario:
     drafter: str | None = None  # vLLM's name of the method
     graphs: str = "FULL_DECODE_ONLY"
     compiled: bool = False  # by inductor, as vLLM does by default
+    tokenizer: bool = False
     blocks: int = 9000
     free_blocks: int = 500  # the others are held, as by other requests, so ids are large
     options: dict = field(default_factory=dict)

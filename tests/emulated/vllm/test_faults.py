@@ -1,6 +1,5 @@
 """Faults that only the CUDA path shows. Each is put in through vLLM's own objects."""
 
-import contextlib
 from dataclasses import replace
 from unittest import mock
 
@@ -10,6 +9,7 @@ import torch
 import guard_telemetry as gt
 from tests.emulated import device
 from tests.emulated.vllm.engine import BLOCK_TOKENS
+from tests.emulated.vllm.faults import once_around
 from tests.emulated.vllm.scenarios import SCENARIOS, VOCABULARY
 
 FAR = 2**30
@@ -23,19 +23,6 @@ def dense(shared_engine):
 @pytest.fixture
 def eagle(shared_engine):
     return shared_engine(SCENARIOS["eagle"])
-
-
-@contextlib.contextmanager
-def once_around(owner, name, fault):
-    """The next call of that method is `fault(the method, ...)`."""
-    method, faults = getattr(owner, name), [fault]
-
-    def call(*args, **kwargs):
-        return faults.pop()(method, *args, **kwargs) if faults else method(*args, **kwargs)
-
-    with mock.patch.object(owner, name, call):
-        yield
-    assert not faults, f"{name} was not called"
 
 
 def last_report(engine, since):
@@ -156,11 +143,20 @@ def strict_drafter(shared_engine):
 
 @pytest.mark.runner("v2")
 def test_a_stale_id_in_a_drafters_padding_ends_no_request_and_no_server(strict_drafter):
-    answers = [
-        *strict_drafter.generate(*range(2, 10), tokens=1),
-        *strict_drafter.generate(*range(2, 9)),
-    ]
+    drafter, padding = strict_drafter.drafter, []
+    prepare = drafter._prepare_decode_inputs
+
+    def note_padding(batch, rejected, count, skip_attention, graph):
+        prepare(batch, rejected, count, skip_attention, graph)
+        padding.extend(drafter.input_buffers.input_ids[count : graph.num_tokens].tolist())
+
+    with mock.patch.object(drafter, "_prepare_decode_inputs", note_padding):
+        answers = [
+            *strict_drafter.generate(*range(2, 10), tokens=1),
+            *strict_drafter.generate(*range(2, 9)),
+        ]
     torch.cuda.synchronize()
+    assert -1 in padding
     assert {answer.finish_reason for answer in answers} == {"length"}
     assert strict_drafter.violations() == {}
     gt.check_pending()

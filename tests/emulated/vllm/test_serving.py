@@ -46,6 +46,15 @@ def test_the_guard_starts_with_no_warning(engine):
     assert [line for line in ours if "INFO" not in line] == []
 
 
+def test_block_ids_are_past_where_a_long_contexts_slots_overflow(engine):
+    engine.submit(5, 4)
+    engine.front.step()
+    [request] = engine.scheduler.requests
+    groups = engine.scheduler.kv_cache_manager.get_block_ids(request)
+    engine.finish()
+    assert min(max(blocks) for blocks in groups) >= 8192
+
+
 def test_healthy_traffic_raises_no_alarm(engine):
     before, log_length = engine.violations(), len(engine.log)
     device.take_calls()

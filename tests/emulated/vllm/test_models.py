@@ -1,0 +1,70 @@
+"""Healthy traffic with an adapter, and on a model that samples nothing."""
+
+import json
+
+import pytest
+import torch
+
+from tests.emulated.vllm.scenarios import DENSE, Scenario
+
+RANK = 8
+
+
+def without_loras_kernels():
+    """They need tensor cores. All that vLLM does around them still runs."""
+    from vllm.lora.punica_wrapper import punica_gpu
+
+    punica_gpu.lora_shrink = punica_gpu.lora_expand = lambda *_, **__: None
+
+
+@pytest.fixture
+def with_lora(shared_engine):
+    options = {"enable_lora": True, "max_lora_rank": RANK}
+    return shared_engine(Scenario(DENSE, options=options, prepare=without_loras_kernels))
+
+
+def test_a_request_with_an_adapter_raises_no_alarm(with_lora, tmp_path):
+    from safetensors.torch import save_file
+    from vllm.lora.request import LoRARequest
+
+    config = {"r": RANK, "lora_alpha": RANK, "target_modules": ["o_proj"], "peft_type": "LORA"}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    layer, shape = "base_model.model.model.layers.0.self_attn.o_proj", (RANK, DENSE["hidden_size"])
+    weights = {"A": torch.ones(shape), "B": torch.ones(shape[::-1])}
+    save_file(
+        {f"{layer}.lora_{name}.weight": weight for name, weight in weights.items()},
+        tmp_path / "adapter_model.safetensors",
+    )
+    with_lora.submit(70, 4, lora=LoRARequest("adapter", 1, str(tmp_path)))
+    with_lora.submit(5, 4)
+    assert [answer.finish_reason for answer in with_lora.finish().values()] == ["length"] * 2
+    assert with_lora.front.list_loras() == {1}
+    assert with_lora.violations() == {}
+    assert "not active" not in with_lora.log
+
+
+@pytest.fixture
+def pooling(shared_engine):
+    options = {"runner": "pooling", "async_scheduling": None}
+    return shared_engine(
+        Scenario(DENSE | {"vocab_size": 300}, graphs="NONE", tokenizer=True, options=options)
+    )
+
+
+def test_a_pooling_model_raises_no_alarm_and_a_drill_ends_only_its_request(pooling):
+    from vllm import PoolingParams
+
+    def embed(lengths):
+        for name, length in lengths.items():
+            prompt = {"prompt_token_ids": [5] * length}
+            pooling.front.add_request(name, prompt, PoolingParams(task="embed"))
+        sizes = {}
+        while pooling.front.has_unfinished_requests():
+            sizes |= {out.request_id: out.outputs.data.numel() for out in pooling.front.step()}
+        return sizes
+
+    whole = DENSE["hidden_size"]
+    assert embed({"short": 3, "chunked": 70}) == {"short": whole, "chunked": whole}
+    assert pooling.violations() == {}
+    drilled = "guard-drill-token_ids"
+    assert embed({drilled: 4, "healthy": 9}) == {drilled: 0, "healthy": whole}
