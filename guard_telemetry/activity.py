@@ -8,10 +8,12 @@ counters again. Under the GIL one of the two sees the other, so no wake-up is lo
 from __future__ import annotations
 
 import contextlib
+import functools
 import queue
 import sys
 import threading
 from collections.abc import Callable
+from typing import Any
 from weakref import getweakrefcount, ref
 
 from guard_telemetry.errors import GuardError
@@ -89,6 +91,27 @@ class Activity:
         self.stream_notes, self._open_work, self.anchor = (), 0, _Anchor()
 
 
+def _end_step(weak_block: Callable[[], Any], *_: object) -> None:
+    activity = weak_block().activity
+    try:
+        for note_stream in activity.stream_notes:
+            note_stream()
+    finally:
+        activity.mark()  # before it is closed, so the reader never sees neither
+        weak_block()._hold = None
+
+
+class _Exit:
+    """An `__exit__` that is not given its block, since a REPL keeps a traceback's arguments."""
+
+    def __get__(self, block: StepBlock | None, owner: object = None) -> Callable[..., None]:
+        if block is None:  # as `ExitStack` asks for it
+            return lambda block, *_: _end_step(ref(block))
+        end = functools.partial(_end_step, ref(block))
+        vars(end)["block"] = block  # the `with` holds this, and no frame does
+        return end
+
+
 class StepBlock:
     """One `with step():`.
 
@@ -97,7 +120,7 @@ class StepBlock:
     counts those: a block that was never closed drops its own when the `with` lets go of it.
     """
 
-    __slots__ = ("_hold", "activity")
+    __slots__ = ("__weakref__", "_hold", "activity")
     activity: Activity
     _hold: object
 
@@ -110,14 +133,7 @@ class StepBlock:
             self._hold = None
             raise
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        activity = self.activity
-        try:
-            for note_stream in activity.stream_notes:
-                note_stream()
-        finally:
-            activity.mark()  # before it is closed, so the reader never sees neither
-            self._hold = None
+    __exit__ = _Exit()
 
 
 class _Anchor:

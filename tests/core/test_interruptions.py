@@ -97,3 +97,12 @@ def test_ctrl_c_while_a_suspension_waits_for_the_reader_undoes_it(start, monkeyp
         pytest.fail("the block ran")
     hit()
     assert gt.drain(20)
+
+
+def test_a_traceback_that_a_repl_keeps_does_not_keep_its_step_open():
+    def ctrl_c(*_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as kept, gt.step():
+        sys.settrace(ctrl_c)  # the next call is the block's exit, as after a long `a @ b`
+    assert (guard.activity.open_steps, kept.type) == (0, KeyboardInterrupt)
