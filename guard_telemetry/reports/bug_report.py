@@ -23,13 +23,8 @@ def _what_happened(incident: Incident) -> Iterator[str]:
     if incident.kind == "violation":
         drill = " (a drill: it was put there on purpose)" if incident.drill else ""
         yield f"# {engine} produced a bad value at {_text(incident.site)}{drill}"
-        legal = None if incident.low is None else f"{incident.low} <= x < {incident.high}"
-        facts: dict[str, object] = {
-            "Bad entries": incident.count,
-            "Value": incident.value,
-            "Legal range": legal,
-            "Index": incident.index,
-        }
+        facts = _offender(incident)
+        facts |= {"Position in the request": incident.position, "Guard's action": incident.action}
     else:
         yield f"# {engine} {'crashed' if incident.kind == 'crash' else 'hung'}"
         facts = {"Reason": incident.reason}
@@ -45,6 +40,21 @@ def _what_happened(incident: Incident) -> Iterator[str]:
     }
     yield "## What happened"
     yield _list(facts)
+
+
+def _offender(incident: Incident) -> dict[str, object]:
+    if incident.site == "logits" and incident.engine:
+        return {
+            "Bad rows": incident.count,
+            "Values that were not finite, in one of them": incident.value,
+            "First such token id": incident.index,
+        }
+    return {
+        "Bad entries": incident.count,
+        "Value": incident.value,
+        "Legal range": None if incident.low is None else f"{incident.low} <= x < {incident.high}",
+        "Index": incident.index,
+    }
 
 
 def _environment(incident: Incident) -> Iterator[str]:

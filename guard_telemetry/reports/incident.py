@@ -62,6 +62,8 @@ class Incident(msgspec.Struct):
     rank: int | None = None
     request_id: str | None = None
     drill: bool = False
+    position: int | None = None
+    action: str | None = None
     mode: str | None = None
     host: str | None = None
     pid: int | None = None

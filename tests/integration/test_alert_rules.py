@@ -23,6 +23,10 @@ ALERTS = [
     ({"gpu_up": "1x5 0x5"}, "GpuLost", PAGE, 8, [5]),
     ({'gpu_xids_total{fatal="true"}': "_x5 1x20"}, "GpuFatalXid", PAGE, 6, [4, 20]),
     ({'gpu_xids_total{fatal="true"}': "1x15 2x20"}, "GpuFatalXid", PAGE, 17, [14, 30]),
+    (  # the same Xid again, after a reboot
+        {'gpu_xids_total{fatal="true"}': "1x14 stale _x14 1x30", "gpu_up": "1x14 stale _x4 1x40"},
+        *("GpuFatalXid", PAGE, 31, [13, 25, 42]),
+    ),
     (
         {HIT: "0x15 1x20", "requests_healed_total": "0+1x30"},
         "GuardViolation",

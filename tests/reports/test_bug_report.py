@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from pathlib import Path
 
@@ -9,8 +10,10 @@ from markdown_it import MarkdownIt
 from guard_telemetry.cli.main import main
 from guard_telemetry.reports.bug_report import bug_report
 from guard_telemetry.reports.incident import Request
+from guard_telemetry.reports.incident_log import IncidentLog
 from guard_telemetry.reports.reading import read_incidents
 from guard_telemetry.reports.redact import redacted
+from guard_telemetry.violations import Violation
 
 DATA = Path(__file__).parents[1] / "data"
 RELEASED = DATA / "incidents_v1.jsonl"
@@ -45,6 +48,17 @@ def test_an_incident_is_chosen_by_the_id_that_the_listing_shows(capsys):
     assert report.startswith("# vLLM hung") and "### Python stack of rank 0" in report
     assert main(["incidents", str(NIGHT), "--report", "nothing"]) == 2
     assert "no incident has the id" in capsys.readouterr().err
+
+
+def test_every_field_of_a_violation_is_read_back_and_logits_are_told_as_such(capsys, tmp_path):
+    path = str(tmp_path / "incidents.jsonl")
+    hit = Violation("logits", 1, index=7, value=300, low=0, high=1, position=44, action="heal")
+    IncidentLog(path, "retry", {"engine": "vllm"}).write(hit)
+    [read] = json.loads(output(capsys, path, "--json"))["incidents"]
+    assert read.items() >= dataclasses.asdict(hit).items()
+    report = output(capsys, path, "--report")
+    assert "not finite, in one of them:** 300" in report and "Legal range" not in report
+    assert "in the request:** 44" in report and "action:** `heal`" in report
 
 
 def test_a_released_line_has_an_id_and_a_report_too(capsys):
