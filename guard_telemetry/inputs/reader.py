@@ -12,6 +12,7 @@ from guard_telemetry.inputs.names import listed
 from guard_telemetry.inputs.records import RecordTable, parse_json
 from guard_telemetry.inputs.table import BLANK, COMMENT, Subject, Table
 
+_CONTROL = re.compile("[\x01-\x07\x0e-\x19]")
 _DOCKERS_LOG = '{"log":'  # which wraps each line of a program's output
 
 
@@ -76,7 +77,9 @@ def _find_table(lines: Lines, block: Block, subject: Subject, columns: list[str]
 def _first_block(lines: Lines, subject: Subject) -> Block:
     """From its first line that holds something."""
     block = next(lines, Block(1, ""))
-    if (blank := BLANK.match(block.text)) and blank.end() < len(block.text):
+    # Among enough random bytes, some line passes for a header and some for rows.
+    is_binary = lines.zeros_at and len(_CONTROL.findall(block.text[:2000])) >= 10
+    if not is_binary and (blank := BLANK.match(block.text)) and blank.end() < len(block.text):
         return block.after(blank[0].count("\n"))
     if lines.zeros_at:
         raise _no_columns(lines, subject, [])

@@ -1,6 +1,7 @@
 import gzip
 import json
 import os
+import random
 import subprocess
 import sys
 
@@ -96,3 +97,10 @@ def test_what_runs_in_an_engine_or_records_imports_no_pandas():
     subprocess.run(
         [sys.executable, "-c", f"import sys; sys.modules['pandas'] = None\n{script}"], check=True
     )
+
+
+def test_a_binary_file_is_never_taken_for_a_table(log_of, trace_of):
+    for seed in range(30):
+        for read in (log_of, trace_of):
+            with pytest.raises(InputError, match="this is not a text"):
+                read(b"PK\x03\x04" + random.Random(seed).randbytes(40_000))
