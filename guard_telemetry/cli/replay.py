@@ -15,6 +15,7 @@ from __future__ import annotations
 import argparse
 import math
 import os
+import signal
 import sys
 from collections.abc import Callable
 from time import monotonic
@@ -65,7 +66,12 @@ def _play(trace: Trace, fleet: Fleet, period_s: float, args: argparse.Namespace)
         "guard-telemetry state --watch, on the same store; Ctrl-C stops.",
         file=sys.stderr,
     )
-    play(shares, uri_to_read(args.uri), args.name, period_s)
+    # Records that were left behind would be taken for engines that died.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        play(shares, uri_to_read(args.uri), args.name, period_s)
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _progress(task: str) -> Callable[[float], None]:

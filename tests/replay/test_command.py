@@ -144,7 +144,8 @@ def test_replay_reads_a_pipe_and_imports_no_torch_or_matplotlib():
     assert b"2 of 2 completed" in result.stdout
 
 
-def test_live_engines_publish_their_load_and_leave_on_ctrl_c(tmp_path):
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_live_engines_publish_their_load_and_leave_when_told_to(tmp_path, ending):
     uri, trace = (tmp_path / "state").as_uri(), tmp_path / "trace.csv"
     trace.write_text("0,1000,50000\n0,2000,10\n")
     command = [sys.executable, "-m", "guard_telemetry", "replay", trace, "--engines", "2"]
@@ -159,12 +160,12 @@ def test_live_engines_publish_their_load_and_leave_on_ctrl_c(tmp_path):
                 time.sleep(0.05)
                 records = StateReader(uri).read_all()
         finally:
-            process.send_signal(signal.SIGINT)
+            process.send_signal(ending)
     busy, idle = records["replay_0"], records["replay_1"]
     assert (busy["engine_type"], busy["status"], busy["num_running"]) == ("replay", "ready", 1)
     assert busy["ongoing_decode_tokens"] == 1000 + busy["generated_tokens_total"] < 10_000
     assert (idle["num_running"], idle["gpu_blocks_free"]) == (0, idle["gpu_blocks_total"])
-    assert process.returncode == 128 + signal.SIGINT
+    assert process.returncode == 128 + ending
     assert not list((tmp_path / "state").glob("*.json"))
 
 
