@@ -23,8 +23,13 @@ def check_every_site(engine):
             name = f"fault-{site}-{value}{suffix}"
             answers = engine.run({"first": bystander, name: prompt(7, name)})
             assert answers["first"].tokens == clean.tokens, name
+            is_v1_penalty = site == "penalty_ids" and "runner=v1" in features
+            if is_v1_penalty and phase == "decode" and "prompt_embeds" in features:
+                # A healthy prompt may hold such an id here, so it is made harmless with no report.
+                assert (answers[name].finish_reason, new_reports()) == ("length", [])
+                continue
             # The V1 runner keeps a request's parameters, from which the bad id has been dropped.
-            is_cured = (site, phase) == ("penalty_ids", "prefill") and "runner=v1" in features
+            is_cured = is_v1_penalty and phase == "prefill"
             expected = "error" if mode is Mode.ABORT or (ends and not is_cured) else "length"
             assert answers[name].finish_reason == expected, name
             seen = {(r.site, r.value, r.phase, r.request_id) for r in new_reports()}
@@ -71,6 +76,8 @@ def check_odd_but_legal_requests(engine):
         "prompt logprobs": {"prompt_logprobs": 1},
         "fault-masked_logits-1": {},
     }
+    if {"runner=v1", "speculative=ngram"} <= set(engine.rank.features):
+        del sampling["bias"]["logit_bias"]  # vLLM refuses it
     prompts = {name: [0, VOCAB - 1, *prompt(len(name), name)] for name in sampling}
     answers = engine.run(prompts, 3, sampling)
     assert {answer.finish_reason for answer in answers.values()} == {"length"}, answers
