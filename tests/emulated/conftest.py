@@ -6,7 +6,7 @@ from tests.emulated.forked import Forked
 
 
 def pytest_addoption(parser):
-    parser.addoption("--vllm", default="0.35.0", help="0.35.0 (V2 runner) or 0.31.0 (V1 runner)")
+    parser.addoption("--vllm", default="0.35.0", help="a release in vllm/platform.py")
 
 
 @pytest.hookimpl(tryfirst=True)

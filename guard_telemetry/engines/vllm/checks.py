@@ -41,7 +41,11 @@ _SHARDED: Reasons = {
 }
 
 _ID_BOUNDS = (s.EMBEDDING.uses("org_vocab_size"), s.MULTIMODAL.uses("_has_oov_mm_tokens"))
-_POSITION_BOUNDS = (s.ROTARY.uses("cos_sin_cache"), s.ENVS.uses("VLLM_ALLOW_LONG_MAX_MODEL_LEN"))
+_POSITION_BOUNDS = (
+    s.ROTARY.uses("cos_sin_cache"),
+    s.ENVS.uses("VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
+    s.MULTIMODAL.uses(get_language_model=""),
+)
 _LISTED_IDS = (
     s.STEP.uses("finished_req_ids scheduled_new_reqs"),
     s.NEW_REQUEST.uses("req_id sampling_params"),
@@ -328,7 +332,9 @@ VLLM = Engine(
     "vLLM",
     plugin_group="vllm.general_plugins",
     allow_list="VLLM_PLUGINS",
-    core=Part("worker", (*s.CORE, s.KIND_BY_MANAGER), "nothing is guarded", WORKER_DUTIES),
+    core=Part(
+        "worker", (*s.CORE, s.KIND_BY_MANAGER, s.KV_GROUP), "nothing is guarded", WORKER_DUTIES
+    ),
     parts=(
         *(RUNNER_V1, RUNNER_V2, DRAFTERS_V1, DRAFTERS_V2, _DRAFT_MODEL_V2, SCHEDULER),
         Part("step history", s.HISTORY, "a crash or hang may leave no incident"),

@@ -31,7 +31,7 @@ def tell_client(request: Any, outputs: dict[int, Any]) -> None:
 
 
 def _token_to_carry_the_error(request: Any) -> list[int]:
-    """Through 0.31 a stream skips an empty first chunk, with its error. The token is not sent."""
+    """Through 0.32 a stream skips an empty first chunk, with its error. The token is not sent."""
     params = request.sampling_params
     is_silent_stream = (
         params and params.output_kind.name == "DELTA" and not request.num_output_tokens

@@ -114,7 +114,7 @@ CORE = (
     Seam("vllm.config:CacheConfig").uses("enable_prefix_caching"),
     Seam("vllm.config:SpeculativeConfig").uses("method num_speculative_tokens"),
     STEP.uses("total_num_scheduled_tokens"),
-    KV_CONFIG.uses("kv_cache_groups num_blocks"),
+    KV_CONFIG.uses("hisparse_host_num_blocks kv_cache_groups num_blocks"),
 )
 
 EXECUTOR = Seam("vllm.v1.executor.abstract:Executor").uses(execute_dummy_batch="", shutdown="")
@@ -177,12 +177,16 @@ KIND_BY_MANAGER = Seam(f"{_CORE}.single_type_kv_cache_manager").uses(
     get_kv_cache_kind="manager_config specs"
 )
 KIND_BY_SPEC = Seam("vllm.v1.kv_cache_interface").uses(get_kv_cache_spec_kind="kv_cache_spec")
+KV_GROUP = Seam("vllm.v1.kv_cache_interface:KVCacheGroup").uses(
+    "block_size kv_cache_specs layer_names manager_config"
+)
 KINDS = Seam("vllm.v1.kv_cache_interface:KVCacheSpecKind").uses(
     "CHUNKED_LOCAL_ATTENTION CROSS_ATTENTION ENCODER_ONLY_ATTENTION FULL_ATTENTION MAMBA "
     "MLA_ATTENTION SLIDING_WINDOW"
 )
 OLDER = {
     KIND_BY_MANAGER.owner: KIND_BY_SPEC,
+    KV_GROUP.owner: Seam(f"{KV_GROUP.owner}Spec").uses("kv_cache_spec layer_names"),
     EAGLE_V2.owner: Seam(f"{_DRAFTERS}.autoregressive.speculator:AutoRegressiveSpeculator"),
     STANDALONE_V2.owner: Seam(f"{_DRAFTERS}.draft_model.speculator:PlainDraftModelSpeculator"),
 }
@@ -191,7 +195,8 @@ OLDER = {
 def kind_of(group: Any) -> str:
     """The name of a KV cache group's `KVCacheSpecKind`."""
     if hasattr(group, "manager_config"):
-        kind = KIND_BY_MANAGER.load().get_kv_cache_kind(group.manager_config, group.distinct_specs)
+        specs = group.kv_cache_specs.values()
+        kind = KIND_BY_MANAGER.load().get_kv_cache_kind(group.manager_config, specs)
     else:
         kind = KIND_BY_SPEC.load().get_kv_cache_spec_kind(group.kv_cache_spec)
     return str(kind.name)
@@ -232,6 +237,7 @@ def caches_by_block(runner: Any) -> list[Any]:
 
 
 def error_fields(message: str) -> dict[str, Any]:
-    """From 0.32 a request's error can carry a message to its client."""
-    error = getattr(importlib.import_module("vllm.outputs"), "RequestError", None)
-    return {} if error is None else {"error": error("bounds_guard", message)}
+    """From 0.33 the scheduler can give a request's error a message. 0.32 only has its class."""
+    if not hasattr(CORE_OUTPUT.load(), "error"):
+        return {}
+    return {"error": importlib.import_module("vllm.outputs").RequestError("bounds_guard", message)}

@@ -95,8 +95,10 @@ def test_no_step_waits_for_the_device_because_of_us(engine):
 
 def _caller(stack):
     """The innermost file of vLLM or of ours: our wrappers are on the stack of vLLM's waits too."""
+    import vllm
+
     files = [frame.filename for frame in reversed(stack)]
-    return next(file for file in files if is_ours(file) or "site-packages/vllm/" in file)
+    return next(file for file in files if is_ours(file) or file.startswith(vllm.__path__[0]))
 
 
 def test_a_parked_reader_makes_no_cuda_call(engine):

@@ -17,12 +17,16 @@ class Embedding(torch.nn.Module):
     pass
 
 
+class Output(Fields):
+    pass
+
+
 def install(monkeypatch):
     classes = {
         "VocabParallelEmbedding": Embedding,
         "SupportsMultiModal": type("SupportsMultiModal", (), {}),
         "RequestStatus": Status,
-        "EngineCoreOutput": Fields,
+        "EngineCoreOutput": Output,
         "EngineCoreOutputs": lambda: Fields(outputs=[]),
     }
     monkeypatch.setattr(Seam, "load", lambda seam: classes[seam.owner.partition(":")[2]])

@@ -1,3 +1,4 @@
+import sys
 from types import SimpleNamespace as Fields
 
 import pytest
@@ -56,6 +57,19 @@ def test_a_stream_that_has_sent_nothing_is_given_a_chunk_to_carry_its_error(guar
     scheduler = guarded("abort")
     scheduler.run("a", [1]).sampling_params.output_kind.name = "DELTA"
     assert hit(scheduler, ("a", 0, "token_ids"))[0].new_token_ids == [2]
+
+
+@pytest.mark.parametrize("has_field", [False, True], ids=["as in 0.32", "as from 0.33"])
+def test_an_error_gets_a_message_only_where_the_output_has_a_field_for_it(
+    guarded, monkeypatch, has_field
+):
+    sys.modules["vllm.outputs"].RequestError = lambda code, message: code
+    if has_field:
+        monkeypatch.setattr(stand_in.Output, "error", None, raising=False)
+    scheduler = guarded("abort")
+    scheduler.run("a", [1])
+    [sent] = hit(scheduler, ("a", 0, "token_ids"))
+    assert vars(sent).get("error") == ("bounds_guard" if has_field else None)
 
 
 def test_a_request_that_shares_the_bad_blocks_is_computed_again(guarded):
