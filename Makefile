@@ -4,8 +4,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/ready
 EMULATED := tests/emulated/run
+PACKAGING := tests/integration/test_install.py tests/integration/test_support.py
 
-.PHONY: demo test engines test-integration emulator test-emulated emulated-vllm emulated-device
+.PHONY: demo test engines test-integration integration-engines integration-packaging
+.PHONY: emulator test-emulated emulated-vllm emulated-device
 .PHONY: test-gpu card-report lint bench bench-host bench-engine soak pins
 
 demo: $(READY)
@@ -18,9 +20,16 @@ test: $(READY)
 engines:
 	echo vllm 0.31.0 vllm 0.35.0 sglang 1.0.1 | xargs -n2 -P3 tests/integration/envs/build.sh
 
+# One engine at a time, and beside it the tests that start none.
 test-integration: $(READY) engines
 	tests/integration/envs/services.sh
-	$(BIN)/pytest tests/integration --durations=10
+	$(MAKE) -j2 --keep-going integration-engines integration-packaging
+
+integration-engines:
+	$(BIN)/pytest tests/integration $(addprefix --ignore=,$(PACKAGING)) --durations=10
+
+integration-packaging:
+	$(BIN)/pytest $(PACKAGING)
 
 emulator:
 	$(EMULATED) -c ''

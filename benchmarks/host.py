@@ -34,7 +34,7 @@ from tests.emulated.vllm.scenarios import DENSE, SLIDING, Scenario
 VLLM = "0.35.0"
 STEPS = 8  # each with objects of its own, so that no cache is flattered
 LAYERS = 20
-STEP_TARGET = 2.5  # with every site on
+STEP_TARGET = 2  # with every site on
 AS_IN_PRODUCTION = {"VLLM_E2_GUARD_DRILL": "0", "VLLM_E2_GUARD_IDLE_TAIL": "2"}
 TAPPED = ("vllm.v1.worker", "vllm.model_executor.models")
 

@@ -35,3 +35,4 @@ jobs:
         with:
           python-version: "3.11" # the engines' pins are for this version
       - run: make test-integration
+      - run: make test-emulated

@@ -8,9 +8,12 @@ from tests.emulated.vllm.engine import Engine
 
 
 def pytest_collection_modifyitems(config, items):
-    runner = platform.RUNNERS[config.getoption("vllm")]
+    version = config.getoption("vllm")
     items[:] = [
-        item for item in items if all(runner in mark.args for mark in item.iter_markers("runner"))
+        item
+        for item in items
+        if all(platform.RUNNERS[version] in mark.args for mark in item.iter_markers("runner"))
+        and all(version >= mark.args[0] for mark in item.iter_markers("since"))
     ]
 
 

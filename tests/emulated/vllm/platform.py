@@ -10,7 +10,6 @@ from tests.integration.servers import QUIET_AND_LOCAL, environment
 # Through 0.33, the V2 runner's rejection sampler has a race of its own, which this device finds.
 RUNNERS = dict.fromkeys(("0.30.0", "0.31.0", "0.32.0", "0.33.0"), "v1")
 RUNNERS |= dict.fromkeys(("0.34.0", "0.35.0", "0.36.0"), "v2")
-_BUILT = {"v1": "0.31.0", "v2": "0.35.0"}
 _RUNNER_MODULES = {"v1": "vllm.v1.worker.gpu_model_runner", "v2": "vllm.v1.worker.gpu.model_runner"}
 # Imported before the first fork, so that no engine imports them again.
 _WORKER_MODULES = (
@@ -27,7 +26,7 @@ def detect():
 
 def _folders_of(version):
     """A release that we do not build borrows the libraries and extensions of one that we do."""
-    built = _BUILT[RUNNERS[version]]
+    built = "0.31.0" if version < "0.35" else "0.35.0"
     [packages] = environment("vllm", built).glob("lib/python*/site-packages")
     if version == built:
         return [packages]

@@ -52,9 +52,9 @@ def test_an_odd_request_raises_no_alarm(engine, kind):
     assert_no_alarm(engine, serve)
 
 
-# The V1 runner refuses a bias with a drafter.
+# Older releases refuse a bias with a drafter.
 @pytest.mark.parametrize(
-    "engine", [None, pytest.param("eagle", marks=pytest.mark.runner("v2"))], indirect=True
+    "engine", [None, pytest.param("eagle", marks=pytest.mark.since("0.35"))], indirect=True
 )
 def test_a_bias_on_the_first_and_last_id_raises_no_alarm(engine):
     assert_no_alarm(engine, lambda: engine.generate(5, 70, logit_bias={0: 100, LAST: -100}))
