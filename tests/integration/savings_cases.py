@@ -70,7 +70,7 @@ class SleepingSglang:
 
     def test_every_rank_lists_its_savings_and_starts_without_the_boost(self, server):
         self.wait_until_asleep(server)
-        for name in ("reader_tail", "sleeping_loop", "health"):
+        for name in ("reader_tail", "sleeping_loop", "health", "gloo_timers"):
             assert savings_in(server).count((name, True)) == self.RANKS
         boosts = [each["CUDA_DISABLE_PERF_BOOST"] for each in worker_variables(server)]
         assert boosts == ["1"] * self.RANKS

@@ -13,7 +13,6 @@ from typing import Any
 from guard_telemetry.config import Mode, Settings
 from guard_telemetry.engines.coverage import REMEDY
 from guard_telemetry.engines.hooks import Function, around_class
-from guard_telemetry.engines.savings import before_cuda
 from guard_telemetry.engines.seam import Seam
 from guard_telemetry.engines.sglang import prompts, seams
 from guard_telemetry.engines.stop import refuse_or_warn
@@ -69,7 +68,7 @@ def _init_scheduler(init: Function, scheduler: Any, *args: Any, **kwargs: Any) -
     from guard_telemetry.engines.sglang.scheduler import GuardedScheduler
 
     make_visible("sglang")
-    before_cuda(settings := Settings.from_env())
+    savings.before_scheduler(settings := Settings.from_env())
     with GuardedScheduler(scheduler, settings).starting():
         init(scheduler, *args, **kwargs)
     savings.attach(scheduler, settings)
