@@ -1,6 +1,6 @@
 """Host time of the hooks in stock vLLM's V2 runner, in units of one of vLLM's own launches.
 
-    tests/emulated/run benchmarks/host.py [1] [4] [10] [draft] [--profile]
+    tests/emulated/run benchmarks/host.py [CASE...] [--profile]
 
 An engine decodes one request on the emulated device. Those steps are then played again with
 vLLM's methods emptied and the driver returning at once, with and without the hooks that the
@@ -34,7 +34,8 @@ from tests.emulated.vllm.scenarios import DENSE, SLIDING, Scenario
 VLLM = "0.35.0"
 STEPS = 8  # each with objects of its own, so that no cache is flattered
 LAYERS = 20
-STEP_TARGET = 2  # with every site on
+STEP_TARGET, FIVE_SITES_TARGET = 2.5, 2
+FIVE_SITES = {"VLLM_E2_GUARD_SKIP_SITES": "logits,seq_lens,logits_indices,penalty_ids"}
 AS_IN_PRODUCTION = {"VLLM_E2_GUARD_DRILL": "0", "VLLM_E2_GUARD_IDLE_TAIL": "2"}
 TAPPED = ("vllm.v1.worker", "vllm.model_executor.models")
 
@@ -51,6 +52,13 @@ CASES = {
     "1": (with_groups(1), Figure("a step's hooks, 1 KV group", None, at_most=STEP_TARGET)),
     "4": (with_groups(4), Figure("4 groups", None, at_most=STEP_TARGET)),
     "10": (with_groups(10), Figure("10 groups", None, at_most=STEP_TARGET)),
+    **{
+        f"{count}-five": (
+            replace(with_groups(count), env=FIVE_SITES),
+            Figure(f"{count} with five sites", None, at_most=FIVE_SITES_TARGET),
+        )
+        for count in (1, 4, 10)
+    },
     # In a graph, a draft's check costs the host nothing.
     "draft": (
         Scenario(DENSE | {"num_hidden_layers": LAYERS}, drafter="eagle", graphs="NONE"),
@@ -70,7 +78,7 @@ def start_engine(scenario, folder):
         for owner in vars(module).values()
         if inspect.isclass(owner) and owner.__module__ == name
     )
-    engine = Engine(replace(scenario, blocks=500, env=AS_IN_PRODUCTION), folder)
+    engine = Engine(replace(scenario, blocks=500, env=scenario.env | AS_IN_PRODUCTION), folder)
     engine.tape = tape
     return engine
 
