@@ -1,4 +1,5 @@
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -191,3 +192,16 @@ def test_a_report_says_what_becomes_of_its_request(new_rank, mode, actions):
 def test_a_misspelt_fatal_site_is_pointed_out(new_rank, caplog):
     new_rank(fatal_sites=frozenset({"token_id", "positions"}))
     assert "VLLM_E2_GUARD_FATAL_SITES names token_id, which" in caplog.text
+
+
+def test_a_report_fetches_the_flags_once_however_many_steps_are_kept(new_rank):
+    rank, told = new_rank(), []
+    rank.on_repairs = told.extend
+    for _ in range(3):
+        step(rank, {"healthy": 1})
+    rank.checker.workspace.host_flags = None  # as where the device cannot write host memory
+    counters = rank.checker.counters
+    with mock.patch.object(counters, "fetch", wraps=counters.fetch) as fetch:
+        step(rank, {"hit": -1})
+    assert [repair.request_id for repair in told] == ["hit"]
+    assert fetch.call_count == 2  # the reader's, and the step's own

@@ -24,7 +24,8 @@ class _LoneGroups:
         self._options = hooks.contained(NAME, self._options_for)
 
     def make(self, init: Function, group: Any, *args: Any, **kwargs: Any) -> None:
-        is_lone = args[2:] == (1,) and kwargs.keys() == {"timeout"}  # as torch makes it
+        # As torch makes it. From 2.14 it also passes `enable_reconfigure=False`.
+        is_lone = args[2:] == (1,) and {k for k, v in kwargs.items() if v} == {"timeout"}
         if is_lone and self._devices and (options := self._options(kwargs["timeout"])):
             init(group, *args, options)
             self.shared += 1
@@ -55,4 +56,4 @@ def say_how_many(_scheduler: Any) -> None:
     if count := _lone_groups.shared:
         savings.say_made(NAME, f"{count} process groups of one rank start no timer thread")
     else:
-        savings.say_declined(NAME, "this rank has no two process groups to itself")
+        savings.say_declined(NAME, "it found no two process groups of one rank that could share")

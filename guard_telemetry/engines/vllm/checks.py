@@ -27,6 +27,7 @@ _NO_IDS: Reasons = {
 _NO_SAMPLING: Reasons = {
     "only the last pipeline stage samples": lambda g: not g.stage.is_last_rank,
     "a pooling model samples nothing": lambda g: g.config.model_config.runner_type == "pooling",
+    "an encoder-only instance samples nothing": lambda g: g.config.is_mm_encoder_only,
 }
 _NO_KV: Reasons = {
     "the model has no KV cache": lambda g: not g.runner.kv_cache_config.kv_cache_groups

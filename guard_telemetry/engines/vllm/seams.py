@@ -96,8 +96,8 @@ CORE = (
     Seam("vllm.distributed").uses(get_pp_group=""),
     Seam("vllm.distributed.parallel_state:GroupCoordinator").uses("is_first_rank is_last_rank"),
     Seam("vllm.config:VllmConfig").uses(
-        "cache_config instance_id kv_transfer_config lora_config model_config parallel_config "
-        "scheduler_config speculative_config"
+        "cache_config instance_id is_mm_encoder_only kv_transfer_config lora_config model_config "
+        "parallel_config scheduler_config speculative_config"
     ),
     Seam("vllm.config:ModelConfig").uses(
         "enable_prompt_embeds enforce_eager hf_text_config is_multimodal_model max_model_len "
@@ -195,7 +195,8 @@ OLDER = {
 def kind_of(group: Any) -> str:
     """The name of a KV cache group's `KVCacheSpecKind`."""
     if hasattr(group, "manager_config"):
-        specs = group.kv_cache_specs.values()
+        # On 0.35 a pipeline stage's group has the specs of the other stages' layers apart.
+        specs = getattr(group, "unprojected_specs", ()) or group.kv_cache_specs.values()
         kind = KIND_BY_MANAGER.load().get_kv_cache_kind(group.manager_config, specs)
     else:
         kind = KIND_BY_SPEC.load().get_kv_cache_spec_kind(group.kv_cache_spec)

@@ -5,7 +5,9 @@ import torch
 
 from guard_telemetry.config import Settings
 from guard_telemetry.engines.checks import Check
+from guard_telemetry.engines.coverage import Coverage
 from guard_telemetry.engines.rank import Rank
+from guard_telemetry.engines.vllm import checks
 from guard_telemetry.engines.vllm.runner_v1 import RunnerV1Guard
 from guard_telemetry.sites import ENGINE_SITES
 from tests.engines.vllm import stand_in
@@ -41,3 +43,14 @@ def test_logits_that_never_pass_our_hook_do_not_count_as_checked(
         if not skipped:
             guard.check_sampled(Fields(sampled_token_ids=one[:, None]))
     assert set(rank.coverage.lost) == (set() if computes_logits else {"logits"})
+
+
+@pytest.mark.parametrize("part", [checks.RUNNER_V1, checks.RUNNER_V2], ids=["V1", "V2"])
+def test_an_encoder_only_instance_is_not_expected_to_sample(part):
+    guard = Fields(
+        stage=Fields(is_last_rank=True),
+        config=Fields(model_config=Fields(runner_type="generate"), is_mm_encoder_only=True),
+    )
+    coverage = Coverage()
+    coverage.install([row for row in part.checks if row.name in ("logits", "sampled_ids")], guard)
+    assert (set(coverage.off), coverage.lost) == ({"logits", "sampled_ids"}, {})
