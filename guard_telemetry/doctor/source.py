@@ -48,15 +48,14 @@ class Source:
         if self._module(module) is None:
             return [module if self.file_of(module) is None else f"{module} (unreadable)"]
         if not owner:
-            names = (*seam.fields, *seam.methods)
-            places = {name: place for name in names if (place := self._resolve(module, name))}
+            places = {name: place for name in seam.names if (place := self._resolve(module, name))}
             members = {name: self._loaded(m).members[real] for name, (m, real) in places.items()}
         elif (found := self._class_members(module, owner)) is None:
             return [f"{module}.{owner}"]
         else:
             members = found
         prefix = owner or module
-        missing = [f"{prefix}.{name}" for name in seam.fields if name not in members]
+        missing = seam.missing_fields(members.__contains__)
         for name, expected in seam.methods.items():
             if name not in members:
                 missing.append(f"{prefix}.{name}()")

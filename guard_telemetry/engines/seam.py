@@ -15,13 +15,17 @@ from typing import Any
 class Seam:
     owner: str  # module:Class, or a module
     methods: Mapping[str, Sequence[str]] = field(default_factory=dict)  # name: first parameters
-    fields: Sequence[str] = ()
+    fields: Sequence[str] = ()  # "new|old" where releases differ, and either will do
     at: str | None = None  # the attributes that lead from a guard to an instance, if it has one
 
     def uses(self, fields: str = "", /, **methods: str) -> Seam:
         """These names of the same owner. Fields and first parameters are separated by spaces."""
         parameters = {name: words.split() for name, words in methods.items()}
         return dataclasses.replace(self, methods=parameters, fields=fields.split())
+
+    @property
+    def names(self) -> list[str]:
+        return [*(name for f in self.fields for name in f.split("|")), *self.methods]
 
     def load(self) -> Any:
         module, _, name = self.owner.partition(":")
@@ -43,12 +47,16 @@ class Seam:
             known = _names_in(self.load())
         except (ImportError, AttributeError):
             return [self.owner.replace(":", ".")]
-        names = {name: name for name in self.fields} | {name: f"{name}()" for name in self.methods}
-        return [f"{self._name}.{shown}" for name, shown in names.items() if name not in known]
+        methods = [f"{self._name}.{name}()" for name in self.methods if name not in known]
+        return self.missing_fields(known.__contains__) + methods
+
+    def missing_fields(self, has: Callable[[str], bool]) -> list[str]:
+        lacking = (names for f in self.fields if not any(map(has, names := f.split("|"))))
+        return [f"{self._name}.{names[0]}" for names in lacking]
 
     def missing_from(self, instance: object) -> list[str]:
         """The methods, parameters and fields that `instance` lacks."""
-        missing = [f"{self._name}.{f}" for f in self.fields if not hasattr(instance, f)]
+        missing = self.missing_fields(lambda name: hasattr(instance, name))
         for method, expected in self.methods.items():
             if not callable(found := getattr(instance, method, None)):
                 missing.append(f"{self._name}.{method}()")

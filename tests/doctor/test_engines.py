@@ -18,7 +18,7 @@ def write_seams(folder, engine):
     bodies = collections.defaultdict(list)
     for seam in (seam for part in (engine.core, *engine.parts) for seam in part.all_seams()):
         this = ["self"] if ":" in seam.owner else []
-        bodies[seam.owner] += [f"{name} = None" for name in seam.fields]
+        bodies[seam.owner] += [f"{name.partition('|')[0]} = None" for name in seam.fields]
         bodies[seam.owner] += [
             f"def {name}({', '.join([*this, *parameters])}): ..."
             for name, parameters in seam.methods.items()
@@ -148,3 +148,17 @@ def test_sglangs_health_probe_is_pointed_out_until_it_is_made_free(doctor, insta
     assert "/health" not in doctor(VLLM_E2_GUARD_SAVE="on").at("warning")
     assert "/health" not in doctor(**{health.GENERATES: "0"}).at("warning")
     assert "/health runs a forward" in doctor(**{health.GENERATES: "1"}).at("warning")
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "lost"),
+    [
+        ("worker/gpu/model_runner", "batch_sharder", "sampled_ids, logits"),
+        ("worker/gpu/model_runner", "rejection_sampler", "sampled_ids"),
+        ("worker/gpu/spec_decode/dflash/speculator", "parallel_drafting_token_id", "draft"),
+        ("request", "prefix_cache_hit_limit", "heal_requests"),
+    ],
+)
+def test_a_renamed_gate_is_named_with_the_rows_that_it_costs(doctor, install, module, name, lost):
+    rename(install(VLLM) / "v1" / module / "__init__.py", name)
+    assert f".{name}, so {lost} will be off" in doctor().at("problem")

@@ -85,6 +85,7 @@ _LENGTHS = (
 _SAMPLES = (
     *(s.MODEL_CONFIG.uses("token_id_vocab_size"), s.SAMPLING.uses("penalties")),
     s.RESULT.uses("accept_lens next_token_ids"),
+    *(s.RUNNER.uses("sampler"), s.SAMPLER.uses("output_logprob_processor")),
 )
 _LOGIT_ROWS = (
     *(s.RUNNER_OUTPUT.uses("logits_output"), s.RAGGED_LAYOUT.uses("qo_indptr_device")),
@@ -165,7 +166,7 @@ _REQUESTS = (
 _ENDS = (*_REQUESTS, s.ABORT, s.REQUEST.uses(request_discard="reason", request_finish="reason"))
 _HEALS = (
     *(*_REQUESTS, s.RETIRER.uses(retract="req"), s.RESULT.uses("output_emitted output_ids")),
-    s.REQUEST.uses("beam_group extra_key grammar resumable_by_reprefill session"),
+    *(s.REQUEST.uses("beam_group extra_key grammar resumable_by_reprefill session"), s.SESSION),
     s.SCHEDULE_BATCH.uses("batch_is_full", filter_batch="reqs_to_exclude"),
     s.SCHEDULER.uses(
         "dllm_config enable_hisparse max_queued_requests running_batch uocr_runtime waiting_queue",
@@ -179,7 +180,7 @@ _ISOLATES = (
     *(s.CACHE.uses(evict="params"), s.EVICTION.uses("num_tokens"), s.ALLOCATOR.uses("size_full")),
 )
 _SCRUBS = (
-    s.REQUEST.uses("discard_output_reason session"),
+    *(s.REQUEST.uses("discard_output_reason session"), s.SESSION),
     *(*_REQUESTS, s.SCHEDULER.uses(wait_for_launched_forward=""), s.CACHE.uses(supports_mamba="")),
     s.ALLOCATOR.uses("page_size", get_all_free_pages="", get_kvcache=""),
     s.HEADS_POOL.uses("dtype is_quantized_kv_cache k_buffer v_buffer", _kv_tokens_per_row=""),

@@ -19,6 +19,8 @@ REQUEST = Seam(f"{_MANAGERS}.req:Req")
 REQUEST_KV = Seam(f"{_MANAGERS}.req:ReqKvInfo")
 ABORT = Seam(f"{_MANAGERS}.req_types:FINISH_ABORT")
 RETIRER = Seam(f"{_PARTS}.request_retirer:RequestRetirer", at="scheduler.request_retirer")
+PAUSE = Seam(f"{_PARTS}.pause_state:PauseState").uses("paused")
+SESSION = Seam("sglang.srt.session.session_controller:Session").uses("streaming")
 BEAM_GROUP = Seam("sglang.srt.beam_search.beam_group:BeamGroup")
 
 WORKER = Seam(f"{_MANAGERS}.tp_worker:TpModelWorker", at="scheduler.model_worker")
@@ -62,6 +64,8 @@ OFFLOAD = Seam(
 )
 
 SETTINGS = Seam("sglang.srt.runtime_context")
+PARALLEL_SETTINGS = Seam(f"{_SETTINGS}.parallel:Parallel")
+SERVING_SETTINGS = Seam(f"{_SETTINGS}.serving:Serving")
 SCHEDULE_SETTINGS = Seam(f"{_SETTINGS}.schedule:Schedule")
 SPECULATION_SETTINGS = Seam(f"{_SETTINGS}.spec:Spec")
 MEMORY_SETTINGS = Seam(f"{_SETTINGS}.memory:Memory")
@@ -72,12 +76,17 @@ KERNEL_SETTINGS = Seam(f"{_SETTINGS}.exec_:ExecKernel")
 CORE = (
     SCHEDULER.uses(
         "attn_cp_group attn_tp_group disable_radix_cache disaggregation_mode draft_worker "
-        "enable_hierarchical_cache enable_lora is_generation model_worker req_to_token_pool "
-        "spec_algorithm tp_group tp_worker weight_updater",
+        "enable_hierarchical_cache enable_lora is_generation model_config model_worker "
+        "req_to_token_pool spec_algorithm token_to_kv_pool_allocator tp_group tp_worker tree_cache "
+        "weight_updater",
         init_model_worker="",
         init_all_cuda_graphs="",
         run_batch="batch",
         release_host_resources="",
+    ),
+    Seam(WORKER.owner, at="scheduler.tp_worker").uses("model_runner"),
+    Seam("sglang.srt.distributed.parallel_state:GroupCoordinator").uses(
+        "cpu_group ranks world_size"
     ),
     RUNNER.uses("device gpu_id model model_config", **dict.fromkeys(RUNNER_CAPTURES, "")),
     MODEL_CONFIG.uses("context_len is_multimodal vocab_size"),
@@ -88,7 +97,13 @@ CORE = (
     FORWARD_MODE.uses(is_prebuilt=""),
     ALGORITHM.uses(is_none=""),
     SETTINGS.uses(get_exec="", get_memory="", get_parallel="", get_schedule="", get_spec=""),
-    SCHEDULE_SETTINGS.uses("max_prefill_tokens"),
+    PARALLEL_SETTINGS.uses(
+        "attn_cp_size attn_dcp_size attn_dp_size dp_rank dp_size pp_rank pp_size tp_rank tp_size"
+    ),
+    SCHEDULE_SETTINGS.uses(
+        "chunked_prefill_size disable_overlap_schedule max_prefill_tokens page_size"
+    ),
+    SPECULATION_SETTINGS.uses("speculative_algorithm"),
 )
 ENTRANCES = (
     ENGINE.uses(_launch_subprocesses="server_args"),
@@ -114,8 +129,23 @@ REPORTER = Seam(f"{_PARTS}.metrics_reporter:SchedulerMetricsReporter").uses(
 )
 # Without one of these there is no state record, but the guards work.
 STATE = (
-    SCHEDULER_STATE,
-    REPORTER,
+    *(SCHEDULER_STATE, REPORTER, PAUSE, SCHEDULER.uses(dump_requests_before_crash="")),
+    *(
+        SETTINGS.uses(get_serving=""),
+        SERVING_SETTINGS.uses("host port served_model_name ssl_certfile"),
+    ),
+    PARALLEL_SETTINGS.uses("attn_cp_rank attn_tp_rank attn_tp_size"),
+    Seam(f"{_PARTS}.metrics_reporter:PrefillStats").uses(
+        "log_hit_tokens log_input_tokens log_replay_tokens num_new_seqs"
+    ),
+    Seam("sglang.srt.observability.metrics_collector:SchedulerStats").uses(
+        "lora_pool_slots_total lora_pool_slots_used"
+    ),
+    Seam("sglang.srt.utils.device_timer:DeviceTimer").uses("_reporters"),
+    Seam("sglang.srt.eplb.expert_distribution:ExpertDistributionMetrics").uses("eplb_balancedness"),
+    Seam(f"{_PARTS}.new_token_ratio_tracker:NewTokenRatioTracker").uses("current"),
+    Seam(f"{_PARTS}.pool_stats_observer:SchedulerPoolStatsObserver").uses(get_pool_stats=""),
+    Seam(f"{_PARTS}.pool_stats_observer:WindowPoolStats").uses("token_usage"),
     Seam(f"{_PARTS}.load_inquirer:SchedulerLoadInquirer").uses(get_loads=""),
     RETIRER.uses(retract="req"),
     Seam(f"{_PARTS}.request_list:ListKind").uses(
@@ -143,6 +173,7 @@ RECORDED_SCHEDULER = SCHEDULER.uses("server_args", process_batch_result="batch",
 HISTORY = (
     *(SIGNALS, PROCESSES, RECORDED_SCHEDULER),
     Seam("sglang.srt.server_args:ServerArgs").uses(resolved_dict=""),
+    Seam(f"{_SETTINGS}.model:Model").uses("model_path"),
     SCHEDULE_BATCH.uses("extend_lens prefix_lens seq_lens_cpu"),
     FORWARD_MODE.uses(is_decode="", is_extend=""),
     SPECULATION_SETTINGS.uses("speculative_num_draft_tokens"),
@@ -153,47 +184,32 @@ HISTORY = (
     ),
 )
 
-VARIABLES = Seam(
-    "sglang.srt.environ:Envs",
-    fields=(
-        *("SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION", "SGLANG_OPT_SCHEDULER_SHM_SYNC"),
-        *("SGLANG_RUST_SERVER", "SGLANG_SCHEDULER_SKIP_ALL_GATHER"),
-    ),
+VARIABLES = Seam("sglang.srt.environ:Envs").uses(
+    "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION SGLANG_OPT_SCHEDULER_SHM_SYNC SGLANG_RUST_SERVER "
+    "SGLANG_SCHEDULER_SKIP_ALL_GATHER"
 )
-SLEEPING_SCHEDULER = Seam(
-    SCHEDULER.owner,
-    {
-        "ingest_requests": (),
-        "process_input_requests": ("recv_reqs",),
-        "is_fully_idle": (),
-        "on_idle": (),
-        "_record_scheduler_state_for_paused_engine": (),
-    },
-    (
-        *("deferred_responses", "forward_ct", "idle_sleeper", "input_blocker", "ipc_channels"),
-        *("mm_receiver", "pause_state", "tp_group"),
-    ),
+SLEEPING_SCHEDULER = SCHEDULER.uses(
+    "deferred_responses forward_ct idle_sleeper input_blocker ipc_channels mm_receiver "
+    "pause_state tp_group",
+    _record_scheduler_state_for_paused_engine="",
+    ingest_requests="",
+    is_fully_idle="",
+    on_idle="",
+    process_input_requests="recv_reqs",
 )
+_HTTP_SERVER = "sglang.srt.entrypoints.http_server"
 # Without one of these VLLM_E2_GUARD_SAVE saves less, but the guards work.
 SAVINGS = (
-    VARIABLES,
-    SLEEPING_SCHEDULER,
-    SCHEDULER.uses("inflight_steps kv_release_gate"),
+    *(VARIABLES, SLEEPING_SCHEDULER, PAUSE, SCHEDULER.uses("inflight_steps kv_release_gate")),
     Seam(f"{_PARTS}.kv_release_gate:KVReleaseGate").uses("closed"),
-    Seam(f"{_PARTS}.idle_sleeper:IdleSleeper", fields=("poller",)),
-    Seam(f"{_PARTS}.ipc_channels:SchedulerIpcChannels", fields=("recv_from_tokenizer",)),
-    Seam(
-        "sglang.srt.arg_groups.fields.parallel:Parallel",
-        fields=("enable_dp_attention_local_control_broadcast", "nnodes"),
-    ),
-    Seam("sglang.srt.arg_groups.fields.exec_:ExecMoe", fields=("elastic_ep_backend",)),
-    Seam(
-        "sglang.srt.entrypoints.http_server",
-        {"get_global_state": ()},
-        ("HEALTH_CHECK_TIMEOUT", "ServerStatus", "app"),
-    ),
-    Seam(
-        "sglang.srt.managers.tokenizer_manager:TokenizerManager",
-        fields=("gracefully_exit", "server_status"),
-    ),
+    Seam(f"{_PARTS}.idle_sleeper:IdleSleeper").uses("poller"),
+    Seam(f"{_PARTS}.ipc_channels:SchedulerIpcChannels").uses("recv_from_tokenizer"),
+    Seam(f"{_PARTS}.deferred_responses:DeferredResponses").uses(has_pending=""),
+    Seam(f"{_MANAGERS}.scheduler_input_blocker:SchedulerInputBlocker").uses(has_pending=""),
+    PARALLEL_SETTINGS.uses("enable_dp_attention_local_control_broadcast nnodes"),
+    Seam(f"{_SETTINGS}.exec_:ExecMoe").uses("elastic_ep_backend"),
+    Seam(_HTTP_SERVER).uses("HEALTH_CHECK_TIMEOUT app", get_global_state=""),
+    Seam(f"{_HTTP_SERVER}:_GlobalState").uses("tokenizer_manager"),
+    Seam(f"{_HTTP_SERVER}:ServerStatus").uses("Starting UnHealthy"),
+    TOKENIZER_MANAGER.uses("gracefully_exit server_status"),
 )

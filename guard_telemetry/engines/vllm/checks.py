@@ -33,13 +33,9 @@ _NO_KV: Reasons = {
     "the model has no KV cache": lambda g: not g.runner.kv_cache_config.kv_cache_groups
 }
 _BY_RANK: Reasons = {
-    "prefill context parallelism lays them out by rank": lambda g: getattr(
-        g.runner, "pcp_manager", None
-    )
+    "prefill context parallelism lays them out by rank": lambda g: g.runner.pcp_manager
 }
-_SHARDED: Reasons = {
-    "sampling is sharded by request": lambda g: getattr(g.runner, "batch_sharder", None)
-}
+_SHARDED: Reasons = {"sampling is sharded by request": lambda g: g.runner.batch_sharder}
 
 _ID_BOUNDS = (s.EMBEDDING.uses("org_vocab_size"), s.MULTIMODAL.uses("_has_oov_mm_tokens"))
 _POSITION_BOUNDS = (
@@ -89,7 +85,7 @@ RUNNER_V1 = Part(
     (
         s.RUNNER_V1.uses("input_batch kv_cache_config query_start_loc seq_lens", get_model=""),
         s.BATCH_V1.uses("block_table num_computed_tokens_cpu num_prompt_tokens req_ids"),
-        s.BUFFER_V1.uses("gpu np"),
+        *(s.BUFFER_V1.uses("gpu np"), s.ANY_RUNNER_V1.uses("drafter")),
         _BEGIN_V1.seam,
     ),
     "that runner is unguarded",
@@ -107,7 +103,10 @@ RUNNER_V1 = Part(
         Check(
             "sampled_ids",
             (_BEGIN_V1, *_SAMPLED_V1),
-            (_SAMPLING_V1, s.SAMPLED_V1.uses("sampled_token_ids")),
+            (
+                *(_SAMPLING_V1, s.SAMPLED_V1.uses("sampled_token_ids")),
+                s.ANY_RUNNER_V1.uses("rejection_sampler sampler"),
+            ),
             off=_NO_SAMPLING,
         ),
         Check("logits", (_BEGIN_V1, _PREPARED_V1, _LOGITS), [_ENDS_V1], off=_NO_SAMPLING),
@@ -144,6 +143,7 @@ _KV_V2 = (
     ),
 )
 _ENDS_V2 = s.BATCH_V2.uses("cu_num_logits logits_indices num_draft_tokens")
+_SHARDER_V2 = s.RUNNER_V2.uses("batch_sharder")
 _BOTH_V2, _NO_KV_V2, _NO_SAMPLING_V2 = (
     (_INPUTS_V2, _ATTENTION_V2),
     _NO_KV | _BY_RANK,
@@ -153,7 +153,7 @@ _BOTH_V2, _NO_KV_V2, _NO_SAMPLING_V2 = (
 RUNNER_V2 = Part(
     "V2 runner",
     (
-        s.RUNNER_V2.uses("block_tables kv_cache_config speculator", get_model=""),
+        s.RUNNER_V2.uses("block_tables kv_cache_config pcp_manager speculator", get_model=""),
         s.BATCH_V2.uses(
             "idx_mapping input_ids is_prefilling_np num_computed_tokens_np num_reqs num_tokens "
             "num_scheduled_tokens positions query_start_loc req_ids seq_lens"
@@ -169,10 +169,15 @@ RUNNER_V2 = Part(
         Check(
             "sampled_ids",
             (_INPUTS_V2, *_SAMPLED_V2),
-            [s.SAMPLED_V2.uses("sampled_token_ids")],
+            (
+                *(_SHARDER_V2, s.SAMPLED_V2.uses("sampled_token_ids")),
+                s.RUNNER_V2.uses("rejection_sampler sampler"),
+            ),
             off=_NO_SAMPLING_V2,
         ),
-        Check("logits", (_INPUTS_V2, _LOGITS), [_ENDS_V2], off=_NO_SAMPLING_V2 | _SHARDED),
+        Check(
+            "logits", (_INPUTS_V2, _LOGITS), (_ENDS_V2, _SHARDER_V2), off=_NO_SAMPLING_V2 | _SHARDED
+        ),
         Check("seq_lens", [_INPUTS_V2], _KV_V2, "read_groups", _BY_RANK),
         Check("logits_indices", [_INPUTS_V2], [_ENDS_V2], off=_NO_SAMPLING_V2),
         Check(
@@ -180,6 +185,8 @@ RUNNER_V2 = Part(
             (_INPUTS_V2, _ADMIT_V2),
             (
                 *(*_LISTED_IDS, s.NEW_REQUEST.uses("prefill_token_ids")),
+                s.RUNNER_V2.uses("sampler"),
+                s.SAMPLER_V2.uses("logits_processors|logit_bias_state"),
                 s.BIAS_V2.uses("allowed_token_ids logit_bias_token_ids stop_token_ids"),
                 s.BAD_WORDS_V2.uses("bad_word_token_ids"),
             ),
@@ -205,6 +212,7 @@ DRAFTERS_V1 = Part(
                 s.DRAFTER_V1.uses(
                     "_draft_attn_layer_names draft_model_config input_ids supports_mm_inputs"
                 ),
+                s.ANY_DRAFTER_V1.uses("parallel_drafting_token_id positions"),
             ),
             "read_draft_bounds",
             {"this drafter is of a kind of its own": lambda g: not hasattr(g.drafter, "input_ids")},
@@ -227,6 +235,7 @@ DRAFTERS_V2 = Part(
             (
                 *(*_DRAFT_BOUNDS, s.DRAFT_BUFFERS_V2.uses("input_ids positions")),
                 s.DRAFTER_V2.uses("draft_attn_layer_names draft_model_config input_buffers"),
+                s.DFLASH_V2.uses("parallel_drafting_token_id"),
             ),
             "read_draft_bounds",
             {
@@ -320,7 +329,10 @@ SCHEDULER = Part(
         Check(
             HEAL_REQUESTS,
             _READS_REPAIRS,
-            [s.SAMPLING.uses("prompt_logprobs")],
+            (
+                s.SAMPLING.uses("prompt_logprobs"),
+                s.REQUEST.uses("prefix_cache_hit_limit|skip_reading_prefix_cache"),
+            ),
             off=_EACH_RANK_SCHEDULES,
         ),
         Check(ISOLATE_KV, _READS_REPAIRS),

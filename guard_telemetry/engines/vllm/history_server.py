@@ -13,7 +13,7 @@ from typing import Any
 
 from guard_telemetry.engines import history
 from guard_telemetry.engines.hooks import Function, around_class
-from guard_telemetry.engines.vllm import seams
+from guard_telemetry.engines.vllm import model, seams
 from guard_telemetry.reports.history import member
 
 _NAMES = "_guard_telemetry_histories"
@@ -21,10 +21,8 @@ _NAMES = "_guard_telemetry_histories"
 
 def folder_name(config: Any, engine_index: int | None = None) -> str:
     """Call it while the engine starts: a core renews its `instance_id` once it is ready."""
-    if engine_index is None:
-        parallel = config.parallel_config
-        engine_index = getattr(parallel, "data_parallel_index", parallel.data_parallel_rank)
-    return f"vllm-{config.instance_id}-{engine_index}"
+    index = model.replica(config) if engine_index is None else engine_index
+    return f"vllm-{config.instance_id}-{index}"
 
 
 def register() -> None:

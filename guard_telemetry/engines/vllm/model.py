@@ -32,8 +32,12 @@ def engine_key(config: Any) -> str | None:
     parallel = config.parallel_config
     if parallel.world_size == 1 or parallel.distributed_executor_backend == "external_launcher":
         return None
-    replica = getattr(parallel, "data_parallel_index", parallel.data_parallel_rank)
-    return f"{config.instance_id}/{replica}"
+    return f"{config.instance_id}/{replica(config)}"
+
+
+def replica(config: Any) -> int:
+    """For a dense model vLLM sets `data_parallel_rank` to 0 on every rank, but keeps the index."""
+    return int(config.parallel_config.data_parallel_index)
 
 
 def bypasses_worker(config: Any) -> bool:

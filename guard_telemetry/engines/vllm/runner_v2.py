@@ -208,4 +208,4 @@ class RunnerV2Guard(RunnerGuard):
         return self._rows is not None and rows == self._rows.count and not self._is_sharded()
 
     def _is_sharded(self) -> bool:
-        return getattr(self.runner, "batch_sharder", None) is not None
+        return self.runner.batch_sharder is not None

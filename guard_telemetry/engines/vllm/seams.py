@@ -31,6 +31,7 @@ OUTPUT = Seam("vllm.v1.outputs:ModelRunnerOutput")
 ASYNC_OUTPUT = Seam("vllm.v1.outputs:AsyncModelRunnerOutput")
 TORCH_UTILS = Seam("vllm.utils.torch_utils")
 ENVS = Seam("vllm.envs")
+PARALLEL = Seam("vllm.config:ParallelConfig")
 
 RUNNER_V1 = Seam("vllm.v1.worker.gpu_model_runner:GPUModelRunner", at="runner")
 BATCH_V1 = Seam("vllm.v1.worker.gpu_input_batch:InputBatch", at="runner.input_batch")
@@ -47,6 +48,8 @@ VERIFIER_V1 = Seam(
 )
 DRAFTS_V1 = Seam("vllm.v1.spec_decode.metadata:SpecDecodeMetadata")
 DRAFTER_V1 = Seam("vllm.v1.spec_decode.llm_base_proposer:SpecDecodeBaseProposer", at="drafter")
+# For fields that only some configurations set, so that they are looked for in the class.
+ANY_RUNNER_V1, ANY_DRAFTER_V1 = Seam(RUNNER_V1.owner), Seam(DRAFTER_V1.owner)
 
 RUNNER_V2 = Seam(f"{_GPU}.model_runner:GPUModelRunner", at="runner")
 BATCH_V2 = Seam(f"{_GPU}.input_batch:InputBatch")
@@ -104,8 +107,8 @@ CORE = (
         "runner_type served_model_name",
         get_vocab_size="",
     ),
-    Seam("vllm.config:ParallelConfig").uses(
-        "data_parallel_rank data_parallel_size decode_context_parallel_size "
+    PARALLEL.uses(
+        "data_parallel_index data_parallel_size decode_context_parallel_size "
         "distributed_executor_backend pipeline_parallel_size tensor_parallel_size world_size"
     ),
     Seam("vllm.config:SchedulerConfig").uses(
@@ -135,9 +138,16 @@ WATCHED_SCHEDULER = SCHEDULER.uses(
 STATE = (
     *(EXECUTOR, WATCHED_SCHEDULER, CORE_PROCESS.uses(_send_engine_dead="")),
     REQUEST.uses(
-        "num_computed_tokens num_in_flight_tokens num_preemptions num_prompt_tokens num_tokens "
-        "resumable"
+        "_all_token_ids lora_request num_computed_tokens num_in_flight_tokens num_preemptions "
+        "num_prompt_tokens num_stale_output_tokens num_tokens resumable"
     ),
+    SCHEDULER.uses("block_size connector lora_config max_num_running_reqs"),
+    KV_MANAGER.uses("block_pool num_kv_cache_groups usage"),
+    PARALLEL.uses("node_rank_within_dp"),
+    Seam("vllm.config:KVTransferConfig").uses("kv_role"),
+    Seam("vllm.config:LoRAConfig").uses("max_loras"),
+    Seam("vllm.lora.request:LoRARequest").uses("lora_int_id"),
+    Seam("vllm.v1.executor.multiproc_executor:MultiprocExecutor").uses("is_failed"),
     BLOCK_POOL.uses("num_gpu_blocks", get_num_free_blocks=""),
     STEP.uses("preempted_req_ids scheduled_cached_reqs scheduled_new_reqs"),
     NEW_REQUEST.uses("req_id"),
@@ -167,7 +177,7 @@ HISTORY = (
         "num_computed_tokens num_output_tokens req_ids"
     ),
     NEW_REQUEST.uses("num_computed_tokens req_id"),
-    Seam("vllm.config:ParallelConfig").uses("data_parallel_backend"),
+    PARALLEL.uses("data_parallel_backend"),
     GRAPHS_V2,
     Seam(f"{_GPU}.cudagraph_utils:BatchExecutionDescriptor").uses("cg_mode num_tokens"),
 )
@@ -178,7 +188,7 @@ KIND_BY_MANAGER = Seam(f"{_CORE}.single_type_kv_cache_manager").uses(
 )
 KIND_BY_SPEC = Seam("vllm.v1.kv_cache_interface").uses(get_kv_cache_spec_kind="kv_cache_spec")
 KV_GROUP = Seam("vllm.v1.kv_cache_interface:KVCacheGroup").uses(
-    "block_size kv_cache_specs layer_names manager_config"
+    "block_size host_resident kv_cache_specs layer_names manager_config"
 )
 KINDS = Seam("vllm.v1.kv_cache_interface:KVCacheSpecKind").uses(
     "CHUNKED_LOCAL_ATTENTION CROSS_ATTENTION ENCODER_ONLY_ATTENTION FULL_ATTENTION MAMBA "
@@ -186,7 +196,7 @@ KINDS = Seam("vllm.v1.kv_cache_interface:KVCacheSpecKind").uses(
 )
 OLDER = {
     KIND_BY_MANAGER.owner: KIND_BY_SPEC,
-    KV_GROUP.owner: Seam(f"{KV_GROUP.owner}Spec").uses("kv_cache_spec layer_names"),
+    KV_GROUP.owner: Seam(f"{KV_GROUP.owner}Spec").uses("host_resident kv_cache_spec layer_names"),
     EAGLE_V2.owner: Seam(f"{_DRAFTERS}.autoregressive.speculator:AutoRegressiveSpeculator"),
     STANDALONE_V2.owner: Seam(f"{_DRAFTERS}.draft_model.speculator:PlainDraftModelSpeculator"),
 }
@@ -216,7 +226,7 @@ def columns_per_block_v1(table: Any) -> int:
 
 def lives_on_host(group: Any) -> bool:
     """Such a group has a pool of its own."""
-    return bool(getattr(group, "host_resident", False))
+    return bool(group.host_resident)
 
 
 def sampler_states(sampler: Any) -> list[Any]:
@@ -233,7 +243,7 @@ def read_no_cache(request: Any) -> None:
 
 
 def caches_by_block(runner: Any) -> list[Any]:
-    """Newer releases keep some of a Mamba layer's state beside the KV cache."""
+    """0.34 and 0.35 keep some of a Mamba layer's state beside the KV cache."""
     return [*runner.kv_caches, *getattr(runner, "replayssm_block_copy_tensors", ())]
 
 

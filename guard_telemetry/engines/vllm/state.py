@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from guard_telemetry.engines import telemetry
 from guard_telemetry.engines.hooks import Function, Hooks, around_class
-from guard_telemetry.engines.vllm import metrics, seams
+from guard_telemetry.engines.vllm import metrics, model, seams
 from guard_telemetry.engines.vllm.state_scheduler import VllmWatch
 from guard_telemetry.log import log
 from guard_telemetry.state import EnginePublisher, StateSettings
@@ -53,7 +53,7 @@ def attach_rank(rank: Rank, config: Any) -> None:
 
 
 def engine_id(config: Any) -> str:
-    return os.environ.get(_ID_FOR_WORKERS) or StateSettings.from_env().id_of(_dp_rank(config))
+    return os.environ.get(_ID_FOR_WORKERS) or StateSettings.from_env().id_of(model.replica(config))
 
 
 @functools.cache
@@ -80,7 +80,7 @@ def _start_executor(
 
 def _before_executor(executor: Any, config: Any) -> EnginePublisher | None:
     settings = StateSettings.from_env()
-    os.environ[_ID_FOR_WORKERS] = settings.id_of(_dp_rank(config))
+    os.environ[_ID_FOR_WORKERS] = settings.id_of(model.replica(config))
     node_rank = getattr(config.parallel_config, "node_rank_within_dp", 0)
     if node_rank or not telemetry.is_published(settings):
         return None  # a further node of an engine has workers, and no scheduler
@@ -115,13 +115,7 @@ def _start(settings: StateSettings, config: Any) -> EnginePublisher | None:
         "engine_version": getattr(sys.modules.get("vllm"), "__version__", None),
         "model": config.model_config.served_model_name,
         "role": _ROLES.get(getattr(config.kv_transfer_config, "kv_role", "")),
-        "dp_rank": _dp_rank(config),
+        "dp_rank": model.replica(config),
         "num_ranks": config.parallel_config.world_size,
     }
-    return telemetry.publish_engine(settings, settings.id_of(_dp_rank(config)), identity)
-
-
-def _dp_rank(config: Any) -> int:
-    """For a dense model vLLM sets `data_parallel_rank` to 0 on every rank, but keeps the index."""
-    parallel = config.parallel_config
-    return int(getattr(parallel, "data_parallel_index", parallel.data_parallel_rank))
+    return telemetry.publish_engine(settings, settings.id_of(model.replica(config)), identity)

@@ -52,7 +52,7 @@ def modules(monkeypatch):
             monkeypatch.setitem(sys.modules, path, ModuleType(path))
         if name:
             vars(sys.modules[path]).setdefault(name, working.get(seam.owner) or type(name, (), {}))
-        for each in (*seam.fields, *seam.methods):
+        for each in seam.names:
             if not hasattr(seam.load(), each):
                 setattr(seam.load(), each, None)
     seams.HF_CONFIGS.load().get_context_length = int

@@ -17,7 +17,7 @@ from guard_telemetry.reports.history.folder import Description
 from guard_telemetry.reports.history.recorder import Recorder
 from guard_telemetry.reports.history.settle import recent_incidents, settle_orphans
 
-CONFIG = SimpleNamespace(instance_id="7", parallel_config=SimpleNamespace(data_parallel_rank=0))
+CONFIG = SimpleNamespace(instance_id="7", parallel_config=SimpleNamespace(data_parallel_index=0))
 
 
 def start_process(rank_of_engine=None):

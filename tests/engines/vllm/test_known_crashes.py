@@ -27,7 +27,10 @@ def runner_guard(start, monkeypatch):
     config = Fields(get_vocab_size=lambda: VOCAB, max_model_len=4096, hf_text_config=None)
     rope = torch.nn.Module()
     rope.cos_sin_cache = torch.zeros(ROPE_ROWS, 2)
-    groups = [Fields(layer_names=[kind], kind=kind, block_size=4) for kind in ("MAMBA", "FULL")]
+    groups = [
+        Fields(layer_names=[kind], kind=kind, block_size=4, host_resident=False)
+        for kind in ("MAMBA", "FULL")
+    ]
     runner = Fields(vllm_config=Fields(model_config=config), get_model=torch.nn.Module)
     runner.kv_cache_config = Fields(num_blocks=5, kv_cache_groups=groups)
     rank = Rank(0, torch.device("cpu"), Settings(), "vllm")
