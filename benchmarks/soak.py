@@ -23,7 +23,7 @@ from support.targets import Figure, show
 from support.usage import usage_of
 
 import guard_telemetry as gt
-from guard_telemetry.cli.common import positive_float
+from guard_telemetry.cli.arguments import positive_float
 from guard_telemetry.config import Settings
 from guard_telemetry.demo.engine import Engine
 from guard_telemetry.demo.model import Decoder, Shape

@@ -7,7 +7,6 @@ import enum
 import importlib
 import io
 import json
-import math
 import os
 import signal
 import sys
@@ -75,13 +74,3 @@ _OWN_FLAGS = ("-h", "--help", "--version")
 
 def print_json(document: object) -> None:
     print(json.dumps(document, indent=2, allow_nan=False))
-
-
-def positive_float(text: str) -> float:
-    """An argparse type: a finite number above 0."""
-    try:
-        if 0 < (number := float(text)) < math.inf:
-            return number
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a finite number above 0")

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from guard_telemetry.cli.powerlog.options import between, whole, word_list
+from guard_telemetry.cli.arguments import between, whole, word_list
 from guard_telemetry.errors import InputError
 from guard_telemetry.inputs.names import UNITS_S
 from guard_telemetry.power.model import RTX_3090, read_profile

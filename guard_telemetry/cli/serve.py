@@ -14,7 +14,8 @@ import os
 import sys
 import urllib.parse
 
-from guard_telemetry.cli.common import Exit, positive_float
+from guard_telemetry.cli.arguments import positive_float
+from guard_telemetry.cli.common import Exit
 from guard_telemetry.daemon import webhook
 from guard_telemetry.daemon.service import ASSETS, RUNBOOK, Options, asset, serve
 from guard_telemetry.log import make_visible

@@ -20,7 +20,8 @@ from rich.live import Live
 from rich.text import Text
 
 from guard_telemetry.cli import display
-from guard_telemetry.cli.common import Exit, positive_float, print_json
+from guard_telemetry.cli.arguments import positive_float
+from guard_telemetry.cli.common import Exit, print_json
 from guard_telemetry.errors import InputError
 from guard_telemetry.log import LOGGER_NAME, make_visible
 from guard_telemetry.state import Fleet

@@ -32,6 +32,11 @@ class Rows:
     width: int = 1
     used: torch.Tensor | None = None
 
+    @classmethod
+    def of_draft(cls, tokens: int, width: int = 512) -> Rows:
+        """A draft's hit names no request, so its rows only share the work among programs."""
+        return cls(-(-tokens // width), tokens, width=width)
+
 
 @dataclass(slots=True)
 class Ids:

@@ -12,6 +12,8 @@ from guard_telemetry.engines.seam import Seam
 END_REQUESTS, HEAL_REQUESTS = "end_requests", "heal_requests"
 ISOLATE_KV, SCRUB_KV = "isolate_kv", "scrub_kv"
 
+Reasons = dict[str, Callable[[Any], object]]  # why a row does not apply: when, given the guard
+
 
 @dataclass(frozen=True, eq=False)
 class Hook:
@@ -38,7 +40,7 @@ class Check:
     hooks: Sequence[Hook] = ()
     reads: Sequence[Seam] = ()  # every other name that sets its bound or gates it
     prepare: str | None = None  # the guard's method that works out its bounds, once
-    off: Mapping[str, Callable[[Any], object]] = field(default_factory=dict)  # why: when
+    off: Reasons = field(default_factory=dict)
 
     @property
     def seams(self) -> list[Seam]:

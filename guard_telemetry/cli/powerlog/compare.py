@@ -11,6 +11,7 @@ import argparse
 import os
 from dataclasses import asdict
 
+from guard_telemetry.cli.arguments import between
 from guard_telemetry.cli.common import Exit, print_json
 from guard_telemetry.cli.display import console, number, table
 from guard_telemetry.cli.powerlog import options, output
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("others", nargs="+", metavar="FILE")
     parser.add_argument(
         "--idle-hours",
-        type=options.between(0, 24),
+        type=between(0, 24),
         default=24.0,
         metavar="H",
         help="hours a day with no load, for the yearly figures (default: %(default)g)",

@@ -15,7 +15,8 @@ import os
 import time
 from dataclasses import asdict
 
-from guard_telemetry.cli.common import positive_float, print_json
+from guard_telemetry.cli.arguments import between, positive_float, whole
+from guard_telemetry.cli.common import print_json
 from guard_telemetry.cli.display import console, table
 from guard_telemetry.cli.powerlog import options, output
 from guard_telemetry.cli.powerlog.progress import Steps
@@ -32,7 +33,7 @@ _PROMPT = "Write a long story about a lighthouse keeper. It was the first night 
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, seconds = parser.add_argument, options.between(0)
+    add, seconds = parser.add_argument, between(0)
     add("--url", required=True, help="the server, such as http://127.0.0.1:8000")
     add("-o", "--output", metavar="FILE", help="the recording (default: cycle-DATE-TIME.csv)")
     add("--before", type=seconds, default=10, metavar="S", help="idle time first (default: 10)")
@@ -40,11 +41,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--after", type=seconds, metavar="S", help="idle time last (default: --within plus 10)")
     add("--model", help="the model to ask for (default: the first that the server lists)")
     add("--prompt", default=_PROMPT, metavar="TEXT", help="what to send in each request")
-    add("--concurrency", type=options.whole(1, 1024), default=4, metavar="N", help="default: 4")
-    add("--max-tokens", type=options.whole(1, 2**20), default=64, metavar="N", help="default: 64")
+    add("--concurrency", type=whole(1, 1024), default=4, metavar="N", help="default: 4")
+    add("--max-tokens", type=whole(1, 2**20), default=64, metavar="N", help="default: 64")
     add(
         "--timeout",
-        type=options.between(0.1, 86_400),
+        type=between(0.1, 86_400),
         default=120,
         metavar="S",
         help="how long the server may be silent (default: 120)",

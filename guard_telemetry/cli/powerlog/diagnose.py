@@ -19,6 +19,7 @@ import argparse
 from contextlib import nullcontext
 from dataclasses import asdict
 
+from guard_telemetry.cli.arguments import between
 from guard_telemetry.cli.common import Exit, print_json
 from guard_telemetry.cli.powerlog import options
 from guard_telemetry.cli.powerlog.output import SIMULATED, say, say_costs, say_notes
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", nargs="?", metavar="FILE", help="a log to judge instead")
     parser.add_argument(
         "--duration",
-        type=options.between(0.1, 3600),
+        type=between(0.1, 3600),
         metavar="S",
         help=f"how long to watch (default: {observation.USUAL_WATCH_S:g}, or "
         f"{observation.LONG_WATCH_S:g} if bursts of work come)",

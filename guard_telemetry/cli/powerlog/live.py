@@ -13,7 +13,8 @@ from collections import defaultdict
 
 from rich.live import Live
 
-from guard_telemetry.cli.common import Exit, positive_float
+from guard_telemetry.cli.arguments import positive_float
+from guard_telemetry.cli.common import Exit
 from guard_telemetry.cli.display import console, number, table
 from guard_telemetry.cli.powerlog import options
 from guard_telemetry.cli.powerlog.output import energy, say

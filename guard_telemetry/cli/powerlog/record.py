@@ -17,7 +17,8 @@ import shutil
 import sys
 import threading
 
-from guard_telemetry.cli.common import Exit, positive_float
+from guard_telemetry.cli.arguments import between, positive_float
+from guard_telemetry.cli.common import Exit
 from guard_telemetry.cli.powerlog import options
 from guard_telemetry.errors import InputError
 from guard_telemetry.power.record.recording import RecordingWriter
@@ -33,14 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_recording(parser)
     parser.add_argument(
         "--before",
-        type=options.between(0),
+        type=between(0),
         default=3.0,
         metavar="S",
         help="seconds of baseline before the command (default: %(default)g)",
     )
     parser.add_argument(
         "--after",
-        type=options.between(0),
+        type=between(0),
         metavar="S",
         help=f"seconds of recovery after the command (default: {LONGEST_RECOVERY_S:g}, or until "
         f"every GPU has been in P8 for {SETTLED_S:g})",

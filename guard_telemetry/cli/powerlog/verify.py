@@ -12,7 +12,8 @@ from __future__ import annotations
 import argparse
 from dataclasses import asdict
 
-from guard_telemetry.cli.common import positive_float, print_json
+from guard_telemetry.cli.arguments import positive_float
+from guard_telemetry.cli.common import print_json
 from guard_telemetry.cli.powerlog import options, output
 from guard_telemetry.power.judge.verdict import judge
 from guard_telemetry.power.logs.reader import read_log

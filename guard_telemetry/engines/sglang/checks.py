@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 from guard_telemetry.engines.checks import (
     END_REQUESTS,
     HEAL_REQUESTS,
@@ -14,12 +11,12 @@ from guard_telemetry.engines.checks import (
     Engine,
     Hook,
     Part,
+    Reasons,
 )
 from guard_telemetry.engines.sglang import model
 from guard_telemetry.engines.sglang import seams as s
 from guard_telemetry.sites import DRAFT
 
-Reasons = dict[str, Callable[[Any], object]]
 RECOVER_SLOTS = "recover_slots"  # a duty of this engine alone: see table.py
 
 _NO_IDS: Reasons = {

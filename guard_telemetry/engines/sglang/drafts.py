@@ -11,8 +11,6 @@ from guard_telemetry.engines.hooks import Hooks
 from guard_telemetry.engines.rank import Rank
 from guard_telemetry.engines.sglang import checks, model
 
-TOKENS_PER_PROGRAM = 512
-
 
 class DraftGuard:
     def __init__(self, scheduler: Any, rank: Rank) -> None:
@@ -69,7 +67,7 @@ def check_unowned(rank: Rank, batch: Any, id_high: int, position_high: int) -> N
         return
     if positions is not None and (positions.shape != ids.shape or positions.stride() != (1,)):
         positions = None
-    rows = Rows(-(-tokens // TOKENS_PER_PROGRAM), tokens, width=TOKENS_PER_PROGRAM)
+    rows = Rows.of_draft(tokens)
     rank.check(Launch(rows, ids_of(batch, id_high), positions, position_high, draft=True))
 
 

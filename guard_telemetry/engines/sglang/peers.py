@@ -33,7 +33,7 @@ class Peers:
     def announce(self) -> None:
         """Promise to take part in every exchange from now on."""
         if self._groups:
-            _store().set(_KEY.format(distributed.get_rank()), "1")
+            store().set(_KEY.format(distributed.get_rank()), "1")
 
     def meet(self) -> None:
         """Call it once a forward pass has ended: by then every rank has announced, or never will.
@@ -41,7 +41,7 @@ class Peers:
         A collective that one rank does not join would hang the server, so none is tried before.
         """
         self.are_unmet = False
-        if _store().check([_KEY.format(rank) for rank in self._ranks]):
+        if store().check([_KEY.format(rank) for rank in self._ranks]):
             self._exchanges, self.agree = [_exchange_of(group) for group in self._groups], True
 
     def merge(self, repairs: list[Repair]) -> list[Repair]:
@@ -63,7 +63,7 @@ class Peers:
         return flag
 
 
-def _store() -> Any:
+def store() -> Any:
     return distributed.distributed_c10d._get_default_store()
 
 

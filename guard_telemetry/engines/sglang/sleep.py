@@ -18,7 +18,7 @@ import torch.distributed as distributed
 from guard_telemetry.engines import savings
 from guard_telemetry.engines.coverage import REMEDY
 from guard_telemetry.engines.hooks import Hooks
-from guard_telemetry.engines.sglang import model, seams
+from guard_telemetry.engines.sglang import model, peers, seams
 from guard_telemetry.engines.sglang.doorbell import Doorbell
 
 NAME = "sleeping_loop"
@@ -87,7 +87,7 @@ class Sleeper:
         own_sleeper = scheduler.idle_sleeper and scheduler.idle_sleeper.poller
         if self._group.world_size > 1:
             address = _NO_INBOX if self._inbox is None else self._bell.address
-            _store().set(_KEY.format(distributed.get_rank()), address)
+            peers.store().set(_KEY.format(distributed.get_rank()), address)
         hooks.around(scheduler, "ingest_requests", self._ingest)
         if own_sleeper:
             hooks.around(own_sleeper, "poll", self._poll_once_failed)
@@ -109,11 +109,11 @@ class Sleeper:
         """A vote hangs unless every rank joins it. By now each has signed up, or never will."""
         if self._group.world_size > 1:
             keys = [_KEY.format(rank) for rank in self._group.ranks]
-            if not _store().check(keys):
+            if not peers.store().check(keys):
                 self._hooks.remove()
                 savings.say_failed(NAME, "another rank does not make it; see that rank's log")
                 return False
-            addresses = {_store().get(key).decode() for key in keys}
+            addresses = {peers.store().get(key).decode() for key in keys}
             self._bell.others = addresses - {_NO_INBOX, self._bell.address}
         self._has_met = True
         savings.say_made(NAME, "the loop sleeps while it is idle or paused")
@@ -170,7 +170,3 @@ class Sleeper:
     def _on_failure(self, _: str, error: Exception) -> None:
         self._has_failed = True
         savings.say_failed(NAME, f"it failed with {error!r}. {REMEDY}")
-
-
-def _store() -> Any:
-    return distributed.distributed_c10d._get_default_store()

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 from guard_telemetry.engines.checks import (
     END_REQUESTS,
     HEAL_REQUESTS,
@@ -14,11 +11,10 @@ from guard_telemetry.engines.checks import (
     Engine,
     Hook,
     Part,
+    Reasons,
 )
 from guard_telemetry.engines.vllm import seams as s
 from guard_telemetry.sites import DRAFT
-
-Reasons = dict[str, Callable[[Any], object]]
 
 _NO_IDS: Reasons = {
     "only the first pipeline stage embeds tokens": lambda g: not g.stage.is_first_rank,

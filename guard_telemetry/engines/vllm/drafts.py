@@ -12,7 +12,6 @@ from guard_telemetry.device.plan import whole_buffer
 from guard_telemetry.engines import modules
 from guard_telemetry.engines.vllm import model
 
-TOKENS_PER_PROGRAM = 512
 MAX_LAYOUTS = 64
 
 
@@ -61,7 +60,7 @@ class Drafts:
     ) -> None:
         """A -1 is padding to the rejection sampler, but here it would reach the embedding."""
         launch = Launch(
-            Rows(-(-tokens // TOKENS_PER_PROGRAM), tokens, None, TOKENS_PER_PROGRAM),
+            Rows.of_draft(tokens),
             Ids(ids, self._id_high, exempt_from=self._exempt_from),
             positions if positions is not None and positions.dim() == 1 else None,
             self._position_high,

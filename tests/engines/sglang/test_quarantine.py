@@ -92,7 +92,7 @@ def test_a_pipeline_stage_changes_no_schedule_and_leaves_sglang_its_stop(guarded
 
 def test_no_collective_is_tried_where_a_rank_is_unguarded(guarded, monkeypatch, caplog):
     store = distributed.HashStore()
-    monkeypatch.setattr(peers, "_store", lambda: store)
+    monkeypatch.setattr(peers, "store", lambda: store)
     monkeypatch.setattr(distributed, "get_rank", lambda: 0)
     monkeypatch.setattr(distributed, "all_reduce", lambda *_: pytest.fail("it would hang"))
     (request,) = guarded(Scheduler(tp_size=2)).step(batch_of({"a": [-1]})).reqs

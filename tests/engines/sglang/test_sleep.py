@@ -6,7 +6,7 @@ import pytest
 import torch.distributed as distributed
 import zmq
 
-from guard_telemetry.engines.sglang import model, seams, sleep
+from guard_telemetry.engines.sglang import model, peers, seams, sleep
 from guard_telemetry.engines.sglang.doorbell import Doorbell
 
 
@@ -93,7 +93,7 @@ def test_a_paused_engine_sleeps_although_it_holds_requests(scheduler, naps):
 
 
 def test_it_does_not_vote_with_a_rank_that_would_never_join(scheduler, naps, monkeypatch, caplog):
-    monkeypatch.setattr(sleep, "_store", lambda store=distributed.HashStore(): store)  # noqa: B008
+    monkeypatch.setattr(peers, "store", lambda store=distributed.HashStore(): store)  # noqa: B008
     monkeypatch.setattr(distributed, "get_rank", lambda: 0)
     scheduler.tp_group = SimpleNamespace(world_size=2, ranks=[0, 1])
     assert naps() == 0
@@ -118,7 +118,7 @@ def test_sleep_on_idle_waits_again_after_a_failure_of_ours(scheduler, naps):
 def test_sleep_on_idle_waits_again_after_another_ranks_failure(scheduler, naps, monkeypatch):
     store = distributed.HashStore()
     store.set(sleep._KEY.format(1), sleep._NO_INBOX)
-    monkeypatch.setattr(sleep, "_store", lambda: store)
+    monkeypatch.setattr(peers, "store", lambda: store)
     monkeypatch.setattr(distributed, "get_rank", lambda: 0)
     monkeypatch.setattr(distributed, "all_reduce", lambda votes, *_: votes.fill_(sleep._FAILED))
     scheduler.tp_group = SimpleNamespace(world_size=2, ranks=[0, 1], cpu_group=None)
