@@ -150,15 +150,30 @@ def test_sglangs_health_probe_is_pointed_out_until_it_is_made_free(doctor, insta
     assert "/health runs a forward" in doctor(**{health.GENERATES: "1"}).at("warning")
 
 
+V2, V1 = "vllm/v1/worker/gpu", "vllm/v1/worker/gpu_model_runner"
+
+
 @pytest.mark.parametrize(
-    ("module", "name", "lost"),
+    ("module", "name", "loss"),
     [
-        ("worker/gpu/model_runner", "batch_sharder", "sampled_ids, logits"),
-        ("worker/gpu/model_runner", "rejection_sampler", "sampled_ids"),
-        ("worker/gpu/spec_decode/dflash/speculator", "parallel_drafting_token_id", "draft"),
-        ("request", "prefix_cache_hit_limit", "heal_requests"),
+        (f"{V2}/model_runner", "batch_sharder", "sampled_ids, logits will be off"),
+        (f"{V2}/model_runner", "pcp_manager", "that runner is unguarded"),
+        (f"{V2}/model_runner", "rejection_sampler", "sampled_ids will be off"),
+        (f"{V2}/spec_decode/speculator", "draft_attn_layer_names", "seq_lens will be off"),
+        (f"{V2}/spec_decode/dflash/speculator", "parallel_drafting_token_id", "draft will be off"),
+        (V1, "drafter", "that runner is unguarded"),
+        (V1, "rejection_sampler", "sampled_ids will be off"),
+        ("vllm/v1/spec_decode/llm_base_proposer", "parallel_drafting_token_id", "draft will"),
+        ("vllm/v1/request", "prefix_cache_hit_limit", "heal_requests will be off"),
+        ("vllm/v1/kv_cache_interface", "host_resident", "nothing is guarded"),
+        ("vllm/config", "data_parallel_index", "nothing is guarded"),
+        ("vllm/config", "is_mm_encoder_only", "nothing is guarded"),
+        ("sglang/srt/mem_cache/allocator/token", "TokenToKVPoolAllocator", "scrub_kv will be off"),
+        ("sglang/srt/layers/vocab_parallel_embedding", "num_embeddings", "positions will be off"),
+        ("sglang/srt/arg_groups/fields/parallel", "attn_dcp_size", "nothing is guarded"),
     ],
 )
-def test_a_renamed_gate_is_named_with_the_rows_that_it_costs(doctor, install, module, name, lost):
-    rename(install(VLLM) / "v1" / module / "__init__.py", name)
-    assert f".{name}, so {lost} will be off" in doctor().at("problem")
+def test_a_renamed_gate_is_named_with_what_it_costs(doctor, install, module, name, loss):
+    package = install(VLLM if module.startswith("vllm") else SGLANG)
+    rename(package.parent / module / "__init__.py", name)
+    assert f".{name}, so {loss}" in doctor().at("problem")

@@ -42,7 +42,7 @@ def names_with_a_default(file):
 
 @each_engine
 def test_a_name_that_is_read_with_a_default_is_listed(engine):
-    files = [*(PACKAGE / "engines" / engine.name).glob("*.py")]
+    files = [*(PACKAGE / "engines" / engine.name).glob("*.py"), PACKAGE / "engines" / "modules.py"]
     files += [PACKAGE / "state" / "snapshot.py"] if engine.name == "vllm" else []
     read = {name for file in files for name in names_with_a_default(file)}
     assert read and read - listed_names(engine) <= NOT_AN_ENGINES | OF_OLDER_RELEASES | EXTRAS

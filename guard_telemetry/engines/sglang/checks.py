@@ -70,10 +70,11 @@ _WINDOW = s.SCHEDULER.uses("uocr_runtime")
 _POSITIONS = (
     *(_WINDOW, s.TABLE.uses("req_to_token"), s.ROTARY.uses("cos_sin_cache")),
     *(s.MODEL_CONFIG.uses("hf_text_config"), s.HF_CONFIGS.uses(get_context_length="config")),
+    s.EMBEDDING.uses("num_embeddings"),
 )
 _SLOTS = (
     *(_WINDOW, s.TABLE.uses("req_to_token"), s.ALLOCATOR.uses("page_size size_full")),
-    s.SPECULATION_SETTINGS.uses("speculative_num_draft_tokens"),
+    *(*s.PLAIN_ALLOCATORS, s.SPECULATION_SETTINGS.uses("speculative_num_draft_tokens")),
 )
 _LENGTHS = (
     *(s.SCHEDULER.uses("dllm_config uocr_runtime"), s.MODEL_CONFIG.uses("is_encoder_decoder")),
@@ -181,7 +182,7 @@ _SCRUBS = (
     *(*_REQUESTS, s.SCHEDULER.uses(wait_for_launched_forward=""), s.CACHE.uses(supports_mamba="")),
     s.ALLOCATOR.uses("page_size", get_all_free_pages="", get_kvcache=""),
     s.HEADS_POOL.uses("dtype is_quantized_kv_cache k_buffer v_buffer", _kv_tokens_per_row=""),
-    *(s.LATENT_POOL.uses("kv_buffer"), s.HYBRID_POOL.uses("full_kv_pool")),
+    *(s.LATENT_POOL.uses("kv_buffer"), s.HYBRID_POOL.uses("full_kv_pool"), *s.PLAIN_ALLOCATORS),
 )
 _RECOVERS = (
     *(*_REQUESTS, s.REQUEST.uses("beam_group"), s.BEAM_GROUP.uses("member_rows")),
@@ -190,7 +191,7 @@ _RECOVERS = (
     ),
     s.SCHEDULE_BATCH.uses("seq_lens seq_lens_cpu"),
     s.CACHE.uses(all_values_flatten="", session_records=""),
-    s.ALLOCATOR.uses("free_group has_window_pool", get_all_free_pages=""),
+    s.ALLOCATOR.uses("free_group has_window_pool size", get_all_free_pages=""),
     s.PAGED_ALLOCATOR.uses("free_page_ids_group"),
     s.WINDOW_ALLOCATOR.uses("full_attn_allocator"),
 )

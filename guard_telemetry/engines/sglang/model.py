@@ -7,11 +7,6 @@ from typing import Any
 from guard_telemetry.engines import modules
 from guard_telemetry.engines.sglang import seams
 
-# With these, the table and a step's slots both hold plain rows of the KV pool.
-_PLAIN_ALLOCATORS = frozenset(
-    {"TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "SWATokenToKVPoolAllocator"}
-)
-
 
 def setting_group(name: str) -> Any:
     """SGLang's resolved settings, such as `parallel` or `schedule`."""
@@ -46,7 +41,8 @@ def role(scheduler: Any) -> str | None:
 
 
 def has_plain_slots(scheduler: Any) -> bool:
-    return type(scheduler.token_to_kv_pool_allocator).__name__ in _PLAIN_ALLOCATORS
+    kind = type(scheduler.token_to_kv_pool_allocator)
+    return kind in [seam.load() for seam in seams.PLAIN_ALLOCATORS]
 
 
 def plain_pool(scheduler: Any) -> Any:

@@ -52,8 +52,11 @@ ALLOCATOR = Seam(
     f"{_MEMORY}.allocator.base:BaseTokenToKVPoolAllocator",
     at="scheduler.token_to_kv_pool_allocator",
 )
+TOKEN_ALLOCATOR = Seam(f"{_MEMORY}.allocator.token:TokenToKVPoolAllocator")
 PAGED_ALLOCATOR = Seam(f"{_MEMORY}.allocator.paged:PagedTokenToKVPoolAllocator")
 WINDOW_ALLOCATOR = Seam(f"{_MEMORY}.allocator.swa:SWATokenToKVPoolAllocator")
+# With these, the table and a step's slots both hold plain rows of the KV pool.
+PLAIN_ALLOCATORS = (TOKEN_ALLOCATOR, PAGED_ALLOCATOR, WINDOW_ALLOCATOR)
 HEADS_POOL = Seam(f"{_MEMORY}.memory_pool:MHATokenToKVPool")
 LATENT_POOL = Seam(f"{_MEMORY}.memory_pool:MLATokenToKVPool")
 HYBRID_POOL = Seam(f"{_MEMORY}.memory_pool:HybridLinearKVPool")

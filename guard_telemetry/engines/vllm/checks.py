@@ -35,7 +35,7 @@ _SHARDED: Reasons = {"sampling is sharded by request": lambda g: g.runner.batch_
 
 _ID_BOUNDS = (s.EMBEDDING.uses("org_vocab_size"), s.MULTIMODAL.uses("_has_oov_mm_tokens"))
 _POSITION_BOUNDS = (
-    s.ROTARY.uses("cos_sin_cache"),
+    *(s.ROTARY.uses("cos_sin_cache"), s.EMBEDDING.uses("num_embeddings")),
     s.ENVS.uses("VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
     s.MULTIMODAL.uses(get_language_model=""),
 )
@@ -139,6 +139,7 @@ _KV_V2 = (
     ),
 )
 _ENDS_V2 = s.BATCH_V2.uses("cu_num_logits logits_indices num_draft_tokens")
+_LENGTHS_V2 = (*_KV_V2, s.ANY_DRAFTER_V2.uses("draft_attn_layer_names"))
 _SHARDER_V2 = s.RUNNER_V2.uses("batch_sharder")
 _BOTH_V2, _NO_KV_V2, _NO_SAMPLING_V2 = (
     (_INPUTS_V2, _ATTENTION_V2),
@@ -174,7 +175,7 @@ RUNNER_V2 = Part(
         Check(
             "logits", (_INPUTS_V2, _LOGITS), (_ENDS_V2, _SHARDER_V2), off=_NO_SAMPLING_V2 | _SHARDED
         ),
-        Check("seq_lens", [_INPUTS_V2], _KV_V2, "read_groups", _BY_RANK),
+        Check("seq_lens", [_INPUTS_V2], _LENGTHS_V2, "read_groups", _BY_RANK),
         Check("logits_indices", [_INPUTS_V2], [_ENDS_V2], off=_NO_SAMPLING_V2),
         Check(
             "penalty_ids",
@@ -327,7 +328,8 @@ SCHEDULER = Part(
             _READS_REPAIRS,
             (
                 s.SAMPLING.uses("prompt_logprobs"),
-                s.REQUEST.uses("prefix_cache_hit_limit|skip_reading_prefix_cache"),
+                # The older field's own name is still read from a request's parameters.
+                s.REQUEST.uses("prefix_cache_hit_limit|get_skip_reading_prefix_cache"),
             ),
             off=_EACH_RANK_SCHEDULES,
         ),

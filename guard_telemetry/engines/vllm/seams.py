@@ -48,8 +48,6 @@ VERIFIER_V1 = Seam(
 )
 DRAFTS_V1 = Seam("vllm.v1.spec_decode.metadata:SpecDecodeMetadata")
 DRAFTER_V1 = Seam("vllm.v1.spec_decode.llm_base_proposer:SpecDecodeBaseProposer", at="drafter")
-# For fields that only some configurations set, so that they are looked for in the class.
-ANY_RUNNER_V1, ANY_DRAFTER_V1 = Seam(RUNNER_V1.owner), Seam(DRAFTER_V1.owner)
 
 RUNNER_V2 = Seam(f"{_GPU}.model_runner:GPUModelRunner", at="runner")
 BATCH_V2 = Seam(f"{_GPU}.input_batch:InputBatch")
@@ -69,6 +67,10 @@ EAGLE_V2 = Seam(
 DFLASH_V2 = Seam(f"{_DRAFTERS}.dflash.speculator:DFlashSpeculator")
 MTP_V2 = Seam(f"{_DRAFTERS}.multi_module_mtp.speculator:MultiModuleMTPSpeculator")
 STANDALONE_V2 = Seam(f"{_DRAFTERS}.standalone_ar.speculator:StandaloneARSpeculator")
+
+# For fields that only some configurations set, so that they are looked for in the class.
+ANY_RUNNER_V1, ANY_DRAFTER_V1 = Seam(RUNNER_V1.owner), Seam(DRAFTER_V1.owner)
+ANY_DRAFTER_V2 = Seam(DRAFTER_V2.owner)
 
 SCHEDULER = Seam(f"{_CORE}.sched.scheduler:Scheduler", at="scheduler")
 KV_MANAGER = Seam(f"{_CORE}.kv_cache_manager:KVCacheManager", at="scheduler.kv_cache_manager")

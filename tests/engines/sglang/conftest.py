@@ -10,7 +10,12 @@ from guard_telemetry.engines.sglang import model, seams
 from guard_telemetry.engines.sglang.checks import SGLANG
 from guard_telemetry.engines.sglang.scheduler import GuardedScheduler
 from tests.engines.sglang.stand_in import Scheduler
-from tests.engines.sglang.stand_in_parts import CONTEXT, HeadsPool, forward_batch_class
+from tests.engines.sglang.stand_in_parts import (
+    CONTEXT,
+    HeadsPool,
+    TokenToKVPoolAllocator,
+    forward_batch_class,
+)
 
 
 @pytest.fixture
@@ -45,6 +50,7 @@ def modules(monkeypatch):
         seams.FORWARD_BATCH.owner: forward_batch_class(),
         seams.EMBEDDING.owner: type("Embedding", (torch.nn.Module,), {}),
         seams.HEADS_POOL.owner: HeadsPool,
+        seams.TOKEN_ALLOCATOR.owner: TokenToKVPoolAllocator,
     }
     for seam in (seam for part in (SGLANG.core, *SGLANG.parts) for seam in part.all_seams()):
         path, _, name = seam.owner.partition(":")

@@ -61,6 +61,13 @@ def test_a_renamed_name_turns_its_checks_off_loudly(
     assert not status.guarded and name in caplog.text
 
 
+def test_a_renamed_allocator_is_a_loss_and_not_a_configuration(guarded, monkeypatch):
+    module, name = seams.TOKEN_ALLOCATOR.owner.split(":")
+    monkeypatch.delattr(sys.modules[module], name)
+    lost = guarded().status().lost
+    assert set(lost) == {"slot_mapping", "block_table", "scrub_kv"} and name in lost["scrub_kv"]
+
+
 def test_two_drills_both_run_and_a_real_hit_beside_one_counts_as_real(guarded):
     first, second = drill_request_id("token_ids", "a"), drill_request_id("positions", "b")
     scheduler = guarded(drill=True)
