@@ -1,6 +1,7 @@
 """The alert rules and the dashboard's counts, on made-up series, by the real promtool."""
 
 import json
+import re
 
 import pytest
 
@@ -9,16 +10,13 @@ from tests.integration.servers import HERE
 from tests.integration.services import promtool
 
 HIT = 'violations_total{site="token_ids"}'
-HUNG = 'engine_status{status="hung",engine_id="a",instance="%s"}'
+HUNG = 'engine_status{status="hung"}'
+PANELS = json.loads(asset("dashboard", RUNBOOK))["panels"]
 PAGE, WARNING = "critical", "warning"
 # {series: its value each minute}, the one alert that fires, its severity, when, and when not
 ALERTS = [
     ({"engine_died": "_x4 1x10 stale"}, "EngineDied", PAGE, 6, [3, 17]),
-    ({HUNG % "engine": "0x5 1x5"}, "EngineHung", PAGE, 8, [4]),
-    (
-        {HUNG % "engine": "1x9", HUNG % "daemon": "1x9", 'store_up{instance="daemon"}': "1x9"},
-        *("EngineHung", PAGE, 8, []),
-    ),
+    ({HUNG: "0x5 1x5"}, "EngineHung", PAGE, 8, [4]),
     ({"requests_ended_total": "0x5 1x2 2x2 3x30"}, "RequestsKeepEnding", PAGE, 13, [10, 30]),
     ({"gpu_up": "1x5 0x5"}, "GpuLost", PAGE, 8, [5]),
     ({'gpu_xids_total{fatal="true"}': "_x5 1x20"}, "GpuFatalXid", PAGE, 6, [4, 20]),
@@ -52,6 +50,31 @@ HARMLESS = {
     "engine_up": "1x5 0x25",  # a clean stop
     "up": "0x30",  # someone else's target
 }
+
+
+# What an engine's own /metrics has too: (series, its values, the alert)
+SEEN_TWICE = [
+    (HUNG, "0x5 1x9 0x20", "EngineHung"),
+    ("requests_ended_total", "0x5 1x2 2x2 3x30", "RequestsKeepEnding"),
+    (HIT, "0x15 1x20", "GuardViolation"),
+    (HIT, "_x5 1x30", "GuardViolation"),
+    ("rank_guarded", "1x5 0x30", "GuardNotActive"),
+    ("guard_active", "1x5 0x30", "GuardNotActive"),
+    ("reader_failing", "0x5 1x30", "GuardNotActive"),
+]
+
+
+def scraped(series, target, engine_id="a"):
+    """With labels that differ between targets, as those of Kubernetes do."""
+    name, _, own = series.removesuffix("}").partition("{")
+    added = f'instance="{target}",job="{target}",pod="{target}"'
+    return f'{name}{{engine_id="{engine_id}",rank="0",{added},{own}}}'
+
+
+def dashboard_query(target, instance=".*"):
+    variables = {"$instance": instance, "$engine": ".*", "$__interval": "1m", "$__range": "20m"}
+    variables["$__rate_interval"] = "4m"
+    return re.sub(r"\$\w+", lambda found: variables[found[0]], target["expr"])
 
 
 @pytest.fixture
@@ -98,12 +121,57 @@ def test_each_alert_fires_once_when_it_should_and_only_harm_pages(check):
     assert rules.count("remedy:") == rules.count("- alert:") == len({case[1] for case in ALERTS})
 
 
+@pytest.mark.parametrize(("series", "values", "name"), SEEN_TWICE)
+def test_an_engine_has_one_alert_though_its_daemon_is_scraped_too(check, series, values, name):
+    ever_fired = 'count by (alertname, engine_id) (last_over_time(ALERTS{alertstate="firing"}[1h]))'
+    once_each = {f'{{alertname="{name}",engine_id="{id_}"}}': 1 for id_ in "ab"}
+    others = {scraped(series, "other", "b"): values, 'store_up{instance="daemon"}': "1x40"}
+    late = f"_ {values}"
+    cases = [
+        {scraped(series, "engine"): of_engine, scraped(series, "daemon"): of_daemon} | others
+        for of_engine, of_daemon in ((values, values), (values, late), (late, values))
+    ]
+    check([(case, [(ever_fired, 35, once_each)]) for case in cases])
+
+
+@pytest.mark.parametrize("name", ["RequestsKeepEnding", "GuardViolation", "GuardNotActive"])
+def test_an_alert_with_no_instance_names_the_targets_that_saw_it(tmp_path, name):
+    series, values, _ = next(case for case in SEEN_TWICE if case[2] == name)
+    rule = asset("alerts", RUNBOOK).partition(f"- alert: {name}\n")[2]
+    template = re.search(r"seen_by: >-\n(.*?{{ end }})", rule, re.DOTALL)[1]
+    probe = {"alert": "A", "expr": "probe", "annotations": {"seen_by": " ".join(template.split())}}
+    (tmp_path / "a.yml").write_text(json.dumps({"groups": [{"name": "g", "rules": [probe]}]}))
+    given = {f"guard_telemetry_{scraped(series, by)}": values for by in ("engine", "daemon")}
+    given[f"guard_telemetry_{scraped(series, 'other', 'b')}"] = values
+    given['probe{engine_id="a",site="token_ids"}'] = "1x30"
+    alert = {
+        "exp_labels": {"engine_id": "a", "site": "token_ids"},
+        "exp_annotations": {"seen_by": "daemon engine "},
+    }
+    test = {
+        "input_series": [{"series": each, "values": text} for each, text in given.items()],
+        "alert_rule_test": [{"eval_time": "20m", "alertname": "A", "exp_alerts": [alert]}],
+        "interval": "1m",
+    }
+    (tmp_path / "t.yml").write_text(json.dumps({"rule_files": ["a.yml"], "tests": [test]}))
+    promtool("test", "rules", tmp_path / "t.yml")
+
+
+def test_no_panel_changes_when_the_engine_is_scraped_beside_its_daemon(check):
+    cases = []
+    for target in (target for panel in PANELS for target in panel["targets"]):
+        if "$engine" in target["expr"]:  # the others are of GPUs, which only a daemon exports
+            names = re.findall(r"guard_telemetry_(\w+)", target["expr"])
+            series = {scraped(n, by): "2+1x30" for n in names for by in ("engine", "daemon")}
+            both, one = dashboard_query(target), dashboard_query(target, "daemon")
+            cases.append((series, [(f"count(({both}) == ({one})) / count({both})", 30, {"{}": 1})]))
+    assert len(cases) > 10
+    check(cases)
+
+
 def test_the_dashboard_counts_each_hit_once(check):
-    panels = json.loads(asset("dashboard", RUNBOOK))["panels"]
-    (query,) = (p["targets"][0]["expr"] for p in panels if p["title"] == "Violations in this range")
-    variables = {"$instance": ".*", "$engine": ".*", "$__interval": "1m", "$__range": "20m"}
-    for variable, value in variables.items():
-        query = query.replace(variable, value)
+    (panel,) = (panel for panel in PANELS if panel["title"] == "Violations in this range")
+    query = dashboard_query(panel["targets"][0])
 
     def hits(instance, site="token_ids"):
         return f'violations_total{{engine_id="a",rank="0",site="{site}",instance="{instance}"}}'

@@ -1,4 +1,6 @@
 # Severity critical is for harm, and worth a page. A drill fires nothing.
+# An engine and its daemon export some of the same series, and together fire one alert. Where
+# that costs an alert its instance label, the annotation seen_by names the targets.
 groups:
   - name: guard-telemetry
     rules:
@@ -41,6 +43,9 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.engine_id }} keeps ending requests with an error"
+          seen_by: >-
+            {{ range printf "count by (instance) (guard_telemetry_requests_ended_total{engine_id=%q} > 0)"
+            $labels.engine_id | query | sortByLabel "instance" }}{{ .Labels.instance }} {{ end }}
           remedy: >-
             Run guard-telemetry incidents on its VLLM_E2_GUARD_LOG. If one client sent them all, stop
             that client; otherwise restart the engine. If the requests were healthy, name the site in
@@ -85,15 +90,20 @@ groups:
       - alert: GuardViolation
         # The second half catches a count that is above 0 at its first scrape, as a fatal hit may be.
         expr: |
-          increase(guard_telemetry_violations_total{site!="drill"}[10m]) > 0
-          or (
-            guard_telemetry_violations_total{site!="drill"} > 0
-            unless last_over_time(guard_telemetry_violations_total[1h] offset 10m)
+          max by (engine_id, rank, site) (
+            increase(guard_telemetry_violations_total{site!="drill"}[10m]) > 0
+            or (
+              guard_telemetry_violations_total{site!="drill"} > 0
+              unless last_over_time(guard_telemetry_violations_total[1h] offset 10m)
+            )
           )
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.engine_id }} rank {{ $labels.rank }} had a bad value at {{ $labels.site }}"
+          seen_by: >-
+            {{ range printf "count by (instance) (guard_telemetry_violations_total{engine_id=%q, site=%q} > 0)"
+            $labels.engine_id $labels.site | query | sortByLabel "instance" }}{{ .Labels.instance }} {{ end }}
           remedy: >-
             The guard has repaired the value, and healed or ended the request. Run guard-telemetry
             incidents --report on the engine's VLLM_E2_GUARD_LOG, or search its log for
@@ -103,17 +113,20 @@ groups:
       - alert: GuardNotActive
         # The first series is the daemon's. The others also come from an engine's own /metrics.
         expr: |
-          max by (instance, engine_id) (
+          max by (engine_id) (
             guard_telemetry_engine_guarded == bool 0
             or guard_telemetry_rank_guarded == bool 0
           ) > 0
-          or max by (instance, engine_id) (guard_telemetry_guard_active == bool 0) > 0
-          or max by (instance, engine_id) (guard_telemetry_reader_failing) > 0
+          or max by (engine_id) (guard_telemetry_guard_active == bool 0) > 0
+          or max by (engine_id) (guard_telemetry_reader_failing) > 0
         for: 10m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.engine_id }} has a rank that is not fully guarded"
+          seen_by: >-
+            {{ range printf "count by (instance) ({__name__=~'guard_telemetry_(engine|rank)_guarded', engine_id=%q} == 0)"
+            $labels.engine_id | query | sortByLabel "instance" }}{{ .Labels.instance }} {{ end }}
           remedy: >-
             Run guard-telemetry doctor --url with the engine's address, which says what is lost and
             why. Check that VLLM_E2_GUARD_MODE is not off and that every node has the package.
