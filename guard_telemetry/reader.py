@@ -42,8 +42,10 @@ class Reader:
         self._steps_before = activity.steps
         self._wanted_mark = -1
         self._refused_mark = -1  # the device failed while someone waited for it
-        self._progress = threading.Condition()
-        self._device_lock = threading.Lock()  # held around every device call
+        # Not a `Condition`: Ctrl-C in a caller can leave its lock held, and this thread stuck.
+        self._waiters: set[Wakeup] = set()
+        self._asking = threading.Lock()
+        self._device_lock = threading.RLock()  # held around every device call
         self._stats_from = (now_s, 0, 0)  # time, polls, skips
         self._ended_s: float | None = None
         self._crash: str | None = None
@@ -74,24 +76,32 @@ class Reader:
 
     def ask_for(self, mark: int) -> None:
         """Have everything up to `mark` reported as soon as the device allows."""
-        with self._progress:
+        with self._asking:
             self._wanted_mark = max(self._wanted_mark, mark)
         self.wakeup.set()
 
     def wait_for(self, mark: int, timeout_s: float) -> bool:
-        with self._progress:
-            self._progress.wait_for(
-                lambda: max(self.reported_mark, self._refused_mark) >= mark or self._crash,
-                timeout_s,
-            )
-            return self.reported_mark >= mark
+        progress, deadline_s = Wakeup(), time.monotonic() + timeout_s
+        try:
+            self._waiters.add(progress)
+            while max(self.reported_mark, self._refused_mark) < mark and not self._crash:
+                if (left_s := deadline_s - time.monotonic()) <= 0:
+                    break
+                progress.wait(left_s)
+        finally:
+            self._waiters.discard(progress)
+        return self.reported_mark >= mark
 
     def wait_off_device(self, timeout_s: float) -> bool:
         """After a suspension has begun: wait for the tick that may not have seen it."""
         self.wakeup.set()
-        if acquired := self._device_lock.acquire(timeout=timeout_s):
-            self._device_lock.release()
-        return acquired
+        try:
+            return self._device_lock.acquire(timeout=timeout_s)
+        finally:
+            try:  # noqa: SIM105  Ctrl-C could land in `suppress`, with the lock held
+                self._device_lock.release()
+            except RuntimeError:  # we did not get it
+                pass
 
     def tick(self) -> float:
         """Do what is due, and give the time of the next tick if nothing sets `wakeup` first."""
@@ -104,9 +114,8 @@ class Reader:
         drained = self.reported_mark < self._wanted_mark and wanted_mark <= self.policy.covered
         line_due_s = self.reporter.release_lines(now_s, force=drained)
         if drained:
-            with self._progress:
-                self.reported_mark = wanted_mark
-                self._progress.notify_all()
+            self.reported_mark = wanted_mark
+            self._wake_waiters()
         return min(wake_at_s, line_due_s, self._log_stats(now_s))
 
     def _run(self) -> None:
@@ -120,9 +129,12 @@ class Reader:
             self.reporter.release_lines(self._clock(), force=True)
         except Exception as error:
             log.exception("bounds-guard reader died: violations are repaired, but not reported")
-            with self._progress:
-                self._crash = repr(error)
-                self._progress.notify_all()
+            self._crash = repr(error)
+            self._wake_waiters()
+
+    def _wake_waiters(self) -> None:
+        for waiter in self._waiters.copy():
+            waiter.set()
 
     def _drive_policy(self, wanted_mark: int) -> float:
         policy, activity = self.policy, self._activity
@@ -162,9 +174,8 @@ class Reader:
         elif copied is not None:
             self.policy.failed(Action.COPY)
         if False in (passed, copied):
-            with self._progress:
-                self._refused_mark = wanted_mark
-                self._progress.notify_all()
+            self._refused_mark = wanted_mark
+            self._wake_waiters()
 
     def _next_look_s(self, now_s: float, wanted_mark: int) -> float:
         """A quarter of an interval at most, which keeps a report within 1.5 of them."""
