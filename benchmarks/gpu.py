@@ -136,10 +136,11 @@ def median_us(function, wait):
 def measure(device):
     decoder = build_decoder(device)
     guard.start_reader(Settings())
-    with guard.suspended():
-        results = [result for batch in BATCHES for result in throughput(device, batch)]
-        engine = Engine(decoder, guarded=True)
-        results += check_times(engine)
+    guard.suspend()
+    results = [result for batch in BATCHES for result in throughput(device, batch)]
+    engine = Engine(decoder, guarded=True)
+    results += check_times(engine)
+    guard.resume()
     results += host_times(engine)
     if not guard.drain() or guard.stats().violations:
         raise SystemExit(f"the guards did not run cleanly: {guard.stats()}")

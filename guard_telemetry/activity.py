@@ -144,10 +144,15 @@ class Wakeup:
     """A `threading.Event` for one waiter, but with no lock that Ctrl-C could leave held."""
 
     def __init__(self) -> None:
-        self._calls: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._watch: object = None
 
     def set(self) -> None:
         self._calls.put(None)
+
+    def set_when_freed(self, watched: object) -> None:
+        """In place of the last one. The callback is C code, so Ctrl-C cannot cut it short."""
+        self._watch = ref(watched, self._calls.put)
 
     def is_set(self) -> bool:
         return not self._calls.empty()

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import os
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+from weakref import ref
 
 from guard_telemetry.activity import new_activity
 from guard_telemetry.config import Mode, Settings
@@ -53,7 +54,8 @@ class Guard:
         self._reader: Reader | None = None  # kept after it stops, for stats()
         self._running = False
         self._restart_on_wake = False
-        self._suspensions: list[int] = []  # the thread that asked for each
+        self._suspensions: dict[ref[Any], int] = {}  # what holds each, and the thread that asked
+        self._until_resume: list[Suspension] = []
         self._lock = threading.RLock()
         self._counters_lock = threading.Lock()  # a check must not wait behind a drain
 
@@ -121,7 +123,7 @@ class Guard:
 
     def drain(self, timeout_s: float = DRAIN_TIMEOUT_S) -> bool:
         """Wait until all that was checked is reported, and say whether it was in time."""
-        if self._suspensions:
+        if self._holder():
             return False
         if self._running and self._reader:
             return self._drain_with(self._reader, timeout_s)
@@ -134,37 +136,17 @@ class Guard:
             finally:
                 self._stop_thread(reader)
 
-    @contextmanager
-    def suspended(self) -> Iterator[None]:
+    def suspended(self) -> Suspension:
         """Drain, then keep the reader off the device for the block. Wrap graph capture in it."""
-        self.suspend()
-        try:
-            yield
-        finally:
-            self.resume()
+        return Suspension(self)
 
     def suspend(self) -> None:
-        with self._lock:
-            if not self._suspensions and self.settings.mode is not Mode.OFF:
-                self._prepare_current_gpu()
-                if self._running:
-                    self.drain()
-            own = threading.get_ident()
-            try:
-                self._suspensions.append(own)
-                is_off_device = not self._reader or self._reader.wait_off_device(DRAIN_TIMEOUT_S)
-            except BaseException:  # Ctrl-C, and the caller will not resume
-                self.resume()
-                raise
-            if not is_off_device:
-                log.error("bounds-guard reader is stuck in a device call and cannot be suspended")
+        """The same, until `resume`, which may come from another thread."""
+        (suspension := self.suspended()).__enter__()
+        self._until_resume.append(suspension)
 
     def resume(self) -> None:
-        with self._lock:
-            own = threading.get_ident()  # an engine may be woken on another thread
-            self._suspensions.remove(own if own in self._suspensions else self._suspensions[0])
-            if self._reader:
-                self._reader.wakeup.set()
+        self._until_resume.pop().end()
 
     def stats(self) -> Stats:
         """Polls, skips, steps and violations since the reader was started."""
@@ -192,10 +174,38 @@ class Guard:
         for counters in self._sources:
             counters.after_fork()
         self.activity.after_fork()
-        self._suspensions = [own for own in self._suspensions if own == threading.get_ident()]
+        own = threading.get_ident()
+        self._suspensions = {h: thread for h, thread in self._suspensions.items() if thread == own}
         self._restart_on_wake |= self._running
         self.activity.parked = self._restart_on_wake
         self._reader, self._running = None, False
+
+    def _begin_suspension(self, holder: ref[Any]) -> None:
+        with self._lock:
+            if not self._holder():
+                self._suspensions.clear()  # of those that Ctrl-C kept from ending
+                if self.settings.mode is not Mode.OFF:
+                    self._prepare_current_gpu()
+                    if self._running:
+                        self.drain()
+            self._suspensions[holder] = threading.get_ident()
+            if self._reader and not self._reader.wait_off_device(DRAIN_TIMEOUT_S):
+                log.error("bounds-guard reader is stuck in a device call and cannot be suspended")
+
+    def _end_suspension(self, holder: ref[Any]) -> None:
+        self._suspensions.pop(holder, None)
+        if reader := self._reader:
+            reader.wakeup.set()
+
+    def _holder(self) -> object:
+        """What holds one of the suspensions, or None if there is none."""
+        return next(filter(None, [holder() for holder in self._suspensions.copy()]), None)
+
+    def _keeps_reader_off(self) -> bool:
+        """On the reader's thread, which then sleeps until the suspension ends in either way."""
+        if (holder := self._holder()) and (reader := self._reader):
+            reader.wakeup.set_when_freed(holder)
+        return holder is not None
 
     def _start_thread(self) -> Reader:
         settings = self.settings
@@ -206,7 +216,7 @@ class Guard:
             write = IncidentLog(path, settings.mode.value, *extras).write if path else None
             reporter = Reporter(settings, self.sites, self.subscribers, self._arm_stop, write)
         reader = self._reader = Reader(
-            settings, self.activity, self._sources, reporter, lambda: bool(self._suspensions)
+            settings, self.activity, self._sources, reporter, self._keeps_reader_off
         )
         self._running = True
         self._drain_at_exit()
@@ -269,6 +279,43 @@ class Guard:
             for counters in self._sources:
                 for report in counters.read_now():
                     reporter.report(report, 0.0)
+
+
+class _Exit:
+    """Gives each `with` an `__exit__` of its own, and makes that the suspension's holder."""
+
+    def __get__(self, suspension: Suspension | None, owner: object = None) -> Callable[..., None]:
+        if suspension is None:  # as `ExitStack` asks for it
+            return Suspension.end
+        end = functools.partial(suspension.end)
+        suspension.holder = ref(end)
+        return end
+
+
+class Suspension:
+    """One `with suspended():`.
+
+    Ctrl-C can land before the first line of `__exit__`. So a suspension also ends when its holder
+    is freed. Python frees an `__exit__` however the `with` is left, and no traceback keeps it.
+    """
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+        self.holder: ref[Any] = ref(self)
+
+    def __enter__(self) -> None:
+        if self.holder() is None:  # its `__exit__` was looked up, but not by a `with`
+            self.holder = ref(self)
+        try:
+            self._guard._begin_suspension(self.holder)
+        except BaseException:
+            self.end()
+            raise
+
+    def end(self, *_: object) -> None:
+        self._guard._end_suspension(self.holder)
+
+    __exit__ = _Exit()
 
 
 guard = Guard()

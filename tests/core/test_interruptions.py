@@ -1,6 +1,10 @@
 """A fork or Ctrl-C in the middle of a step or a suspension leaves the reader able to park."""
 
+import _thread
+import contextlib
 import itertools
+import queue
+import signal
 import sys
 
 import pytest
@@ -85,6 +89,94 @@ def test_the_reader_wakes_and_parks_wherever_in_a_step_ctrl_c_lands(start):
         if not was_interrupted:
             break
     assert at > 10
+
+
+class Signals:
+    """`Signals()[number]` makes a signal pending. After a call, Python would handle it at once."""
+
+    __getitem__ = staticmethod(_thread.interrupt_main)
+
+
+def press_ctrl_c(at, block):
+    """Press it at the block's `at`th bytecode, and let it land wherever Python next looks for it.
+
+    Gives the exception, whose traceback a REPL would keep, or None if the block was shorter.
+    """
+    bytecodes, signals = itertools.count(), Signals()
+
+    def trace(frame, event, _):
+        frame.f_trace_opcodes = True
+        if event == "opcode" and next(bytecodes) == at:
+            sys.settrace(None)
+            return signals[signal.SIGINT]
+        return trace
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        sys.settrace(trace)
+        block()
+        sys.settrace(None)
+    except KeyboardInterrupt as error:
+        return error
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert next(bytecodes) <= at, "Ctrl-C was swallowed"
+
+
+def step():
+    with gt.step():
+        pass
+
+
+def suspend():
+    with gt.suspended():
+        pass
+
+
+def suspend_twice_and_fail():
+    with contextlib.suppress(ZeroDivisionError), gt.suspended(), gt.suspended():
+        raise ZeroDivisionError
+
+
+@pytest.mark.parametrize("block", [step, suspend, suspend_twice_and_fail])
+def test_the_reader_goes_on_at_whichever_bytecode_ctrl_c_is_pressed(start, block):
+    start(IDLE_TAIL="0", INTERVAL="0.001")
+    gt.check_pending()
+    reported = queue.SimpleQueue()
+    guard.subscribers.on_report.append(reported.put)
+    try:
+        for at in itertools.count():
+            kept = press_ctrl_c(at, block)
+            assert guard.activity.open_steps == 0, at
+            hit()
+            assert reported.get(timeout=20).count == 1, at
+            assert gt.drain(20), at
+            if not kept:
+                break
+    finally:
+        guard.subscribers.on_report.remove(reported.put)
+    assert at > 50
+
+
+def test_a_suspension_whose_exit_never_runs_still_ends(start):
+    def ctrl_c(*_):
+        raise KeyboardInterrupt
+
+    start()
+    with pytest.raises(KeyboardInterrupt) as kept, gt.suspended():
+        hit()
+        wait_until(lambda: gt.stats().state == "suspended", 20, "the reader to stop")
+        sys.settrace(ctrl_c)  # the next call is the block's exit
+    wait_until(lambda: gt.stats().violations == {"token_ids": 1}, 20, "the hit")
+    assert kept.type is KeyboardInterrupt
+
+
+def test_an_exit_stack_holds_a_suspension_until_it_closes(start):
+    start()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(gt.suspended())
+        assert not gt.drain()
+    assert gt.drain(20)
 
 
 def test_ctrl_c_while_a_suspension_waits_for_the_reader_undoes_it(start, monkeypatch):
