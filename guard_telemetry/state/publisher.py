@@ -10,9 +10,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from guard_telemetry.log import log
+from guard_telemetry.reports.freezes import Freezes
 from guard_telemetry.state.death import dead, reason_of_error
 from guard_telemetry.state.lifeline import Lifeline
-from guard_telemetry.state.pump import Pump
+from guard_telemetry.state.pump import HEARTBEAT_S, Pump
 from guard_telemetry.state.rates import Rates
 from guard_telemetry.state.record import Record, Status, new_record
 from guard_telemetry.state.settings import StateSettings
@@ -57,6 +58,7 @@ class EnginePublisher:
         self._rates = Rates(clock())
         self._has_failed = False
         self._is_hung = False
+        self._freezes = Freezes(max(self._settings.period_s, HEARTBEAT_S), clock())
         self._server = server
         self._death: str | None = None
         self._died_ts: float | None = None
@@ -137,11 +139,12 @@ class EnginePublisher:
 
     def _measure(self) -> Record | None:
         snapshot, steps, now_s = self._snapshot, self._steps, self._clock()
+        self._freezes.note(now_s)
         if snapshot is None:
             return None
         status, measured = snapshot
         elapsed_s = max(0.0, now_s - steps.since_s)
-        if self._hangs(elapsed_s if steps.open else 0.0):
+        if self._hangs(elapsed_s - self._freezes.frozen_s(steps.since_s) if steps.open else 0.0):
             status = Status.HUNG
         fields = {
             **self._identity,

@@ -24,10 +24,18 @@ from tests.integration.servers import wait_until
 
 
 class Clock:
-    now_s = 0.0
+    """Setting `now_s` is a freeze: no thread sees the time in between."""
+
+    now_s = read_s = 0.0
 
     def __call__(self):
-        return self.now_s
+        self.read_s = now_s = self.now_s
+        return now_s
+
+    def run_for(self, seconds):
+        for _ in range(seconds):
+            self.now_s += 1
+            wait_until(lambda: self.read_s == self.now_s, 10, "a heartbeat")
 
 
 @pytest.fixture
@@ -38,7 +46,7 @@ def clock():
 @pytest.fixture
 def publisher(uri, clock, monkeypatch):
     monkeypatch.setattr(pump, "HEARTBEAT_S", 0.1)
-    publisher = EnginePublisher(uri, "a", {"model": "m"}, StateSettings(), clock)
+    publisher = EnginePublisher(uri, "a", {"model": "m"}, StateSettings(hung_after_s=4), clock)
     yield publisher
     publisher.close()
 
@@ -93,21 +101,35 @@ def test_records_keep_a_period_apart_however_urgent(uri, monkeypatch):
 def test_a_long_step_is_alive_and_an_endless_one_is_hung(publisher, uri, clock, logged):
     publisher.update(lambda: {"num_running": 1})
     publisher.step_began()
-    clock.now_s = 59.0
-    shows(uri, status="ready", busy_s_total=59.0, idle_s=0.0, num_running=1)
-    clock.now_s = 61.0
+    clock.run_for(3)
+    shows(uri, status="ready", busy_s_total=3.0, idle_s=0.0, num_running=1)
+    clock.run_for(2)
     shows(uri, status="hung")
     publisher.step_ended()
     shows(uri, status="ready", steps_total=1)
     assert [record.levelname for record in logged] == ["ERROR"]
 
 
+def test_time_spent_frozen_neither_makes_a_hang_nor_ends_one(publisher, uri, clock, logged):
+    publisher.update(dict)
+    publisher.step_began()
+    for _ in range(2):
+        clock.now_s += 100
+        shows(uri, status="ready", busy_s_total=clock.now_s)
+        clock.run_for(1)
+    assert not logged
+    clock.run_for(3)
+    shows(uri, status="hung")
+    clock.now_s += 100
+    shows(uri, status="hung", busy_s_total=clock.now_s)
+
+
 def test_an_idle_engine_is_never_hung(publisher, uri, clock):
     publisher.update(dict)
     publisher.step_began()
     publisher.idle()
-    clock.now_s = 1000.0
-    shows(uri, status="ready", idle_s=1000.0)
+    clock.run_for(5)
+    shows(uri, status="ready", idle_s=5.0)
 
 
 def test_overlapping_steps_are_busy_once_and_empty_ones_not_at_all(publisher, uri, clock):

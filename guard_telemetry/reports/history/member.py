@@ -13,6 +13,7 @@ from pathlib import Path
 
 from guard_telemetry.config import Settings
 from guard_telemetry.log import log
+from guard_telemetry.reports.freezes import Freezes
 from guard_telemetry.reports.history import explain, folder, hangs, settle, stacks
 from guard_telemetry.reports.history.folder import Failure
 from guard_telemetry.reports.history.xids import XidWatch
@@ -23,7 +24,7 @@ THREAD_NAME = "bounds-guard-hangs"
 NO_RANK_YET_S = 1.0
 SHORTEST_SLEEP_S, LONGEST_SLEEP_S = 0.1, 60.0
 EXIT_PATIENCE_S = 2.0
-OVERSLEPT_S, THAW_S = 1.0, 5.0
+NAP_S = 1.0
 
 _members: dict[str, Member] = {}
 
@@ -69,6 +70,7 @@ class Member:
         self._children: list[BaseProcess] = []
         self._left = threading.Event()
         self._lock = _enter(self.path)
+        self._freezes = Freezes(NAP_S, time.monotonic())
         threading.Thread(target=self._watch, name=THREAD_NAME, daemon=True).start()
 
     def supervise(self, children: Iterable[BaseProcess]) -> None:
@@ -127,21 +129,24 @@ class Member:
         self.xids.close()
 
     def _sleep(self, sleep_s: float) -> bool:
-        """False once it has left. If the whole server was frozen, its step gets time to end."""
-        late_s = time.monotonic() + sleep_s + OVERSLEPT_S
-        self._left.wait(sleep_s)
-        return not self._left.wait(THAW_S if time.monotonic() > late_s else 0.0)
+        """False once it has left. In naps, since a freeze within one long sleep would not show."""
+        end_s = time.monotonic() + sleep_s
+        while (now_s := time.monotonic()) < end_s:
+            self._freezes.note(now_s)
+            if self._left.wait(min(NAP_S, end_s - now_s)):
+                return False
+        return True
 
     def _look(self) -> float:
         """Gives the time until the next look."""
-        now_s = time.monotonic()
+        self._freezes.note(now_s := time.monotonic())
         if not (ranks := folder.read_ranks(self.path)):
             return NO_RANK_YET_S
-        due_s = hangs.next_due_s(self.path, ranks, now_s)
+        due_s = hangs.next_due_s(self.path, ranks, now_s, self._freezes)
         for callback in self.on_look:
             callback(due_s <= now_s)
         if due_s <= now_s:
-            hangs.write_hang(self.path, ranks, self.xids)
+            hangs.write_hang(self.path, ranks, self.xids, self._freezes)
             return 0.0
         self.xids.listen(rank.description.facts.get("gpu_uuid") for rank in ranks)
         self.xids.take()

@@ -34,6 +34,18 @@ def freeze_the_server():
     time.sleep(0.3)
 
 
+def freeze_twice():
+    freeze_the_server()
+    freeze_the_server()
+
+
+def freeze_and_work():
+    """Work that makes no progress while it is frozen."""
+    time.sleep(1.5)
+    freeze_the_server()
+    time.sleep(1)
+
+
 def fail():
     raise RuntimeError("CUDA error: device-side assert triggered\nSecond line")
 
@@ -55,6 +67,9 @@ DEEDS = {
     "wait": wait_for_peer,
     "hold": hold_the_interpreter,
     "freeze": freeze_the_server,
+    "freeze_twice": freeze_twice,
+    "freeze_and_work": freeze_and_work,
+    "freeze_and_wait": lambda: freeze_the_server() or wait_for_peer(),
     "raise": fail,
     "survive": fail,
     "follow": fail_after_peer,

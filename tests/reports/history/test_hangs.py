@@ -2,6 +2,7 @@ import os
 import signal
 import time
 
+import psutil
 import pytest
 
 from guard_telemetry.reports.bug_report import bug_report
@@ -44,13 +45,36 @@ def test_a_stopped_rank_is_a_hang_and_its_death_a_second_incident(engine, incide
     assert [each["kind"] for each in incidents()] == ["hang", "crash"]
 
 
-def test_a_server_that_was_frozen_whole_in_a_step_does_not_hang(engine, incidents):
-    server = engine("freeze", **SOON).until("third step")
-    time.sleep(4)
+def thaw(server, after_s):
+    rank = psutil.Process(server.pids[0])
+    wait_until(lambda: rank.status() == psutil.STATUS_STOPPED, 60, "the freeze")
+    time.sleep(after_s)
     os.killpg(server.process.pid, signal.SIGCONT)
+    time.sleep(0.1)
+
+
+@pytest.mark.parametrize(
+    ("deed", "hung_after_s", "freezes_s"),
+    [
+        ("freeze", 1, [4]),
+        ("freeze_twice", 2, [3.5, 5.5]),
+        ("freeze_and_work", 5, [3]),  # it thaws just before the step would be overdue
+    ],
+)
+def test_a_server_that_was_frozen_whole_in_a_step_does_not_hang(
+    engine, incidents, deed, hung_after_s, freezes_s
+):
+    server = engine(deed, AGENTIC_ENGINE_HUNG_AFTER_S=str(hung_after_s)).until("third step")
+    for freeze_s in freezes_s:
+        thaw(server, freeze_s)
     server.until("idle")
     time.sleep(1.5)
     assert not incidents()
+
+
+def test_a_step_that_still_does_not_end_after_a_thaw_hangs(engine, incidents):
+    thaw(engine("freeze_and_wait", **SOON).until("third step"), 2.5)
+    assert "in wait_for_peer" in incidents(wait=True)[0]["ranks"][0]["stack"]
 
 
 def test_a_rank_finds_its_own_hang_when_its_server_is_gone(engine):
