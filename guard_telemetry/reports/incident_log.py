@@ -86,6 +86,13 @@ class IncidentLog:
                 )
             self._failing = True
 
+    def has(self, text: bytes) -> bool:
+        """Whether the file holds this. A pipe cannot be read back, and so holds nothing."""
+        if self._stream is None:
+            with contextlib.suppress(OSError), open(self._path, "rb") as file:
+                return text in file.read(MAX_FILE_BYTES)
+        return False
+
     def _try_append(self, line: bytes) -> bool:
         path = os.path.realpath(self._path)  # a link stays, and its target is what moves
         with open(path, "ab+") as file:

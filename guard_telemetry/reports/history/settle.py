@@ -57,7 +57,7 @@ def settle(
     with turn(path, TURN_PATIENCE_S):  # past that, whoever has the turn is stuck
         try:
             ranks = folder.read_ranks(path)
-            if incident := explain.crash(ranks, exits, outside, xids, time.time()):
+            if incident := _crash(path, ranks, exits, outside, xids) if ranks else None:
                 publish(incident, ranks, path)
             return incident
         finally:
@@ -73,13 +73,17 @@ def turn(path: Path, patience_s: float) -> contextlib.AbstractContextManager[boo
 
 
 def publish(incident: Incident, ranks: Sequence[RankRecord], path: Path) -> None:
-    incident.id = new_id()
-    log_path = ranks[0].description.log_path
-    if log_path:
-        IncidentLog(log_path, incident.mode or "", {}).append(msgspec.json.encode(incident) + b"\n")
+    """Does what is left, if a process was killed as it published the same incident."""
+    if any(path.parent.glob(f"{_RECENT_PREFIX}*-{incident.id}.json")):
+        return
+    if log_path := ranks[0].description.log_path:
+        incident_log = IncidentLog(log_path, incident.mode or "", {})
+        if not incident_log.has(f'"id":"{incident.id}"'.encode()):
+            incident_log.append(msgspec.json.encode(incident) + b"\n")
     _log_short_form(incident, has_log=bool(log_path))
     brief = msgspec.json.encode(msgspec.structs.replace(incident, steps=(), ranks=()))
-    os.close(folder.write_whole(path.with_name(f"{_RECENT_PREFIX}{time.time_ns()}.json"), brief))
+    recent = path.with_name(f"{_RECENT_PREFIX}{time.time_ns()}-{incident.id}.json")
+    os.close(folder.write_whole(recent, brief))
     for old in sorted(path.parent.glob(f"{_RECENT_PREFIX}*"))[:-RECENT_KEPT]:
         old.unlink(missing_ok=True)
 
@@ -95,6 +99,24 @@ def contained(attempt: str) -> Iterator[None]:
         if attempt not in _said:
             _said.add(attempt)
             log.error(f"bounds-guard step history could not {attempt}", error=repr(error))
+
+
+def _crash(
+    path: Path,
+    ranks: Sequence[RankRecord],
+    exits: explain.ExitCodes,
+    outside: Failure | None,
+    xids: Iterable[Xid],
+) -> Incident | None:
+    """It is kept in the folder first, so that if we are killed, the next caller has the same."""
+    kept = path / "crash"
+    with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
+        return msgspec.json.decode(kept.read_bytes(), type=Incident)
+    if incident := explain.crash(ranks, exits, outside, xids, time.time()):
+        incident.id = new_id()
+        with contextlib.suppress(OSError):  # a full folder must not cost the incident
+            os.close(folder.write_whole(kept, msgspec.json.encode(incident)))
+    return incident
 
 
 def _root(settings: Settings | None) -> Path:

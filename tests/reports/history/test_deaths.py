@@ -2,8 +2,11 @@
 
 import json
 import os
+import shutil
 import signal
 import stat
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,6 +18,7 @@ from guard_telemetry.reports.history.settle import recent_incidents, settle_orph
 from guard_telemetry.reports.incident import Xid
 from tests.integration.servers import wait_until
 from tests.power.scripted_nvml import driver  # noqa: F401
+from tests.reports.history.conftest import CHECKOUT
 
 STORED = Path(__file__).parents[2] / "data" / "incidents_v1.jsonl"
 CUDA_ERROR = "RuntimeError: CUDA error: device-side assert triggered"
@@ -100,6 +104,44 @@ def test_a_server_that_was_killed_whole_is_written_once_by_whoever_comes_first(
     [crash] = incidents()
     assert (found.id, crash["signal"], crash["step"]) == (crash["id"], "SIGKILL", 3)
     assert (crash["steps"][-1]["state"], crash["steps"][-1]["duration_ms"]) == ("running", None)
+
+
+# It dies before its Nth change to a file, as a server does that is killed just after its rank.
+KILLED_WHILE_SETTLING = """
+import itertools, os, shutil, sys
+from pathlib import Path
+from guard_telemetry.config import Settings
+from guard_telemetry.reports.history.settle import settle_orphans
+
+def die(_frame, event, function):
+    if event == "c_call" and function.__name__ in ("write", "replace", "unlink", "rmdir"):
+        next(changes) == at and os._exit(9)
+
+home, saved = map(Path, sys.argv[1:])
+for at in itertools.count():
+    shutil.rmtree(home)
+    shutil.copytree(saved, home)
+    if not os.fork():
+        changes = itertools.count()
+        sys.setprofile(die)
+        settle_orphans()
+        os._exit(0)
+    was_killed = os.wait()[1]
+    settle_orphans()
+    lines = (home / "incidents.jsonl").read_text().splitlines()
+    print(len(lines), len(list(home.glob("*/recent-*.json"))), len(list(home.glob("*/engine-*"))))
+    if not was_killed:
+        break
+"""
+
+
+def test_a_crash_is_written_once_wherever_its_writer_is_killed(engine, tmp_path, tmp_path_factory):
+    engine("wait", "wait").until("third step", times=2).kill()
+    saved = shutil.copytree(tmp_path, tmp_path_factory.mktemp("saved") / "home")
+    command = [sys.executable, "-c", KILLED_WHILE_SETTLING, tmp_path, saved]
+    outcomes = subprocess.check_output(command, text=True, cwd=CHECKOUT).splitlines()
+    assert len(outcomes) > 10
+    assert set(outcomes) == {"1 1 0"}
 
 
 def test_the_next_start_writes_it_and_files_do_not_pile_up(engine, incidents, tmp_path):
