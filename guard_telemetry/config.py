@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.sites import DRAFT, ENGINE_SITES
+from guard_telemetry.sites import CLIENT_SITES, DRAFT, ENGINE_SITES
 
 PREFIX = "VLLM_E2_GUARD_"
 
@@ -31,7 +31,7 @@ class Save(enum.Enum):
 
 @dataclass(frozen=True)
 class Settings:
-    mode: Mode = Mode.WARN
+    mode: Mode = Mode.RETRY
     fatal_sites: frozenset[str] = frozenset()
     require: bool = False
     interval_s: float = 0.05
@@ -65,7 +65,8 @@ class Settings:
         return cls(**values)
 
     def is_fatal(self, site: str) -> bool:
-        return self.mode is Mode.RAISE or site.lower() in self.fatal_sites
+        is_clients = site in CLIENT_SITES  # or any client could stop the server
+        return (self.mode is Mode.RAISE and not is_clients) or site.lower() in self.fatal_sites
 
 
 def _switch(text: str) -> bool:
@@ -101,7 +102,7 @@ def _seconds(allowed: Callable[[float], bool]) -> Callable[[str], float]:
 
 # variable: (field of Settings, parser, what the parser takes)
 VARIABLES: dict[str, tuple[str, Callable[[str], Any], str]] = {
-    PREFIX + "MODE": ("mode", lambda text: Mode(text.lower()), "warn, retry, abort, raise or off"),
+    PREFIX + "MODE": ("mode", lambda text: Mode(text.lower()), "retry, warn, abort, raise or off"),
     PREFIX + "FATAL_SITES": ("fatal_sites", _sites, "site names separated by commas"),
     PREFIX + "SKIP_SITES": (
         "skip_sites",

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Container
 
+# A hit at these is the client's own error: its request ends, and nobody else is affected or paged.
+CLIENT_SITES = ("masks", "embeddings")
 ENGINE_SITES = (
     *("token_ids", "positions", "slot_mapping", "block_table", "sampled_ids"),
     *("logits", "seq_lens", "logits_indices", "penalty_ids"),
+    *CLIENT_SITES,
 )
 TOKEN_IDS, POSITIONS, SLOT_MAPPING, BLOCK_TABLE, SAMPLED_IDS = range(5)
-LOGITS, SEQ_LENS, LOGITS_INDICES, PENALTY_IDS = range(5, len(ENGINE_SITES))
+LOGITS, SEQ_LENS, LOGITS_INDICES, PENALTY_IDS, MASKS, EMBEDDINGS = range(5, len(ENGINE_SITES))
 DRAFT = "draft"  # the checks inside a drafter, which count at the sites above
 ALL_SITES = 2 ** len(ENGINE_SITES) - 1  # a set of sites has a bit for each one's slot
 DRILL_VALUE = -7777  # illegal at every site, and no engine's sentinel

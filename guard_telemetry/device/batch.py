@@ -72,8 +72,18 @@ class BatchChecker:
             raise ValueError(f"a batch of {logits.count} requests is past {self.max_rows}")
         if logits.ends is not None:
             self._require("ends", logits.ends, logits.count)
+        if logits.has_embeddings is not None:
+            self._require("has_embeddings", logits.has_embeddings, logits.count)
         if logits.count and 0 not in shape:
             self.runner.run_logits(logits, step, drill)
+
+    def to_device(self, numbers: Sequence[int]) -> torch.Tensor:
+        """Through pinned memory where there is any, since a plain copy waits for the device."""
+        counters = self.counters
+        on_host = torch.tensor(
+            numbers, dtype=torch.int64, device="cpu", pin_memory=counters.can_pin
+        )
+        return on_host.to(counters.device, non_blocking=True)
 
     def replace_groups(self, layout: KvLayout, groups: Sequence[KvGroup]) -> None:
         """Give a layout new bounds, which also hold in the graphs that have captured it."""

@@ -12,9 +12,17 @@ import triton.language as tl
 
 from guard_telemetry import sites, violations
 from guard_telemetry.device.arguments import INT64_MAX
-from guard_telemetry.device.kernel import STEP_WORD, record, unspecialized, wide
+from guard_telemetry.device.counters import TALLY_WORD
+from guard_telemetry.device.kernel import (
+    FLAGS_WORD,
+    STEP_WORD,
+    flag,
+    record,
+    unspecialized,
+    wide,
+    words_at,
+)
 from guard_telemetry.device.launch import MAX_GROUPS, PLACEHOLDER_ID
-from guard_telemetry.device.workspace import FLAG_STEP_SHIFT
 
 BLOCK_TOKENS = MAX_GROUPS  # the groups are looked at in one block, too
 # The bits of `switches` above those of the sites.
@@ -31,7 +39,8 @@ _DRILL_OFFSET = tl.constexpr(sites.DRILL_OFFSET)
 _DRILL_VALUE = tl.constexpr(sites.DRILL_VALUE)
 _DRAFT_ROW = tl.constexpr(violations.DRAFT_ROW)
 _PLACEHOLDER_ID = tl.constexpr(PLACEHOLDER_ID)
-_FLAG_STEP_SHIFT = tl.constexpr(FLAG_STEP_SHIFT)
+_NO_ROW = tl.constexpr(violations.NO_ROW)
+_TALLY_WORD = tl.constexpr(TALLY_WORD)
 _INT64_MAX = tl.constexpr(INT64_MAX)
 _DRILL, _DRAFT = tl.constexpr(DRILL), tl.constexpr(DRAFT)
 _PLACEHOLDERS, _EXACT_LENGTHS = tl.constexpr(PLACEHOLDERS), tl.constexpr(EXACT_LENGTHS)
@@ -42,11 +51,6 @@ _LOOKAHEAD, _HELD_AT, _GATHERED, _SPANS, _SITE, _SLOTS, _SLOT_HIGH = map(tl.cons
 
 
 @triton.jit
-def words_at(address):
-    return wide(address).to(tl.pointer_type(tl.int64))
-
-
-@triton.jit
 def load(address, index, mask):
     if address & 1 != 0:
         values = tl.load(words_at(address - 1) + index, mask=mask, other=0)
@@ -54,15 +58,6 @@ def load(address, index, mask):
         narrow = tl.load(wide(address).to(tl.pointer_type(tl.int32)) + index, mask=mask, other=0)
         values = narrow.to(tl.int64)
     return values
-
-
-@triton.jit
-def flag(flags, row, step, hits):
-    """One program writes a row's flag in a launch, and a step's launches follow each other."""
-    known = tl.load(words_at(flags) + 1 + row, volatile=True)
-    known = tl.where(known >> _FLAG_STEP_SHIFT == step, known, wide(step) << _FLAG_STEP_SHIFT)
-    tl.store(words_at(flags) + 1 + row, known | hits)
-    tl.store(words_at(flags), wide(step))
 
 
 @triton.jit
@@ -115,6 +110,38 @@ def _is_padding(padded_slots, pad_slot, at, live):
     return (padded_slots != 0) & (load(padded_slots, at, live & (padded_slots != 0)) == pad_slot)
 
 
+@triton.jit
+def _check_starts(counters, flags, step, starts, entries, tokens, BLOCK: tl.constexpr):
+    """Say whether the rows' starts are out of order. If so, the tokens are divided evenly.
+
+    Every program reads them all, so all agree. Only the last to arrive may then write.
+    """
+    first_bad = wide(entries)
+    for first in range(wide(0), wide(entries), BLOCK):
+        at = first + tl.arange(0, BLOCK).to(tl.int64)
+        values, low = (
+            load(starts, at, at < entries),
+            load(starts, at - 1, (at < entries) & (at > 0)),
+        )
+        bad = (at < entries) & ((values < low) | (values > tl.where(at > 0, wide(tokens), 0)))
+        first_bad = tl.minimum(first_bad, tl.min(tl.where(bad, at, entries)))
+    if first_bad < entries:  # noqa: SIM102
+        if tl.atomic_add(counters + _TALLY_WORD, 1) + 1 == tl.num_programs(0):
+            tl.store(counters + _TALLY_WORD, wide(0))
+            index = first_bad + tl.zeros((1,), tl.int64)
+            value, least = (
+                load(starts, index, index >= 0),
+                load(starts, first_bad - 1, first_bad > 0),
+            )
+            last = tl.where(first_bad > 0, wide(tokens), 0)
+            record(counters, _SEQ_LENS, index >= 0, index, value, least, last, step, _NO_ROW)
+            flag(flags, _NO_ROW, step, wide(1) << _SEQ_LENS)
+            for first in range(wide(0), wide(entries), BLOCK):
+                at = first + tl.arange(0, BLOCK).to(tl.int64)
+                _fill(starts, at, at * tokens // tl.num_programs(0), at < entries)
+    return first_bad < entries
+
+
 @unspecialized
 def batch_kernel(
     flags: tl.int64,
@@ -159,12 +186,19 @@ def batch_kernel(
     report = (words_at(counters), switches, wide(step), tl.where(draft, _DRAFT_ROW, row))
     if (row == 0) & (step != 0):
         tl.store(words_at(counters) + STEP_WORD, wide(step))
+        tl.store(words_at(counters) + FLAGS_WORD, wide(flags))
 
     # Clipped, so that a corrupt length cannot send the guard itself out of bounds.
     begin = tl.maximum(_entry(starts, row, starts != 0, row * width), 0)
     length = tl.minimum(_entry(used, row, used != 0, wide(width)), width)
     end = _entry(starts, row + 1, row + 1 < start_count, wide(tokens))
     end = tl.minimum(tl.where(starts != 0, end, begin + length), tokens)
+    is_shuffled = zero != 0  # then no token is known to be this row's, and none may write KV
+    if (starts != 0) & ~draft & _is_on(switches, _SEQ_LENS):
+        entries = tl.minimum(wide(start_count), tl.num_programs(0) + 1)
+        is_shuffled = _check_starts(words_at(counters), flags, step, starts, entries, tokens, BLOCK)
+    if is_shuffled:
+        begin, end = row * tokens // tl.num_programs(0), (row + 1) * tokens // tl.num_programs(0)
     padded_slots = tl.where(draft, wide(first_slots), zero)
 
     hits = zero
@@ -192,7 +226,7 @@ def batch_kernel(
             counts = bad & ~_is_padding(padded_slots, pad_slot, at, bad)
             position_hits |= _count(report, _POSITIONS, counts, at, values, 0, position_high - 1)
             _fill(positions, at, zero, bad)
-            tl.store(words_at(voided) + at, tl.where(bad, wide(step), -1), mask=at < end)
+            tl.store(words_at(voided) + at, tl.where(bad | is_shuffled, wide(step), -1), at < end)
         tl.debug_barrier()  # other threads of this program may read those
     hits |= position_hits
 
@@ -207,7 +241,10 @@ def batch_kernel(
 
     seq_len = _entry(seq_lens, row, seq_lens != 0, zero)
     is_exact = (switches & _EXACT_LENGTHS != 0) & (positions != 0) & (seq_lens != 0)
-    if is_exact & (end > begin) & _is_on(switches, _SEQ_LENS):
+    if is_exact & is_shuffled:  # attention would look before the first token of a shorter one
+        seq_len = tl.maximum(seq_len, end - begin)
+        _fill(seq_lens, row + lanes, seq_len, only)
+    elif is_exact & (end > begin) & _is_on(switches, _SEQ_LENS):
         room = tl.load(groups + _COLUMNS, is_group, other=0)
         room = tl.where(is_held, tl.minimum(held_columns, room), room)
         room *= tl.load(groups + _PER_COLUMN, is_group, other=0)
@@ -260,7 +297,7 @@ def batch_kernel(
                 at = first + lanes
                 live = at < end
                 void = tl.load(words_at(voided) + at, mask=live, other=-1) == step
-                void |= (table_hits | row_hits) != 0
+                void |= ((table_hits | row_hits) != 0) | is_shuffled
                 values = load(slots, at, live)
                 bad = live & ~void & ((values < pad_slot) | (values > last))
                 bad &= _is_on(switches, _SLOT_MAPPING)

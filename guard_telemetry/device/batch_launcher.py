@@ -117,6 +117,7 @@ class BatchKernels:
             repaired,
             0 if logits.ends is None else address(logits.ends),
             logits.count,
+            address(logits.has_embeddings),
             BLOCK_LOGITS,
         )
         self._launch_logits(height, -(-width // BLOCK_LOGITS), arguments)

@@ -9,10 +9,11 @@ import torch
 from guard_telemetry import sites
 from guard_telemetry.device import twin
 from guard_telemetry.device.arguments import INT64_MAX
+from guard_telemetry.device.counters import FLAGS_WORD
 from guard_telemetry.device.hits_twin import Hits, check_logits
 from guard_telemetry.device.launch import PLACEHOLDER_ID, Ids, KvGroup, KvLayout, Launch, Logits
 from guard_telemetry.device.workspace import Workspace
-from guard_telemetry.violations import NO_STEP
+from guard_telemetry.violations import NO_ROW, NO_STEP
 
 
 class BatchTwin:
@@ -23,7 +24,10 @@ class BatchTwin:
     def run(self, launch: Launch, layout: KvLayout, step: int, on: int, drill: bool) -> None:
         with torch.inference_mode():
             if step != NO_STEP:
-                self.workspace.counters.step_word.fill_(step)
+                counters = self.workspace.counters
+                counters.step_flags = self.workspace.flags_of(step)
+                counters.step_word.fill_(step)
+                counters.buffer[FLAGS_WORD].fill_(counters.step_flags.data_ptr())
             hits = Hits(self.workspace, launch.rows.count, step, drill, launch.draft)
             _Pass(self, launch, layout, step, hits).run(on)
             hits.flag()
@@ -51,6 +55,7 @@ class _Pass:
             self._slots[:1] = [launch.slots] * bool(self._groups)
         self._voided = owner.workspace.voided[: self._tokens]
         self._lost: torch.Tensor | None = None  # the rows whose entry of table_rows was repaired
+        self._is_shuffled: torch.Tensor | None = None  # whether the rows' starts were
 
     def run(self, on: int) -> None:
         launch, tokens = self._launch, self._tokens
@@ -58,10 +63,14 @@ class _Pass:
         def is_on(site: int) -> bool:
             return bool(on >> site & 1)
 
+        if launch.rows.starts is not None and not launch.draft and is_on(sites.SEQ_LENS):
+            self._check_starts(launch.rows.starts[: self._count + 1])
         if launch.ids is not None and tokens and is_on(launch.ids.site):
             self._check_ids(launch.ids)
         if launch.positions is not None and tokens:
             positions, self._owner.voided_step = launch.positions[:tokens], -1
+            if self._is_shuffled is not None:
+                self._void(self._is_shuffled)
             moved = self._check_positions(positions) if is_on(sites.POSITIONS) else None
             if launch.exact_lengths and launch.seq_lens is not None and is_on(sites.SEQ_LENS):
                 self._check_lengths(launch.seq_lens[: self._count], positions, moved)
@@ -116,6 +125,19 @@ class _Pass:
         known = ~twin.outside(self._table_rows, 0, height - 1)
         return self._launch.held.view(-1)[group.held_at + self._table_rows * known] * known, known
 
+    def _check_starts(self, starts: torch.Tensor) -> None:
+        at, values = torch.arange(len(starts), device=starts.device), starts.long()
+        low, last = values.roll(1) * (at > 0), self._tokens * (at > 0)
+        bad = (values < low) | (values > last)
+        if twin.is_surely_none(bad):
+            return
+        workspace, bad = self._owner.workspace, bad & (bad.cumsum(0) == 1)
+        twin.record(workspace.counters, sites.SEQ_LENS, bad, values, low, last, self._step)
+        self._is_shuffled = bad.any().view(1)
+        slots = self._is_shuffled.long() << sites.SEQ_LENS
+        twin.flag(workspace.flags_of(self._step), NO_ROW, self._step, slots)
+        starts.copy_(torch.where(self._is_shuffled, at * self._tokens // self._count, values))
+
     def _check_ids(self, ids: Ids) -> None:
         values = ids.tensor.view(-1)[: self._tokens]
         if twin.is_surely_clean(values, 0, ids.high - 1):
@@ -160,6 +182,9 @@ class _Pass:
                     room = torch.where(held[1], held[0].clamp(max=columns), room)
                 longest = longest.minimum(room * group.tokens_per_column)
         bad = (end > begin) & ((lengths < shortest) | (lengths > longest))
+        if self._is_shuffled is not None:
+            lengths.copy_(torch.where(self._is_shuffled, (end - begin).maximum(lengths), lengths))
+            bad &= ~self._is_shuffled
         if twin.is_surely_none(bad):
             return
         self._hits.record(sites.SEQ_LENS, bad, lengths, shortest, longest, self._rows)
@@ -209,6 +234,8 @@ class _Pass:
         self, group: KvGroup, values: torch.Tensor, bad_rows: torch.Tensor | None, is_on: bool
     ) -> None:
         pad, last = self._launch.pad_slot, group.slot_high - 1
+        if self._is_shuffled is not None:
+            values.masked_fill_(self._is_shuffled, pad)
         may_be_void = self._owner.voided_step == self._step
         if not may_be_void and bad_rows is None and twin.is_surely_clean(values, pad, last):
             return

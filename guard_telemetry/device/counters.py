@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from guard_telemetry.transfer import Snapshot
 
 ALREADY_CURRENT = contextlib.nullcontext()
+# After the slots: an engine's latest step and the address of that step's flags, for kernels that
+# are given neither, and a count of the programs that have found a launch's row starts bad.
+STEP_WORD, FLAGS_WORD, TALLY_WORD, BUFFER_WORDS = (SLOT_COUNT * SLOT_WORDS + n for n in range(4))
 
 
 def resolve_device(device: torch.device) -> torch.device:
@@ -29,7 +32,7 @@ def resolve_device(device: torch.device) -> torch.device:
 
 
 def to_snapshot(host_buffer: torch.Tensor) -> Snapshot:
-    slots = host_buffer.numpy()[:-1].reshape(SLOT_COUNT, SLOT_WORDS)
+    slots = host_buffer.numpy()[:STEP_WORD].reshape(SLOT_COUNT, SLOT_WORDS)
     return {int(slot): slots[slot].tolist() for slot in np.flatnonzero(slots[:, COUNT])}
 
 
@@ -46,10 +49,11 @@ class Counters:
         self.copies = 0  # that a reader has begun
         self.twin_lock = threading.Lock()  # torch drops the GIL in the middle of an add
         with torch.inference_mode(False):
-            self.buffer = torch.zeros(SLOT_COUNT * SLOT_WORDS + 1, dtype=torch.int64, device=device)
-            self.slots = self.buffer[:-1].view(SLOT_COUNT, SLOT_WORDS)
-            # An engine's latest step, for kernels that were captured with no step of their own.
-            self.step_word = self.buffer[-1:]
+            self.buffer = torch.zeros(BUFFER_WORDS, dtype=torch.int64, device=device)
+            self.slots = self.buffer[:STEP_WORD].view(SLOT_COUNT, SLOT_WORDS)
+            self.step_word = self.buffer[STEP_WORD:FLAGS_WORD]
+        self.flag_tables: list[torch.Tensor] = []  # kept for good, since FLAGS_WORD points into one
+        self.step_flags: torch.Tensor | None = None  # FLAGS_WORD, as the twin needs it
 
     def check(
         self, slot: int, tensor: torch.Tensor, low: int, high: int, fill: int, step: int

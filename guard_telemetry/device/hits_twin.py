@@ -7,7 +7,7 @@ import torch
 from guard_telemetry import sites
 from guard_telemetry.device import twin
 from guard_telemetry.device.launch import REPAIRED_LOGIT, Logits
-from guard_telemetry.device.workspace import FLAG_STEP_SHIFT, Workspace
+from guard_telemetry.device.workspace import Workspace
 from guard_telemetry.violations import DRAFT_ROW
 
 
@@ -45,13 +45,8 @@ class Hits:
         return counts.index_add_(0, row.expand_as(bad).reshape(-1), bad.reshape(-1).long()) > 0
 
     def flag(self) -> None:
-        if (slots := self._slots_by_row) is None or self._draft:
-            return
-        flags, step = self._workspace.flags[self._step % len(self._workspace.flags)], self._step
-        rows = flags[1 : 1 + self._count]
-        known = torch.where(rows >> FLAG_STEP_SHIFT == step, rows, step << FLAG_STEP_SHIFT)
-        rows.copy_(torch.where(slots != 0, known | slots, rows))
-        flags[:1].masked_fill_(slots.any(), step)
+        if self._slots_by_row is not None and not self._draft:
+            twin.flag(self._workspace.flags_of(self._step), 0, self._step, self._slots_by_row)
 
 
 def check_logits(logits: Logits, hits: Hits) -> None:
@@ -68,6 +63,11 @@ def check_logits(logits: Logits, hits: Hits) -> None:
     offends = bad[:, None] & ~finite & ~(values.isneginf() & finite.any(dim=1, keepdim=True))
     offenders, first = offends.sum(dim=1), offends.to(torch.uint8).argmax(dim=1)
     drilled = (offenders == 1) & (first == 0)
-    hits.record(sites.LOGITS, bad, offenders, 0, 0, row.clamp(max=logits.count - 1), first, drilled)
+    row = row.clamp(max=logits.count - 1)
+    if logits.has_embeddings is not None:
+        is_clients = bad & (logits.has_embeddings[row] != 0)
+        hits.record(sites.EMBEDDINGS, is_clients, offenders, 0, 0, row, first, drilled)
+        bad = bad & ~is_clients
+    hits.record(sites.LOGITS, bad, offenders, 0, 0, row, first, drilled)
     values.masked_fill_(offends, REPAIRED_LOGIT)
     hits.flag()

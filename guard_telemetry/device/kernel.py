@@ -15,9 +15,10 @@ import torch
 import triton
 import triton.language as tl
 
+from guard_telemetry import sites
 from guard_telemetry import violations as words
+from guard_telemetry.device import counters as buffer_words
 from guard_telemetry.device.arguments import INT64_MAX, merged_dims
-from guard_telemetry.sites import SLOT_COUNT
 
 BLOCK_ENTRIES = 1024
 KERNEL_DIMS = 3
@@ -29,7 +30,11 @@ _FACTOR = tl.constexpr(words.CHECKSUM_FACTOR)
 _NO_ROW = tl.constexpr(words.NO_ROW)
 _NO_STEP = tl.constexpr(words.NO_STEP)
 _INT64_MAX = tl.constexpr(INT64_MAX)
-STEP_WORD = tl.constexpr(SLOT_COUNT * words.SLOT_WORDS)
+_OTHER = tl.constexpr(sites.OTHER)
+_FIRST_ROW_FLAG = tl.constexpr(words.FIRST_ROW_FLAG)
+_FLAG_STEP_SHIFT = tl.constexpr(words.FLAG_STEP_SHIFT)
+STEP_WORD = tl.constexpr(buffer_words.STEP_WORD)
+FLAGS_WORD = tl.constexpr(buffer_words.FLAGS_WORD)
 
 
 def unspecialized(function: Callable[..., None]) -> Any:
@@ -42,6 +47,21 @@ def unspecialized(function: Callable[..., None]) -> Any:
 @triton.jit
 def wide(number):
     return tl.zeros((), tl.int64) + number
+
+
+@triton.jit
+def words_at(address):
+    return wide(address).to(tl.pointer_type(tl.int64))
+
+
+@triton.jit
+def flag(flags, row, step, hits):
+    """A step's launches follow each other, and within one, a flag's writers all add the same."""
+    own = words_at(flags) + _FIRST_ROW_FLAG + row
+    known = tl.load(own, volatile=True)
+    known = tl.where(known >> _FLAG_STEP_SHIFT == step, known, wide(step) << _FLAG_STEP_SHIFT)
+    tl.store(own, known | hits)
+    tl.store(words_at(flags), wide(step))
 
 
 @triton.jit
@@ -77,6 +97,15 @@ def record(counters, slot, bad, indices, values, low, last, step, row):
 
 
 @triton.jit
+def _record_unowned(counters, slot, bad, indices, values, low, last, step):
+    """Such a hit names no request, so in an engine it flags the whole step."""
+    if record(counters, slot, bad, indices, values, low, last, step, _NO_ROW) > 0:
+        flags = tl.load(counters + FLAGS_WORD)
+        if flags != 0:
+            flag(flags, _NO_ROW, tl.load(counters + STEP_WORD), wide(1) << _OTHER)
+
+
+@triton.jit
 def guarded(site, values, indices, mask, low, high, fill):
     """For your own kernels: `values`, with those outside `low <= x < high` counted and replaced.
 
@@ -87,7 +116,7 @@ def guarded(site, values, indices, mask, low, high, fill):
         counters, slot = tl.load(site).to(tl.pointer_type(tl.int64)), tl.load(site + 1)
         as_int64 = values.to(tl.int64)
         bad = mask & ((as_int64 < low) | (as_int64 >= high))
-        record(counters, slot, bad, indices, values, low, wide(high) - 1, wide(_NO_STEP), _NO_ROW)
+        _record_unowned(counters, slot, bad, indices, values, low, wide(high) - 1, wide(_NO_STEP))
         values = tl.where(bad, wide(fill).to(values.dtype), values)
     return values
 
@@ -118,7 +147,7 @@ def check_kernel(
         offset = outer // size1 * stride0 + outer % size1 * stride1 + index % size2 * stride2
     values = tl.load(data + offset, mask=live, other=0).to(tl.int64)
     bad = live & ((values < low) | (values > last))
-    record(counters, slot, bad, first_index + index, values, low, last, step, _NO_ROW)
+    _record_unowned(counters, slot, bad, first_index + index, values, low, last, step)
     tl.store(data + offset, wide(fill).to(data.dtype.element_ty), mask=bad)
 
 

@@ -24,6 +24,8 @@ class Rows:
 
     Row r begins at `starts[r]` and ends where the next begins. With no `starts`, each row is
     `width` long, and only its first `used[r]` entries mean anything if `used` is given.
+    Starts must rise from 0 to at most `tokens`. If not, that is a hit at `seq_lens` which names no
+    row: the tokens are divided evenly, and none keeps its slot.
     """
 
     count: int
@@ -139,3 +141,5 @@ class Logits:
     tensor: torch.Tensor
     count: int  # of requests
     ends: torch.Tensor | None = None  # where each request's rows end, if it may have several
+    # Not 0 for a request whose client sent embeddings. Its hit counts at that site instead.
+    has_embeddings: torch.Tensor | None = None

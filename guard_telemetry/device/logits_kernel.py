@@ -10,13 +10,14 @@ import triton
 import triton.language as tl
 
 from guard_telemetry import sites
-from guard_telemetry.device.batch_kernel import flag, load, words_at
-from guard_telemetry.device.kernel import record, unspecialized, wide
+from guard_telemetry.device.batch_kernel import load
+from guard_telemetry.device.kernel import flag, record, unspecialized, wide, words_at
 
 BLOCK_LOGITS = 4096
 
 _REPAIR_BLOCK = tl.constexpr(512)  # small, so that the rare path costs the usual one no registers
 _LOGITS = tl.constexpr(sites.LOGITS)
+_EMBEDDINGS = tl.constexpr(sites.EMBEDDINGS)
 _DRILL_OFFSET = tl.constexpr(sites.DRILL_OFFSET)
 # A tally counts the programs that are done, then those that saw a finite value, then a bad one.
 _FINITE, _BAD = tl.constexpr(2**20), tl.constexpr(2**40)
@@ -60,6 +61,7 @@ def logits_kernel(
     repaired: tl.int64,
     ends: tl.int64,
     count: tl.int64,
+    has_embeddings: tl.int64,
     BLOCK: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
@@ -91,7 +93,9 @@ def logits_kernel(
                         words = values.to(tl.pointer_type(tl.int32))
                         tl.store(words + column, wide(repaired).to(tl.int32), offends)
                 is_drill = (drill != 0) & (offenders == 1) & (first_offender == 0)
-                slot = _LOGITS + is_drill.to(tl.int64) * _DRILL_OFFSET
+                is_clients = load(has_embeddings, request, has_embeddings != 0) != 0
+                site = tl.where(is_clients, _EMBEDDINGS, _LOGITS)
+                slot = site + is_drill.to(tl.int64) * _DRILL_OFFSET
                 one = tl.zeros((1,), tl.int64)
                 index, value = first_offender + one, offenders + one
                 record(words_at(counters), slot, one == 0, index, value, 0, 0, step, request)

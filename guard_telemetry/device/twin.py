@@ -11,11 +11,13 @@ from typing import Protocol
 import torch
 
 from guard_telemetry import violations as words
+from guard_telemetry.sites import OTHER
 
 
 class Counters(Protocol):
     slots: torch.Tensor
     step_word: torch.Tensor
+    step_flags: torch.Tensor | None
     twin_lock: threading.Lock
 
 
@@ -46,6 +48,18 @@ def check(
         bad = outside(tensor, low, last)
         record(counters, slot, bad, tensor, low, last, step)
         tensor.masked_fill_(bad, fill)
+        if (flags := counters.step_flags) is not None:
+            flag(flags, words.NO_ROW, counters.step_word, bad.any().long().view(1) << OTHER)
+
+
+def flag(
+    flags: torch.Tensor, first_row: int, step: torch.Tensor | int, slots: torch.Tensor
+) -> None:
+    """`slots` has the bits to add to the flag of each row from `first_row` on."""
+    own, shift = flags[words.FIRST_ROW_FLAG + first_row :][: len(slots)], words.FLAG_STEP_SHIFT
+    known = torch.where(own >> shift == step, own, step << shift)
+    own.copy_(torch.where(slots != 0, known | slots, own))
+    flags[:1].copy_(torch.where(slots.any(), step, flags[:1]))
 
 
 def record(

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING
 import torch
 
 from guard_telemetry.device.counters import Counters
-from guard_telemetry.sites import OTHER
+from guard_telemetry.violations import FIRST_ROW_FLAG, FLAG_STEP_SHIFT, NO_ROW
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
 STEPS_KEPT = 512
-FLAG_STEP_SHIFT = OTHER  # below it, a flag has a bit for each slot that its request hit
 
 
 class Workspace:
@@ -35,29 +34,25 @@ class Workspace:
             return torch.full(shape, -1, dtype=torch.int64, device=device, pin_memory=pinned)
 
         with torch.inference_mode(False):
-            # For each step: the step if any row was hit, and then each row's flag.
-            self.flags = unset(STEPS_KEPT, 1 + max_rows, host=on_host)
+            self.flags = unset(STEPS_KEPT, FIRST_ROW_FLAG + max_rows, host=on_host)
             # For each token of the batch: the step, if its slot must not be written in it.
             self.voided = unset(max_tokens)
             # For each row of logits: what its programs have found so far. Zero between launches.
             self.tallies = torch.zeros_like(self.voided)
+        counters.flag_tables.append(self.flags)
         self.host_flags = self.flags.numpy() if self.flags.is_cpu else None
 
+    def flags_of(self, step: int) -> torch.Tensor:
+        return self.flags[step % STEPS_KEPT]
+
     def flagged(self, step: int) -> dict[int, int]:
-        """For each row that was repaired in `step`, a bit for each slot that it hit."""
+        """For each row that was hit in `step`, NO_ROW too, a bit for each slot that it hit."""
         place = step % STEPS_KEPT
         if self.host_flags is None:
             return _rows_hit(self.counters.fetch(self.flags[place]).numpy(), step)
         return _rows_hit(self.host_flags[place], step) if self.host_flags[place, 0] == step else {}
 
-    def flagged_by_step(self) -> dict[int, dict[int, int]]:
-        """`flagged` for each kept step that had a hit, with one fetch at most."""
-        is_on_device = self.host_flags is None
-        flags = (self.counters.fetch(self.flags) if is_on_device else self.flags).numpy()
-        steps = (step for step in flags[:, 0].tolist() if step >= 0)
-        return {step: _rows_hit(flags[step % STEPS_KEPT], step) for step in steps}
-
 
 def _rows_hit(flags: NDArray[np.int64], step: int) -> dict[int, int]:
-    rows = (flags[1:] >> FLAG_STEP_SHIFT == step).nonzero()[0]
-    return {int(row): int(flags[1 + row]) % 2**FLAG_STEP_SHIFT for row in rows}
+    rows = (flags[1:] >> FLAG_STEP_SHIFT == step).nonzero()[0] + NO_ROW
+    return {int(row): int(flags[FIRST_ROW_FLAG + row]) % 2**FLAG_STEP_SHIFT for row in rows}

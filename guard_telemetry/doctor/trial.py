@@ -18,6 +18,7 @@ from guard_telemetry.device.launch import Ids, Launch, Logits, Rows
 from guard_telemetry.errors import GuardError
 from guard_telemetry.log import LOGGER_NAME
 from guard_telemetry.sites import POSITIONS, Sites
+from guard_telemetry.violations import NO_ROW
 
 T = TypeVar("T")
 HIGH, STEP, WAIT_S = 10, 1, 10.0
@@ -43,7 +44,7 @@ def trial(device: torch.device) -> tuple[str, str]:
     reports = {(r.site, r.count, r.index, r.value) for r in counters.ledger.take_reports()}
     seen = (ids.tolist(), positions.tolist(), list(checker.flagged(STEP)), reports)
     hits = {("token_ids", 1, 1, -5), ("positions", 1, 2, 77), ("logits", 1, 1, 1)}
-    if seen != ([1, 0, 3], [1, 2, 0], [0], hits):
+    if seen != ([1, 0, 3], [1, 2, 0], [NO_ROW, 0], hits):
         raise GuardError(f"wrong repairs, flags or reports: {seen}")
     if fallbacks.buffer:
         return "twin", fallbacks.buffer[0].getMessage().rpartition("error=")[2]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from guard_telemetry.engines.repairs import NAN_SITES, Repair
+from guard_telemetry.engines.repairs import NAN_SITES, WHOLE_STEP, Repair
 from guard_telemetry.sites import ALL_SITES, DRILL_OFFSET, site_names
-from guard_telemetry.violations import NO_STEP, Violation
+from guard_telemetry.violations import NO_ROW, NO_STEP, Violation
 
 _TOKEN_SITES = ("token_ids", "positions", "slot_mapping")
 
@@ -21,17 +21,23 @@ class Batch:
     is_prefill: Sequence[bool]
     scheduled_tokens: Sequence[int] | None = None  # in this step
     scheduler_step: int = 0
+    has_embeddings: Sequence[bool] | None = None  # from its client; None if no request has
     step: int = NO_STEP
     drills: dict[int, str] | None = None  # row: the site at which it is still to be corrupted
+    drilled: Sequence[int] = ()  # every row that was to be
+    is_spoiled: bool = False  # by a hit that names no request
 
     def repairs(self, flagged: Mapping[int, int]) -> list[Repair]:
         repairs = []
-        for row, slots in flagged.items():
+        for row in range(len(self.request_ids)) if self.is_spoiled else flagged.keys() - {NO_ROW}:
+            slots = flagged.get(row, 0)
             real, sites = slots & ALL_SITES, site_names(slots | slots >> DRILL_OFFSET)
             may_hold_nan = not NAN_SITES.isdisjoint(site_names(real))
             first_bad = 0 if may_hold_nan else int(self.computed_tokens[row])
+            sites += (WHOLE_STEP,) * self.is_spoiled
+            is_drill = not real and not self.is_spoiled
             repairs.append(
-                Repair(self.request_ids[row], first_bad, sites, not real, self.scheduler_step)
+                Repair(self.request_ids[row], first_bad, sites, is_drill, self.scheduler_step)
             )
         return repairs
 

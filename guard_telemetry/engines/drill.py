@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from guard_telemetry.engines.hooks import do_nothing
@@ -52,13 +52,10 @@ def corrupt(launch: Launch, site: str, row: int) -> Callable[[], object] | None:
     return do_nothing
 
 
-def corrupt_logits(logits: Logits, sites_by_row: Mapping[int, str]) -> bool:
-    """Say whether any row was marked for it."""
-    rows = [row for row, site in sites_by_row.items() if site == "logits"]
+def corrupt_logits(logits: Logits, rows: Iterable[int]) -> None:
     for row in rows:
         first_values = logits.tensor[:, 0]
         first_values.index_fill_(0, _first_logit(logits.ends, row, first_values), math.inf)
-    return bool(rows)
 
 
 def _first_logit(ends: torch.Tensor | None, row: int, tensor: torch.Tensor) -> torch.Tensor:

@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 from guard_telemetry.config import Mode, Settings
 from guard_telemetry.engines import drill, stop
 from guard_telemetry.engines.batches import Batch
+from guard_telemetry.engines.checks import END_REQUESTS, ISOLATE_KV
 from guard_telemetry.engines.coverage import Coverage
-from guard_telemetry.engines.repairs import Action, Outcome, Repair, action_for
+from guard_telemetry.engines.repairs import Action, Outcome, Repair, action_for, must_stop
 from guard_telemetry.log import log
 from guard_telemetry.runtime import guard
 from guard_telemetry.sites import ALL_SITES, DRAFT, ENGINE_SITES, site_bits, site_names
 from guard_telemetry.state.guard import GuardState
-from guard_telemetry.violations import NO_STEP, Violation
+from guard_telemetry.violations import NO_ROW, NO_STEP, Violation
 
 if TYPE_CHECKING:
     import torch
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from guard_telemetry.device.plan import Plan
 
 REMEMBERED_REQUESTS = 4096
+_IN_LOGITS = ("logits", "embeddings")
 
 
 @dataclass
@@ -44,8 +46,6 @@ class Rank:
     # Called with no argument on a report, a failure, sleep, wake-up and stop. Must not block.
     on_change: list[Callable[[], None]] = field(default_factory=list)
     on_close: list[Callable[[], None]] = field(default_factory=list)
-    # Called on the reader's thread with the repairs that it has not passed on before.
-    on_repairs: Callable[[list[Repair]], None] | None = None
 
     def __post_init__(self) -> None:
         self.coverage = Coverage(self.settings.skip_sites, self._coverage_changed)
@@ -56,7 +56,9 @@ class Rank:
         self.is_warming_up = self._has_closed = False
         self._draft_sites = ALL_SITES & ~site_bits(self.settings.skip_sites)
         self._batches: deque[Batch] = deque()
-        self._announced: set[Repair] = set()
+        self._last_read: Batch | None = None
+        self._spoiled_through = NO_STEP  # by a hit that names no request
+        self._drilled: OrderedDict[str, None] = OrderedDict()
         self._outcomes: Counter[tuple[Action, bool]] = Counter()
         self._healed_in: OrderedDict[str, int] = OrderedDict()  # request: the last step before
         if self.settings.mode is Mode.OFF:
@@ -86,7 +88,7 @@ class Rank:
         if self.checker.workspace.host_flags is None:
             log.warning(
                 "bounds-guard cannot have this device write to host memory. It still names and "
-                "ends requests, at the cost of one small copy after each step."
+                "ends requests, at the cost of two small copies after each step."
             )
 
     def start(self) -> None:
@@ -147,8 +149,11 @@ class Rank:
                 row: site
                 for row, name in enumerate(batch.request_ids)
                 if (site := drill.drilled_site(name)) in self.coverage.live
-                and name not in self._healed_in
+                and name not in self._drilled
             }
+            batch.drilled = [*batch.drills]
+            for row in batch.drilled:
+                _remember(self._drilled, batch.request_ids[row], None)
         self.batch = batch
         self._batches.append(batch)
 
@@ -180,21 +185,46 @@ class Rank:
         """Call it inside a step, on the stream of that step's other checks."""
         if (batch := self.batch) is None or "logits" not in self.coverage.live:
             return
-        is_drilled = bool(batch.drills and drill.corrupt_logits(logits, batch.drills))
-        self.checker.check_logits(logits, batch.step, is_drilled)
+        has_embeddings = batch.has_embeddings if "embeddings" in self.coverage.live else None
+        drills = batch.drills and {r: at for r, at in batch.drills.items() if at in _IN_LOGITS}
+        if drills:
+            drill.corrupt_logits(logits, drills)
+            has_embeddings = [*(has_embeddings or [False] * logits.count)]
+            for row, site in drills.items():
+                has_embeddings[row] = site == "embeddings"
+        if has_embeddings:
+            logits.has_embeddings = self.checker.to_device(has_embeddings)
+        self.checker.check_logits(logits, batch.step, bool(drills))
 
     def repairs(self, batch: Batch) -> list[Repair]:
-        """Whole once the step's output is on the host."""
-        flagged = self.checker.flagged(batch.step)
-        return batch.repairs(flagged) if flagged else []
+        """Call it once the step's output is on the host, and before any of it leaves."""
+        flagged, repairs = self.checker.flagged(batch.step), []
+        # A kernel that runs between two steps' checks flags the first, and may spoil either.
+        before = None if self._last_read is batch else self._last_read
+        if before and not before.is_spoiled and NO_ROW in self.checker.flagged(before.step):
+            before.is_spoiled = True
+            repairs = [each._replace(step=batch.scheduler_step) for each in before.repairs({})]
+        if repairs or (NO_ROW in flagged and not batch.is_spoiled):
+            self._spoiled_through = max(batch.step, guard.activity.steps)
+        batch.is_spoiled, self._last_read = batch.step <= self._spoiled_through, batch
+        for row in batch.drilled:
+            if row not in flagged:  # as in a chunk whose sample is not used
+                self._drilled.pop(batch.request_ids[row], None)
+        if flagged or batch.is_spoiled:
+            repairs += batch.repairs(flagged)
+        for repair in repairs:
+            if must_stop(self.coverage.live, repair):
+                stop.halt(self._why_stop(repair.sites))
+        return repairs
 
     def note_outcome(self, outcome: Outcome) -> None:
         """Call it before the next step begins."""
+        name = outcome.request_id
         self._outcomes[outcome.action, outcome.drill] += 1
-        if outcome.action is Action.HEAL:
-            self._healed_in[outcome.request_id] = self._batches[-1].step if self._batches else 0
-            if len(self._healed_in) > REMEMBERED_REQUESTS:
-                self._healed_in.popitem(last=False)
+        if outcome.action is Action.END:  # its client may use the id again
+            self._drilled.pop(name, None)
+        elif outcome.is_own:
+            _remember(self._healed_in, name, self._batches[-1].step if self._batches else 0)
         self._changed()
 
     def status(self, engine_id: str = "") -> GuardState:
@@ -256,18 +286,23 @@ class Rank:
                 known["phase"] = report.phase or ("prefill" if batch.is_prefill[row] else "decode")
                 known["position"] = batch.position_of(report, row)
                 was_healed = batch.step > self._healed_in.get(name, batch.step)
-                action = action_for(self.settings.mode, self.coverage.live, was_healed)
+                mode, live = self.settings.mode, self.coverage.live
+                action = action_for(mode, live, _repair_of(report), was_healed)
                 known["action"] = (Action.NONE if report.phase == "draft" else action).value
         return dataclasses.replace(report, **known)
 
-    def _on_report(self, _: Violation) -> None:
-        if self.on_repairs is not None:
-            flagged, batches = self.checker.workspace.flagged_by_step(), self._batches.copy()
-            found = [repair for b in batches for repair in b.repairs(flagged.get(b.step, {}))]
-            if news := [repair for repair in found if repair not in self._announced]:
-                self.on_repairs(news)
-            self._announced = set(found)
+    def _on_report(self, report: Violation) -> None:
+        """If the duties' own hooks have failed, nothing else would stop the engine."""
+        is_harmless = report.phase == "draft" or guard.activity.stop_message
+        if not is_harmless and must_stop(self.coverage.live, _repair_of(report)):
+            guard.activity.stop_message = message = self._why_stop([report.site])
+            stop.end_process(message)
         self._changed()
+
+    def _why_stop(self, sites: Sequence[str]) -> str:
+        reasons = self.coverage.off | self.coverage.lost
+        reason = reasons.get(END_REQUESTS) or reasons.get(ISOLATE_KV)
+        return f"a hit at {','.join(sites)} cannot be kept from the clients, because {reason}"
 
     def _changed(self) -> None:
         for callback in tuple(self.on_change):
@@ -276,6 +311,16 @@ class Rank:
     def _end_process(self, message: str) -> None:
         stop.end_process(message)
         self._changed()
+
+
+def _repair_of(report: Violation) -> Repair:
+    return Repair("", 0, (report.site,), report.drill)
+
+
+def _remember(recent: OrderedDict[str, Any], request_id: str, value: object) -> None:
+    recent[request_id] = value
+    if len(recent) > REMEMBERED_REQUESTS:
+        recent.popitem(last=False)
 
 
 def _gpu_uuid(device: torch.device) -> str | None:

@@ -3,17 +3,33 @@
 from __future__ import annotations
 
 import enum
+from dataclasses import dataclass
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from guard_telemetry.config import Mode
 from guard_telemetry.engines.checks import END_REQUESTS, HEAL_REQUESTS, ISOLATE_KV, SCRUB_KV
 from guard_telemetry.log import log
+from guard_telemetry.sites import CLIENT_SITES
 
-CLIENT_MESSAGE = "bounds-guard repaired an out-of-range index in this request; send it again"
+WHOLE_STEP = "step"  # among a repair's sites, for a hit that names no request
+# After a hit at these, a token's KV is not written, so the request reads what another left there.
+LEAK_SITES = frozenset({"positions", "slot_mapping", "block_table", "seq_lens", WHOLE_STEP})
 # A hit at these is computed into the request's KV.
-KV_SITES = frozenset({"token_ids", "positions", "slot_mapping", "block_table", "seq_lens"})
+KV_SITES = LEAK_SITES | {"token_ids"}
 # A hit at these may come from NaN in any block that the request has read.
-NAN_SITES = frozenset({"logits", "sampled_ids"})
+NAN_SITES = frozenset({"logits", "sampled_ids", "embeddings"})
+# How often a request is computed again for hits that may be another request's fault.
+SHARED_TRIES = 2
+# One request's NaN can reach another until its step has been read, which takes fewer than this.
+NAN_REACH_STEPS = 16
+
+_CLIENT_MESSAGES = {
+    "masks": "bounds-guard found that this request's grammar, allowed ids, banned words and "
+    "least length together leave no token to sample; loosen one of them",
+    "embeddings": "bounds-guard found that this request's embeddings make the model compute NaN "
+    "or infinity; send finite values on the scale of the model's own",
+}
 
 
 class Repair(NamedTuple):
@@ -33,6 +49,26 @@ class Repair(NamedTuple):
     def spoils_kv(self) -> bool:
         return self.may_hold_nan or not KV_SITES.isdisjoint(self.sites)
 
+    @property
+    def is_clients_error(self) -> bool:
+        return all(site in CLIENT_SITES for site in self.sites)
+
+    @property
+    def client_message(self) -> str:
+        if self.is_clients_error:
+            return _CLIENT_MESSAGES[self.sites[0]]
+        found = "NaN or infinity" if "logits" in self.sites else "an out-of-range index"
+        where = "request's batch" if WHOLE_STEP in self.sites else "request"
+        return f"bounds-guard repaired {found} in this {where}; send it again"
+
+    def merged(self, other: Repair) -> Repair:
+        """With another rank's or another check's repair of the same request."""
+        return self._replace(
+            first_bad_token=min(self.first_bad_token, other.first_bad_token),
+            sites=tuple(dict.fromkeys(self.sites + other.sites)),
+            drill=self.drill and other.drill,
+        )
+
 
 class Action(enum.Enum):
     HEAL = "heal"  # drop the step's token, and compute the request again
@@ -41,11 +77,12 @@ class Action(enum.Enum):
 
 
 class Outcome(NamedTuple):
-    """A request that its scheduler has healed or ended."""
+    """What a scheduler does about a request that was hit."""
 
     request_id: str
     action: Action
     drill: bool
+    is_own: bool = True  # the hit was not put down to another request
 
 
 def duties_of(mode: Mode) -> tuple[str, ...]:
@@ -53,13 +90,59 @@ def duties_of(mode: Mode) -> tuple[str, ...]:
     return (*heals, END_REQUESTS, ISOLATE_KV, SCRUB_KV)
 
 
-def action_for(mode: Mode, live: frozenset[str], was_healed: bool, can_heal: bool = True) -> Action:
-    """A request is healed once at most, so that a fault which follows its prompt cannot loop."""
-    if was_healed and mode is Mode.WARN:
-        return Action.NONE
-    if can_heal and not was_healed and HEAL_REQUESTS in live:
-        return Action.HEAL
+def action_for(
+    mode: Mode, live: frozenset[str], repair: Repair, was_healed: bool, can_heal: bool = True
+) -> Action:
+    """A request is healed once for a hit of its own, so a fault that follows it cannot loop."""
+    if not repair.is_clients_error:
+        if can_heal and not was_healed and HEAL_REQUESTS in live:
+            return Action.HEAL
+        if was_healed and mode is Mode.WARN and LEAK_SITES.isdisjoint(repair.sites):
+            return Action.NONE
     return Action.END if END_REQUESTS in live else Action.NONE
+
+
+def must_stop(live: frozenset[str], repair: Repair) -> bool:
+    """Whether only stopping the engine keeps a wrong answer from a client."""
+    needed = {END_REQUESTS, ISOLATE_KV} if repair.spoils_kv else {END_REQUESTS}
+    return not (repair.drill or repair.is_clients_error or needed <= live)
+
+
+@dataclass(slots=True)
+class _Tries:
+    own: int = 0
+    shared: int = 0
+
+
+class Policy:
+    """A scheduler's count of how often each request has been healed, and what follows from it."""
+
+    def __init__(self, mode: Mode) -> None:
+        self._mode = mode
+        self._tries: WeakKeyDictionary[object, _Tries] = WeakKeyDictionary()
+        self._nan_steps: dict[str, int] = {}  # by request, for those that met NaN of late
+
+    def see(self, repairs: list[Repair]) -> None:
+        """Call it with all of a step's repairs, also those of requests that have gone."""
+        if met_nan := {each.request_id: each.step for each in repairs if each.may_hold_nan}:
+            since = max(met_nan.values()) - NAN_REACH_STEPS
+            recent = {name: step for name, step in self._nan_steps.items() if step > since}
+            self._nan_steps = recent | met_nan
+
+    def decide(
+        self, request: object, repair: Repair, live: frozenset[str], can_heal: bool
+    ) -> Outcome:
+        tries = self._tries.setdefault(request, _Tries())
+        is_own = not (can_heal and tries.shared < SHARED_TRIES and self._may_be_anothers(repair))
+        action = action_for(self._mode, live, repair, is_own and tries.own > 0, can_heal)
+        if action is Action.HEAL:
+            tries.own += is_own
+            tries.shared += not is_own
+        return Outcome(repair.request_id, action, repair.drill, is_own)
+
+    def _may_be_anothers(self, repair: Repair) -> bool:
+        others_met_nan = any(name != repair.request_id for name in self._nan_steps)
+        return WHOLE_STEP in repair.sites or (repair.may_hold_nan and others_met_nan)
 
 
 def log_outcome(outcome: Outcome, client_id: str) -> None:

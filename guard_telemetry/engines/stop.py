@@ -9,6 +9,7 @@ import threading
 from guard_telemetry.config import Settings
 from guard_telemetry.errors import GuardError
 from guard_telemetry.log import log
+from guard_telemetry.runtime import guard
 
 # Time for the hit request's error and the last counts to get out before the process ends.
 STOP_GRACE_S = 2.0
@@ -31,6 +32,13 @@ def end_process(message: str) -> None:
     timer = threading.Timer(STOP_GRACE_S, _exit)
     timer.daemon = True
     timer.start()
+
+
+def halt(message: str) -> None:
+    """Hold this step back until the process has ended, so that none of its tokens leaves."""
+    guard.activity.stop_message = message
+    end_process(message)
+    threading.Event().wait()
 
 
 def _exit() -> None:

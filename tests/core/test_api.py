@@ -37,7 +37,7 @@ def test_the_start_line_is_exact_and_a_second_start_is_harmless(start, caplog):
     start()
     gt.start_reader()
     assert caplog.messages == [
-        "bounds-guard reader started (mode=warn, interval=0.05s, idle tail=2s)."
+        "bounds-guard reader started (mode=retry, interval=0.05s, idle tail=2s)."
     ]
     assert len(reader_threads()) == 1
 

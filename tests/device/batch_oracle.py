@@ -5,7 +5,7 @@ from collections import defaultdict
 from guard_telemetry import sites
 from guard_telemetry.device.launch import PLACEHOLDER_ID
 from guard_telemetry.device.workspace import STEPS_KEPT
-from guard_telemetry.violations import DRAFT_ROW
+from guard_telemetry.violations import DRAFT_ROW, NO_ROW
 from tests.device.batch_cases import Case, tokens_of
 from tests.device.check_oracle import witness_of
 
@@ -41,6 +41,7 @@ class Oracle:
         self._launch, self._slots = launch, [group.slots for group in launch.groups]
         if launch.slots is not None:
             self._slots[0] = launch.slots
+        self._shuffled = self._check_starts(launch.rows)
         for row in range(launch.rows.count):
             self._row, self._lost, self._tokens = row, False, tokens_of(launch.rows, row)
             self._table_row = row if launch.table_rows is None else int(launch.table_rows[row])
@@ -51,13 +52,27 @@ class Oracle:
             for group, slots in zip(launch.groups, self._slots, strict=True):
                 void = group.table is not None and not self._lost and self._check_table(group)
                 if slots is not None:
-                    self._check_slots(slots, group.slot_high, void or self._lost)
+                    self._check_slots(slots, group.slot_high, void or self._lost or self._shuffled)
             if launch.logits_indices is not None and self._tokens:
                 self._check_logits_indices(launch.logits_indices, launch.logit_ends)
             if (ids := launch.penalty_ids) is not None:
                 pad, width = launch.penalty_pad, ids.shape[1]
                 for at in range(row * width, (row + 1) * width):
                     self._repair(sites.PENALTY_IDS, ids.view(-1), at, 0, pad, pad)
+
+    def _check_starts(self, rows):
+        if rows.starts is None or self._launch.draft or not self._on >> sites.SEQ_LENS & 1:
+            return False
+        starts, low, last = rows.starts[: rows.count + 1].tolist(), 0, 0
+        for index, start in enumerate(starts):
+            if not low <= start <= last:
+                self.offenders[sites.SEQ_LENS].append((index, start, NO_ROW, low, last))
+                self.flagged[NO_ROW] |= 1 << sites.SEQ_LENS
+                for row in range(len(starts)):
+                    rows.starts[row] = row * rows.tokens // rows.count
+                return True
+            low, last = start, rows.tokens
+        return False
 
     def _is_padding(self, at):
         launch, slots = self._launch, self._slots and self._slots[0]
@@ -81,7 +96,11 @@ class Oracle:
             if self._repair(sites.POSITIONS, positions, at, 0, last, 0, quiet):
                 self._voided.add(at)
                 moved |= not quiet
-        if not launch.exact_lengths or not self._tokens:
+        if self._shuffled:
+            self._voided.update(self._tokens)
+            if launch.exact_lengths:
+                launch.seq_lens[self._row] = max(launch.seq_lens[self._row], len(self._tokens))
+        if self._shuffled or not launch.exact_lengths or not self._tokens:
             return
         exact = (int(positions[self._tokens[-1]]) + 1 + 2**63) % 2**64 - 2**63
         rooms = [2**63 - 1 if moved else exact]

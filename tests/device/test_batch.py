@@ -1,14 +1,12 @@
 import dataclasses
-from unittest import mock
 
 import pytest
 import torch
 
 from guard_telemetry import sites
 from guard_telemetry.device.launch import Ids, KvGroup, KvLayout, Launch, Rows
-from guard_telemetry.device.workspace import STEPS_KEPT
 from guard_telemetry.sites import Sites
-from guard_telemetry.violations import NO_STEP
+from guard_telemetry.violations import NO_ROW, NO_STEP
 from tests.device.batch_cases import MAX_ROWS, MAX_TOKENS
 from tests.device.batch_oracle import assert_batch_matches_oracle
 from tests.device.conftest import new_checker
@@ -23,7 +21,9 @@ def test_random_batches_are_repaired_counted_and_flagged_as_the_oracle_says(make
     for seed in range(40 if "kernel" in request.node.callspec.id else 120):
         print(f"seed {seed}")
         slots_hit |= assert_batch_matches_oracle(seed, make_checker())
-    assert slots_hit >= set(range(len(sites.ENGINE_SITES))) - {sites.LOGITS}
+    assert slots_hit >= set(range(len(sites.ENGINE_SITES))) - {
+        *(sites.LOGITS, sites.MASKS, sites.EMBEDDINGS)
+    }
     assert any(map(Sites.is_drill, slots_hit))
 
 
@@ -83,6 +83,19 @@ def test_corrupt_row_starts_do_not_send_the_guard_out_of_bounds(checker, starts)
     memory = torch.full((12,), -5)
     checker.check(Launch(Rows(2, 4, torch.tensor(starts)), Ids(memory[4:8], 10)), step=1)
     assert memory[:4].tolist() == memory[8:].tolist() == [-5] * 4
+
+
+@pytest.mark.parametrize(
+    "starts", [[0, 5, 2, 6], [1, 2, 4, 6], [0, -1, 4, 6], [0, 1, 2, 7], [0, 2**40, 2**41, 2**42]]
+)
+def test_row_starts_out_of_order_are_one_hit_on_the_whole_step(checker, starts):
+    rows, slots = Rows(3, 6, torch.tensor(starts)), torch.arange(6)
+    lengths = torch.tensor([1, 9, 9])
+    checker.check(Launch(rows, None, torch.arange(6), 99, (), lengths, exact_lengths=True), step=1)
+    checker.check(Launch(rows, groups=[KvGroup(slots=slots)]), step=1)
+    assert (hits(checker), checker.flagged(1)) == ({"seq_lens": 1}, {NO_ROW: 1 << sites.SEQ_LENS})
+    assert (rows.starts.tolist(), lengths.tolist()) == ([0, 2, 4, 6], [2, 9, 9])
+    assert slots.tolist() == [-1] * 6
 
 
 FOUR = torch.zeros(4, dtype=torch.int64)
@@ -179,16 +192,3 @@ def test_flags_that_stay_on_the_device_name_the_same_requests(checker):
     checker.workspace.host_flags = None
     checker.check(Launch(Rows(2, 2), Ids(torch.tensor([1, -5]), 10)), step=3)
     assert (checker.flagged(3), checker.flagged(4)) == ({1: 1 << sites.TOKEN_IDS}, {})
-
-
-@pytest.mark.parametrize("on_device", [False, True])
-def test_the_flags_of_every_kept_step_take_one_fetch_at_most(checker, on_device):
-    for step, ids in enumerate([[1, -5], [1, 1], [-5, 1]], start=STEPS_KEPT - 1):
-        checker.check(Launch(Rows(2, 2), Ids(torch.tensor(ids), 10)), step)
-    if on_device:
-        checker.workspace.host_flags = None
-    with mock.patch.object(checker.counters, "fetch", wraps=checker.counters.fetch) as fetch:
-        flagged = checker.workspace.flagged_by_step()
-    hit = 1 << sites.TOKEN_IDS
-    assert flagged == {STEPS_KEPT - 1: {1: hit}, STEPS_KEPT + 1: {0: hit}}
-    assert fetch.call_count == on_device

@@ -5,8 +5,11 @@ import torch
 
 import guard_telemetry as gt
 from guard_telemetry import kernels
+from guard_telemetry.device.batch import BatchChecker
 from guard_telemetry.device.counters import Counters
+from guard_telemetry.device.launch import Launch, Rows
 from guard_telemetry.runtime import guard
+from guard_telemetry.violations import NO_ROW
 from tests.device import example_kernel
 
 
@@ -32,6 +35,20 @@ def test_a_kernel_of_ones_own_counts_into_the_same_site_as_check(dtype):
     gt.check("lookup", ids, 0, 3)
     assert gt.drain()
     assert gt.stats().violations == {"lookup": 2}
+
+
+@pytest.mark.parametrize("kernel", [True, False])
+def test_in_an_engine_a_hit_flags_the_whole_step(kernel):
+    checker = BatchChecker(guard.counters_on(torch.device("cpu")), max_rows=2, max_tokens=2)
+    if kernel:
+        from guard_telemetry.device.batch_launcher import BatchKernels
+
+        checker.runner = BatchKernels(checker.workspace)
+    for step, row in [(1, 0), (2, 3), (3, 0)]:
+        checker.check(Launch(Rows(2, 2)), step)
+        example_kernel.lookup(torch.ones(3), torch.tensor([row]))
+    assert [list(checker.flagged(step)) for step in (1, 2, 3)] == [[], [NO_ROW], []]
+    checker.counters.read_now()
 
 
 def test_in_mode_off_it_counts_repairs_and_allocates_nothing(monkeypatch):

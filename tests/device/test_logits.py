@@ -62,6 +62,16 @@ def test_rows_of_drafts_belong_to_their_request_and_padding_to_none(checker):
     assert (checker.flagged(1), logits[5].isnan().any()) == ({2: HIT}, True)
 
 
+def test_nan_in_a_request_that_brought_embeddings_counts_at_that_site(checker):
+    logits = padded(4, width=5)
+    logits[[0, 2], 1] = NAN
+    checker.check_logits(
+        Logits(logits, 3, torch.tensor([1, 3, 4]), torch.tensor([0, 1, 1])), step=1
+    )
+    assert checker.flagged(1) == {0: HIT, 1: 1 << sites.EMBEDDINGS}
+    assert logits.isfinite().all()
+
+
 def test_a_real_hit_in_a_drilled_row_is_real(checker):
     logits = padded(2, width=5)
     logits[:, 0], logits[1, 3] = INF, NAN

@@ -28,7 +28,7 @@ def test_the_settings_in_force_are_shown_without_a_password(doctor):
 def test_every_bad_value_is_named(doctor):
     found = doctor(VLLM_E2_GUARD_MODE="a: b", AGENTIC_ENGINE_STATE_PERIOD_MS="-1")
     assert found.status == 1 and found.json["settings"]["VLLM_E2_GUARD_MODE"] is None
-    assert "MODE='a: b' is not valid | use warn, retry, abort, raise or off" in found.at("problem")
+    assert "MODE='a: b' is not valid | use retry, warn, abort, raise or off" in found.at("problem")
     assert "PERIOD_MS='-1' is not valid" in found.at("problem")
 
 

@@ -12,7 +12,7 @@ from guard_telemetry.engines.batches import Batch
 from guard_telemetry.engines.checks import Check
 from guard_telemetry.engines.drill import drill_request_id
 from guard_telemetry.engines.rank import Rank
-from guard_telemetry.engines.repairs import Action, Outcome, duties_of
+from guard_telemetry.engines.repairs import WHOLE_STEP, Action, Outcome, duties_of
 from guard_telemetry.sites import ENGINE_SITES
 
 
@@ -194,14 +194,70 @@ def test_a_misspelt_fatal_site_is_pointed_out(new_rank, caplog):
     assert "VLLM_E2_GUARD_FATAL_SITES names token_id, which" in caplog.text
 
 
-def test_a_report_fetches_the_flags_once_however_many_steps_are_kept(new_rank):
-    rank, told = new_rank(), []
-    rank.on_repairs = told.extend
-    for _ in range(3):
-        step(rank, {"healthy": 1})
-    rank.checker.workspace.host_flags = None  # as where the device cannot write host memory
-    counters = rank.checker.counters
-    with mock.patch.object(counters, "fetch", wraps=counters.fetch) as fetch:
-        step(rank, {"hit": -1})
-    assert [repair.request_id for repair in told] == ["hit"]
-    assert fetch.call_count == 2  # the reader's, and the step's own
+def begin(rank, *names):
+    """A step that is launched, and not yet read."""
+    with gt.step():
+        rank.begin_batch(Batch(names, [32] * len(names), [False] * len(names)))
+        rank.check(Launch(Rows(len(names), len(names)), Ids(torch.ones(len(names)).long(), 100)))
+    return rank.batch
+
+
+def spoiled(rank, batch):
+    return sorted({each.request_id for each in rank.repairs(batch) if WHOLE_STEP in each.sites})
+
+
+def hit_in_a_kernel_of_ones_own():
+    gt.check("lookup", torch.tensor([-1]), low=0, high=9)
+
+
+def test_a_hit_that_names_no_request_spoils_its_whole_step_and_no_later_one(new_rank):
+    batch = begin(rank := new_rank(), "a", "b")
+    hit_in_a_kernel_of_ones_own()
+    assert spoiled(rank, batch) == ["a", "b"]
+    assert spoiled(rank, begin(rank, "a", "c")) == []
+
+
+def test_such_a_hit_between_two_steps_checks_spoils_both(new_rank):
+    first = begin(rank := new_rank(), "a")
+    hit_in_a_kernel_of_ones_own()
+    second = begin(rank, "b")
+    assert (spoiled(rank, first), spoiled(rank, second)) == (["a"], ["b"])
+
+
+def test_such_a_hit_after_a_step_was_read_is_found_with_the_next(new_rank):
+    rank = new_rank()
+    assert spoiled(rank, begin(rank, "a")) == []
+    hit_in_a_kernel_of_ones_own()
+    assert spoiled(rank, begin(rank, "b")) == ["a", "b"]
+    assert spoiled(rank, begin(rank, "a", "b")) == []
+
+
+def test_a_drill_counts_once_while_its_next_step_is_in_flight(new_rank):
+    rank, marked = new_rank(drill=True), drill_request_id("token_ids", "x")
+    batches = [begin(rank, marked), begin(rank, marked)]
+    assert [len(rank.repairs(batch)) for batch in batches] == [1, 0]
+    assert gt.drain() and gt.stats().violations == {"drill": 1}
+
+
+@pytest.mark.parametrize("duty", ["end_requests", "isolate_kv"])
+def test_a_hit_that_cannot_be_kept_from_clients_stops_the_engine(new_rank, monkeypatch, duty):
+    monkeypatch.setattr(stop, "end_process", ended := mock.Mock())
+    monkeypatch.setattr(stop, "halt", halted := mock.Mock())
+    rank = new_rank(drill=True)
+    rank.coverage.lose([duty], "its hook failed")
+    step(rank, {"healthy": 1, drill_request_id("token_ids", "x"): 1})
+    assert not ended.called and not halted.called
+    step(rank, {"a": -1})
+    why = "a hit at token_ids cannot be kept from the clients, because its hook failed"
+    assert ended.call_args == halted.call_args == mock.call(why)
+
+
+def test_a_clients_own_error_never_stops_the_server(new_rank, monkeypatch):
+    monkeypatch.setattr(stop, "end_process", ended := mock.Mock())
+    rank = new_rank(mode=Mode.RAISE)
+    with gt.step():
+        rank.begin_batch(Batch(["a"], [0], [True], has_embeddings=[True]))
+        rank.check_logits(Logits(torch.tensor([[math.nan]]), 1))
+    assert gt.drain() and gt.stats().violations == {"embeddings": 1}
+    assert [repair.is_clients_error for repair in rank.repairs(rank.batch)] == [True]
+    assert (gt.recent_violations()[0].action, ended.called) == ("end", False)

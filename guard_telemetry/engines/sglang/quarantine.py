@@ -7,6 +7,7 @@ of a request whose next step is still running, so that step's repairs are read j
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from http import HTTPStatus
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -17,7 +18,6 @@ from guard_telemetry.engines.checks import END_REQUESTS, HEAL_REQUESTS, ISOLATE_
 from guard_telemetry.engines.hooks import Function, Hooks
 from guard_telemetry.engines.rank import Rank
 from guard_telemetry.engines.repairs import (
-    CLIENT_MESSAGE,
     Action,
     Outcome,
     Repair,
@@ -212,10 +212,10 @@ class Quarantine:
         return not (request.finished() or request.to_finish or is_retracted)
 
     def _settle(self, request: Any, repairs: Sequence[Repair], result: Any) -> None:
-        live = self._coverage.live
+        live, repair = self._coverage.live, reduce(Repair.merged, repairs)
         was_healed = HEAL_REQUESTS in live and self._healer.has_healed(request)
         can_heal = HEAL_REQUESTS in live and self._healer.can_heal(request, result)
-        action = action_for(self._rank.settings.mode, live, was_healed, can_heal)
+        action = action_for(self._rank.settings.mode, live, repair, was_healed, can_heal)
         if action is Action.NONE:
             if any("sampled_ids" in repair.sites for repair in repairs):
                 # SGLang stops a request whose token is outside its vocabulary. The repair would
@@ -225,7 +225,7 @@ class Quarantine:
         if action is Action.HEAL:
             self._healer.heal(request, trusts_prefix=self._with_nan.get(request, True))
         else:
-            error = seams.ABORT.load()(CLIENT_MESSAGE, HTTPStatus.INTERNAL_SERVER_ERROR)
+            error = seams.ABORT.load()(repair.client_message, HTTPStatus.INTERNAL_SERVER_ERROR)
             request.request_discard(error)
             request.request_finish(error)
         outcome = Outcome(request.rid, action, all(repair.drill for repair in repairs))

@@ -10,9 +10,8 @@ import torch
 from guard_telemetry.engines.batches import Batch
 from guard_telemetry.engines.coverage import REMEDY
 from guard_telemetry.engines.repairs import duties_of
-from guard_telemetry.engines.vllm import checks, link, model, seams
+from guard_telemetry.engines.vllm import checks, link, seams
 from guard_telemetry.engines.vllm.blocks import NULL_BLOCK
-from guard_telemetry.engines.vllm.late_repairs import RepairSender
 from guard_telemetry.engines.vllm.runner import RunnerGuard
 
 
@@ -32,8 +31,6 @@ class Duties:
         self.on_step = coverage.handler(checks.TAKE_ORDERS)
         self.on_output = coverage.handler(checks.SEND_REPAIRS)
         self._scrub = coverage.handler(checks.SCRUB)
-        if key := model.engine_key(self.config):
-            self._rank.on_repairs = RepairSender(key).send
 
     def take_orders(self, scheduler_output: Any) -> None:
         if (stamp := link.read_stamp(scheduler_output)) is None:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from guard_telemetry.engines.repairs import CLIENT_MESSAGE
 from guard_telemetry.engines.vllm import seams
 
 
@@ -17,7 +16,7 @@ def finish(scheduler: Any, requests: Sequence[Any]) -> None:
 
 
 def tell_client(request: Any, outputs: dict[int, Any]) -> None:
-    error = seams.error_fields(CLIENT_MESSAGE)
+    error = seams.error_fields("bounds-guard repaired an index")
     output = seams.CORE_OUTPUT.load()(
         request_id=request.request_id,
         new_token_ids=[] if error else _token_to_carry_the_error(request),

@@ -138,7 +138,7 @@ class Quarantine:
 
         was_healed = bool(case and case.was_healed)
         can_heal = request is not None and self._can_heal(request, repair)
-        action = action_for(self._mode, self.coverage.live, was_healed, can_heal)
+        action = action_for(self._mode, self.coverage.live, repair, was_healed, can_heal)
         if repair.spoils_kv or action is not Action.NONE:
             first_bad = repair.first_bad_token if repair.spoils_kv else math.inf
             self._remember(
