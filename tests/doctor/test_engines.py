@@ -156,13 +156,15 @@ V2, V1 = "vllm/v1/worker/gpu", "vllm/v1/worker/gpu_model_runner"
 @pytest.mark.parametrize(
     ("module", "name", "loss"),
     [
-        (f"{V2}/model_runner", "batch_sharder", "sampled_ids, logits will be off"),
+        (f"{V2}/model_runner", "batch_sharder", "sampled_ids, logits, embeddings will be off"),
         (f"{V2}/model_runner", "pcp_manager", "that runner is unguarded"),
-        (f"{V2}/model_runner", "rejection_sampler", "sampled_ids will be off"),
+        (f"{V2}/model_runner", "rejection_sampler", "sampled_ids, masks will be off"),
         (f"{V2}/spec_decode/speculator", "draft_attn_layer_names", "seq_lens will be off"),
         (f"{V2}/spec_decode/dflash/speculator", "parallel_drafting_token_id", "draft will be off"),
         (V1, "drafter", "that runner is unguarded"),
-        (V1, "rejection_sampler", "sampled_ids will be off"),
+        (V1, "rejection_sampler", "sampled_ids, masks will be off"),
+        (V1, "discard_request_mask", "masks, rewind_seeds will be off"),
+        ("vllm/config", "enable_mm_embeds", "embeddings will be off"),
         ("vllm/v1/spec_decode/llm_base_proposer", "parallel_drafting_token_id", "draft will"),
         ("vllm/v1/request", "prefix_cache_hit_limit", "heal_requests will be off"),
         ("vllm/v1/kv_cache_interface", "host_resident", "nothing is guarded"),

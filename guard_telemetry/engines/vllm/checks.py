@@ -16,6 +16,8 @@ from guard_telemetry.engines.checks import (
 from guard_telemetry.engines.vllm import seams as s
 from guard_telemetry.sites import DRAFT
 
+REWIND_SEEDS = "rewind_seeds"  # a duty of the V1 runner alone
+
 _NO_IDS: Reasons = {
     "only the first pipeline stage embeds tokens": lambda g: not g.stage.is_first_rank,
     "the model has no vocabulary": lambda g: not g.vocab_size,
@@ -39,8 +41,9 @@ _POSITION_BOUNDS = (
     s.ENVS.uses("VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
     s.MULTIMODAL.uses(get_language_model=""),
 )
+_ARRIVALS = s.STEP.uses("finished_req_ids scheduled_new_reqs")
 _LISTED_IDS = (
-    s.STEP.uses("finished_req_ids scheduled_new_reqs"),
+    _ARRIVALS,
     s.NEW_REQUEST.uses("req_id sampling_params"),
     s.SAMPLING.uses(
         "_all_stop_token_ids _bad_words_token_ids allowed_token_ids frequency_penalty logit_bias "
@@ -48,6 +51,24 @@ _LISTED_IDS = (
     ),
 )
 _LOGITS = Hook("after", s.MODEL.uses(compute_logits=""), "check_logits")
+_NAN_SETTING = s.ENVS.uses("VLLM_COMPUTE_NANS_IN_LOGITS")
+_MASKS = (
+    _ARRIVALS,
+    s.NEW_REQUEST.uses("req_id sampling_params"),
+    s.SAMPLING.uses("_bad_words_token_ids allowed_token_ids min_tokens structured_outputs"),
+)
+_EMBEDDINGS = (
+    _ARRIVALS,
+    s.NEW_REQUEST.uses("mm_features prompt_embeds req_id"),
+    s.MODEL_CONFIG.uses("multimodal_config"),
+    s.MULTIMODAL_CONFIG.uses("enable_mm_embeds"),
+    s.MULTIMODAL_ITEM.uses("data identifier modality"),
+)
+_NO_LOGITS: Reasons = {
+    "their NaN is found at the site logits, which is not active": lambda g: (
+        "logits" not in g.coverage.live
+    )
+}
 
 _BEGIN_V1 = Hook(
     "before", s.RUNNER_V1.uses(_prepare_inputs="scheduler_output num_scheduled_tokens"), "begin"
@@ -65,6 +86,15 @@ _SAMPLED_V1 = (
     Hook("after", s.SAMPLER_V1.uses(sample="logits sampling_metadata"), "check_before_logprobs"),
     Hook("before", s.VERIFIER_V1.uses(_get_logprobs_tensors=""), "check_verified", optional=True),
 )
+_SAMPLE_V1 = s.RUNNER_V1.uses(_sample="logits spec_decode_metadata")
+_LOGITS_V1 = (_BEGIN_V1, _PREPARED_V1, _LOGITS, Hook("after", _SAMPLE_V1, "show_nans"))
+_MASKS_V1 = (
+    *(_BEGIN_V1, Hook("before", _ADMIT_V1.seam, "note_masks")),
+    Hook("after", s.SAMPLER_V1.uses(apply_logits_processors=""), "open_last_rows"),
+    Hook("after", s.VERIFIER_V1.uses(apply_logits_processors=""), "open_draft_rows", optional=True),
+    Hook("after", _SAMPLE_V1, "check_masks"),
+)
+_DISCARDED_V1 = s.RUNNER_V1.uses("discard_request_mask")
 _KV_V1 = (
     s.KINDS,
     s.TABLES_V1.uses("block_tables"),
@@ -105,7 +135,7 @@ RUNNER_V1 = Part(
             ),
             off=_NO_SAMPLING,
         ),
-        Check("logits", (_BEGIN_V1, _PREPARED_V1, _LOGITS), [_ENDS_V1], off=_NO_SAMPLING),
+        Check("logits", _LOGITS_V1, (_ENDS_V1, _NAN_SETTING), "read_nan_setting", _NO_SAMPLING),
         Check("seq_lens", _EARLY_V1, _KV_V1, "read_groups"),
         Check("logits_indices", (*_LATE_V1, _PREPARED_V1), [_ENDS_V1], off=_NO_SAMPLING),
         Check(
@@ -114,6 +144,35 @@ RUNNER_V1 = Part(
             (*_LISTED_IDS, _SAMPLING_V1, s.BATCH_V1.uses("sampling_metadata")),
             off=_NO_SAMPLING,
         ),
+        Check(
+            "masks",
+            _MASKS_V1,
+            (
+                *(*_MASKS, _ENDS_V1, _DISCARDED_V1, s.SAMPLED_V1.uses("sampled_token_ids")),
+                s.DRAFTS_V1.uses("bonus_logits_indices target_logits_indices"),
+                s.ANY_RUNNER_V1.uses("rejection_sampler sampler"),
+            ),
+            off=_NO_SAMPLING,
+        ),
+        Check(
+            "embeddings",
+            (*_LOGITS_V1, Hook("before", _ADMIT_V1.seam, "note_embeddings")),
+            (*_EMBEDDINGS, _ENDS_V1, _NAN_SETTING),
+            "read_embedding_settings",
+            _NO_SAMPLING | _NO_LOGITS,
+        ),
+        Check(
+            REWIND_SEEDS,
+            (
+                *(_BEGIN_V1, Hook("before", _SAMPLE_V1, "rewind_seeds")),
+                Hook("after", s.RUNNER_V1.uses(_bookkeeping_sync=""), "restore_seeds"),
+            ),
+            (
+                *(_DISCARDED_V1, s.RUNNER_V1.uses("requests"), s.BATCH_V1.uses("generators")),
+                s.REQUEST_V1.uses("num_computed_tokens num_prompt_tokens"),
+                s.DRAFTS_V1.uses("num_draft_tokens"),
+            ),
+        ),
     ),
     optional=True,
 )
@@ -121,8 +180,9 @@ RUNNER_V1 = Part(
 _INPUTS_V2 = Hook("after", s.RUNNER_V2.uses(prepare_inputs="scheduler_output"), "check_inputs")
 _ATTENTION_V2 = Hook("after", s.RUNNER_V2.uses(prepare_attn="input_batch"), "check_attention")
 _ADMIT_V2 = Hook("before", s.RUNNER_V2.uses(add_requests="scheduler_output"), "admit")
+_SAMPLE_V2 = s.RUNNER_V2.uses(sample="hidden_states input_batch")
 _SAMPLED_V2 = (
-    Hook("after", s.RUNNER_V2.uses(sample="hidden_states input_batch"), "check_sampled"),
+    Hook("after", _SAMPLE_V2, "check_sampled"),
     Hook("after", s.SAMPLER_V2.uses(sample="logits"), "check_before_logprobs", optional=True),
     Hook(
         "before",
@@ -130,6 +190,24 @@ _SAMPLED_V2 = (
         "check_verified",
         optional=True,
     ),
+)
+_LOGITS_V2 = (_INPUTS_V2, _LOGITS, Hook("after", _SAMPLE_V2, "show_nans"))
+_MASKS_V2 = (
+    *(_INPUTS_V2, Hook("before", _ADMIT_V2.seam, "note_masks")),
+    Hook(
+        "after",
+        s.SAMPLER_V2.uses(
+            apply_sampling_params="logits expanded_idx_mapping idx_mapping idx_mapping_np"
+        ),
+        "open_rows",
+    ),
+    Hook(
+        "before",
+        s.VERIFIER_V2.uses(_get_logprobs_tensors="sampled num_sampled logits cu_num_logits"),
+        "cut_drafts",
+        optional=True,
+    ),
+    Hook("after", _SAMPLE_V2, "check_masks"),
 )
 _KV_V2 = (
     *(s.KINDS, s.STAGED_V2.uses("gpu"), s.SHARED_V2.uses("gpu")),
@@ -141,6 +219,7 @@ _KV_V2 = (
 _ENDS_V2 = s.BATCH_V2.uses("cu_num_logits logits_indices num_draft_tokens")
 _LENGTHS_V2 = (*_KV_V2, s.ANY_DRAFTER_V2.uses("draft_attn_layer_names"))
 _SHARDER_V2 = s.RUNNER_V2.uses("batch_sharder")
+_RAW_LOGITS_V2 = (_ENDS_V2, _SHARDER_V2, _NAN_SETTING, s.SAMPLED_V2.uses("num_nans"))
 _BOTH_V2, _NO_KV_V2, _NO_SAMPLING_V2 = (
     (_INPUTS_V2, _ATTENTION_V2),
     _NO_KV | _BY_RANK,
@@ -172,9 +251,7 @@ RUNNER_V2 = Part(
             ),
             off=_NO_SAMPLING_V2,
         ),
-        Check(
-            "logits", (_INPUTS_V2, _LOGITS), (_ENDS_V2, _SHARDER_V2), off=_NO_SAMPLING_V2 | _SHARDED
-        ),
+        Check("logits", _LOGITS_V2, _RAW_LOGITS_V2, "read_nan_setting", _NO_SAMPLING_V2 | _SHARDED),
         Check("seq_lens", [_INPUTS_V2], _LENGTHS_V2, "read_groups", _BY_RANK),
         Check("logits_indices", [_INPUTS_V2], [_ENDS_V2], off=_NO_SAMPLING_V2),
         Check(
@@ -189,6 +266,22 @@ RUNNER_V2 = Part(
             ),
             "read_id_lists",
             _NO_SAMPLING_V2,
+        ),
+        Check(
+            "masks",
+            _MASKS_V2,
+            (
+                *(*_MASKS, s.BATCH_V2.uses("idx_mapping_np")),
+                s.RUNNER_V2.uses("rejection_sampler sampler"),
+            ),
+            off=_NO_SAMPLING_V2 | {"this model has a sampler of its own": lambda g: not g.sampler},
+        ),
+        Check(
+            "embeddings",
+            (*_LOGITS_V2, Hook("before", _ADMIT_V2.seam, "note_embeddings")),
+            (*_EMBEDDINGS, *_RAW_LOGITS_V2),
+            "read_embedding_settings",
+            _NO_SAMPLING_V2 | _NO_LOGITS,
         ),
     ),
     optional=True,

@@ -15,8 +15,9 @@ from guard_telemetry.engines.batches import Batch
 from guard_telemetry.engines.checks import Part
 from guard_telemetry.engines.coverage import REMEDY
 from guard_telemetry.engines.rank import Rank
-from guard_telemetry.engines.vllm import listed_ids, model
+from guard_telemetry.engines.vllm import listed_ids, masks, model, seams
 from guard_telemetry.engines.vllm.drafts import Drafts
+from guard_telemetry.engines.vllm.embeddings import ClientEmbeddings
 
 
 class RunnerGuard:
@@ -42,6 +43,11 @@ class RunnerGuard:
         # How many rows of logits the step is still to compute, and where each request's end.
         self._logit_count = 0
         self._logit_ends: torch.Tensor | None = None
+        self._counts_nans = False
+        self._was_nan: torch.Tensor | None = None  # in the step's logits, if vLLM counts them
+        self._with_masks: set[str] = set()
+        self._with_embeddings: set[str] = set()
+        self._masked_count = 0  # the step's requests, if its masks are still to be checked
 
     @property
     def model(self) -> Any:
@@ -64,6 +70,27 @@ class RunnerGuard:
     def read_position_bound(self) -> None:
         self._position_rows = model.long_context_rows(self.config.model_config, self.model)
 
+    def read_nan_setting(self) -> None:
+        """VLLM_RAISE_ON_LOGIT_NANS implies it."""
+        self._counts_nans = seams.ENVS.load().VLLM_COMPUTE_NANS_IN_LOGITS
+
+    def read_embedding_settings(self) -> None:
+        self._embeddings = ClientEmbeddings(self.config.model_config)
+
+    def note_masks(self, scheduler_output: Any, *_: Any, **__: Any) -> None:
+        if self._with_masks:
+            self._with_masks -= scheduler_output.finished_req_ids
+        for request in scheduler_output.scheduled_new_reqs:
+            if masks.has_masks(request.sampling_params):
+                self._with_masks.add(request.req_id)
+
+    def note_embeddings(self, scheduler_output: Any, *_: Any, **__: Any) -> None:
+        if self._with_embeddings:
+            self._with_embeddings -= scheduler_output.finished_req_ids
+        for request in scheduler_output.scheduled_new_reqs:
+            if self._embeddings.are_in(request):
+                self._with_embeddings.add(request.req_id)
+
     def check_logits(self, logits: torch.Tensor | None, *_: Any, **__: Any) -> None:
         """A model also computes logits for a prompt's logprobs, but only after those it samples."""
         if (
@@ -73,6 +100,7 @@ class RunnerGuard:
         ):
             self._logit_count = 0
             if logits is not None:
+                self._was_nan = logits.isnan() if self._counts_nans else None
                 self.rank.check_logits(Logits(logits, self._rows.count, self._logit_ends))
 
     def _admit(self, request: Any, prompt: Sequence[int] = ()) -> None:
@@ -83,7 +111,14 @@ class RunnerGuard:
         if self._rows and "sampled_ids" not in self.coverage.live:  # whose hook ends a step
             self._end_step()
         self._rows, batch.scheduler_step = rows, self.scheduler_step
+        names = batch.request_ids
+        if self._with_embeddings and not self._with_embeddings.isdisjoint(names):
+            batch.has_embeddings = [name in self._with_embeddings for name in names]
         self.rank.begin_batch(batch)
+        is_masked = (self._with_masks and not self._with_masks.isdisjoint(names)) or (
+            batch.drills and "masks" in batch.drills.values()
+        )
+        self._masked_count = rows.count if is_masked and "masks" in self.coverage.live else 0
         if self._dropped or (batch.drills and "penalty_ids" in batch.drills.values()):
             self._count_dropped_ids(batch)
 
@@ -95,6 +130,10 @@ class RunnerGuard:
             if name in dropped:
                 ids[row].fill_(dropped[name])
         self.rank.check(Launch(Rows(count, count), Ids(ids, self.vocab_size, sites.PENALTY_IDS)))
+
+    def _check_masks(self, has_no_token: torch.Tensor) -> None:
+        count, self._masked_count = self._masked_count, 0
+        self.rank.check(Launch(Rows(count, count), Ids(has_no_token.long(), 1, sites.MASKS)))
 
     def _position_high(self) -> int:
         configured: int = self.config.model_config.max_model_len  # vLLM may lower it later
@@ -131,5 +170,5 @@ class RunnerGuard:
     def _end_step(self) -> None:
         if self._logit_count and self._rows:
             reason = f"this model's logits do not come from compute_logits(). {REMEDY}"
-            self.coverage.lose(["logits"], reason)
+            self.coverage.lose(["logits", "embeddings"], reason)
         self._rows = None

@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from guard_telemetry.device.launch import NO_GROUPS, WHOLE_ROW, KvGroup, KvLayout, Launch, Rows
+from guard_telemetry.device.launch import (
+    NO_GROUPS,
+    PLACEHOLDER_ID,
+    WHOLE_ROW,
+    KvGroup,
+    KvLayout,
+    Launch,
+    Rows,
+)
 from guard_telemetry.engines.batches import Batch
 from guard_telemetry.engines.rank import Rank
-from guard_telemetry.engines.vllm import checks, model, seams
+from guard_telemetry.engines.vllm import checks, masks, model, seams
 from guard_telemetry.engines.vllm.drafts import Drafts
 from guard_telemetry.engines.vllm.runner import RunnerGuard
+from guard_telemetry.engines.vllm.seeds import Seeds
 from guard_telemetry.log import log
 
 _ALL_LOGPROBS = -1
@@ -27,6 +38,11 @@ class RunnerV1Guard(RunnerGuard):
         self._tables = self._slots = NO_GROUPS
         self._logits_indices: torch.Tensor | None = None
         self._batch: Batch | None = None  # until its inputs have been checked
+        self._seeds = Seeds(runner)
+        self._scheduled_tokens: Sequence[int] = ()  # of the step that is still to be sampled
+        # The rows of logits that masks have emptied: each request's last, and those of drafts.
+        self._is_last_empty: torch.Tensor
+        self._is_draft_empty: torch.Tensor
 
     def read_groups(self) -> None:
         """The runner keeps its counts of blocks on the host, so the reach is worked out here."""
@@ -75,6 +91,7 @@ class RunnerV1Guard(RunnerGuard):
         computed = batch.num_computed_tokens_cpu[:count].copy()
         is_prefill = computed < batch.num_prompt_tokens[:count]
         self._batch = Batch(list(batch.req_ids), computed, is_prefill, num_scheduled_tokens)
+        self._scheduled_tokens = num_scheduled_tokens
         tokens = scheduler_output.total_num_scheduled_tokens
         self._begin(self._batch, Rows(count, tokens, self.runner.query_start_loc.gpu))
 
@@ -112,6 +129,46 @@ class RunnerV1Guard(RunnerGuard):
                 prompts.clamp_(0, self.vocab_size)
             launch.penalty_ids, launch.penalty_pad = prompts, self.vocab_size
         self.rank.check(launch)
+
+    def rewind_seeds(self, logits: Any, spec_decode_metadata: Any) -> None:
+        if self.runner.input_batch.generators:
+            drafts = spec_decode_metadata.num_draft_tokens if spec_decode_metadata else ()
+            self._seeds.before_sampling(self._scheduled_tokens, drafts)
+
+    def restore_seeds(self, *_: Any, **__: Any) -> None:
+        self._seeds.after_step()
+
+    def open_last_rows(self, logits: torch.Tensor, *_: Any, **__: Any) -> None:
+        if self._masked_count:
+            self._is_last_empty = masks.open_empty_rows(logits)
+
+    def open_draft_rows(self, logits: torch.Tensor, *_: Any, **__: Any) -> None:
+        if self._masked_count:
+            self._is_draft_empty = masks.open_empty_rows(logits)
+
+    def check_masks(self, output: Any, logits: torch.Tensor, spec_decode_metadata: Any) -> None:
+        if not (count := self._masked_count):
+            return
+        has_no_token = self._is_last_empty
+        if drafts := spec_decode_metadata:
+            is_empty = has_no_token.new_zeros(len(logits))
+            is_empty[drafts.bonus_logits_indices] = self._is_last_empty
+            is_empty[drafts.target_logits_indices] = self._is_draft_empty
+            starts = torch.nn.functional.pad(drafts.cu_num_sampled_tokens[:-1], (1, 0))
+            usable, later = (
+                masks.rows_before_empty(is_empty, starts),
+                output.sampled_token_ids[:, 1:],
+            )
+            columns = torch.arange(1, later.shape[1] + 1, device=later.device)
+            later.masked_fill_(columns >= usable[:, None], PLACEHOLDER_ID)
+            has_no_token = usable == 0
+        self._check_masks(has_no_token & ~self.runner.discard_request_mask.gpu[:count])
+
+    def show_nans(self, output: Any, logits: torch.Tensor, *_: Any, **__: Any) -> None:
+        """This runner counts them in the logits themselves, once it has sampled."""
+        if (was_nan := self._was_nan) is not None:
+            self._was_nan = None
+            logits.masked_fill_(was_nan, math.nan)
 
     def check_before_logprobs(
         self, result: Any, logits: Any, sampling: Any, *_: Any, **__: Any

@@ -13,7 +13,7 @@ from guard_telemetry.device.launch import NO_GROUPS, WHOLE_ROW, KvGroup, KvLayou
 from guard_telemetry.device.plan import Plan, whole_buffer
 from guard_telemetry.engines.batches import Batch
 from guard_telemetry.engines.rank import Rank
-from guard_telemetry.engines.vllm import checks, listed_ids, model, seams
+from guard_telemetry.engines.vllm import checks, listed_ids, masks, model, seams
 from guard_telemetry.engines.vllm.drafts import MAX_LAYOUTS, Drafts
 from guard_telemetry.engines.vllm.runner import RunnerGuard
 
@@ -32,6 +32,8 @@ class RunnerV2Guard(RunnerGuard):
         self._lists: list[KvGroup] = []
         self._listing: set[str] = set()  # the requests that have entries in those lists
         self._verified_rows = 0
+        # For each part of the batch that was sampled: its requests' indices, and its empty rows.
+        self._empty_rows: list[tuple[Any, torch.Tensor]] = []
         self._plans: dict[tuple[object, ...], tuple[Plan, Plan]] = {}
 
     @property
@@ -142,6 +144,47 @@ class RunnerV2Guard(RunnerGuard):
             self.rank.repeat(
                 self._attention_plan, rows.count, rows.tokens, inputs.idx_mapping, held
             )
+
+    def open_rows(
+        self,
+        processed: torch.Tensor,
+        logits: Any,
+        expanded_idx_mapping: Any,
+        idx_mapping: Any,
+        idx_mapping_np: Any,
+        *_: Any,
+        **__: Any,
+    ) -> None:
+        if self._masked_count:
+            self._empty_rows.append((idx_mapping_np, masks.open_empty_rows(processed)))
+
+    def cut_drafts(
+        self, sampled: Any, used: torch.Tensor, logits: Any, cu_num_logits: torch.Tensor, *_: Any
+    ) -> None:
+        if self._masked_count:
+            indices, is_empty = self._empty_rows.pop()
+            usable = masks.rows_before_empty(is_empty, cu_num_logits[:-1])
+            used.copy_(used.minimum(usable.clamp(min=1)))
+            self._empty_rows.append((indices, usable == 0))
+
+    def check_masks(self, result: Any, hidden_states: Any, inputs: Any, *_: Any, **__: Any) -> None:
+        if not (count := self._masked_count):
+            return
+        parts, self._empty_rows, is_sampled = self._empty_rows, [], result[1] > 0
+        if parts and len(parts[0][0]) == count:
+            has_no_token = parts[0][1]
+        else:  # it was verified in parts, or this rank has sampled only its share
+            has_no_token = torch.zeros_like(is_sampled)
+            row_of = {index: row for row, index in enumerate(inputs.idx_mapping_np)}
+            for indices, is_empty in parts:
+                has_no_token[self.rank.checker.to_device([row_of[i] for i in indices])] = is_empty
+        self._check_masks(has_no_token & is_sampled)
+
+    def show_nans(self, result: Any, *_: Any, **__: Any) -> None:
+        """vLLM has counted in the repaired logits."""
+        was_nan, self._was_nan = self._was_nan, None
+        if was_nan is not None and result[0].num_nans is not None:
+            result[0].num_nans.add_(was_nan.sum(dim=1))
 
     def check_before_logprobs(self, result: Any, *_: Any, **options: Any) -> None:
         if options.get("return_logprobs") and self._is_whole_batch(len(result[0])):

@@ -32,9 +32,13 @@ ASYNC_OUTPUT = Seam("vllm.v1.outputs:AsyncModelRunnerOutput")
 TORCH_UTILS = Seam("vllm.utils.torch_utils")
 ENVS = Seam("vllm.envs")
 PARALLEL = Seam("vllm.config:ParallelConfig")
+MODEL_CONFIG = Seam("vllm.config:ModelConfig")
+MULTIMODAL_CONFIG = Seam("vllm.config:MultiModalConfig")
+MULTIMODAL_ITEM = Seam("vllm.multimodal.inputs:MultiModalFeatureSpec")
 
 RUNNER_V1 = Seam("vllm.v1.worker.gpu_model_runner:GPUModelRunner", at="runner")
 BATCH_V1 = Seam("vllm.v1.worker.gpu_input_batch:InputBatch", at="runner.input_batch")
+REQUEST_V1 = Seam("vllm.v1.worker.gpu_input_batch:CachedRequestState")
 TABLES_V1 = Seam(
     "vllm.v1.worker.block_table:MultiGroupBlockTable", at="runner.input_batch.block_table"
 )
@@ -104,7 +108,7 @@ CORE = (
         "cache_config instance_id is_mm_encoder_only kv_transfer_config lora_config model_config "
         "parallel_config scheduler_config speculative_config"
     ),
-    Seam("vllm.config:ModelConfig").uses(
+    MODEL_CONFIG.uses(
         "enable_prompt_embeds enforce_eager hf_text_config is_multimodal_model max_model_len "
         "runner_type served_model_name",
         get_vocab_size="",

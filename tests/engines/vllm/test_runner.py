@@ -42,7 +42,7 @@ def test_logits_that_never_pass_our_hook_do_not_count_as_checked(
             guard.check_logits(torch.zeros(1, 8))
         if not skipped:
             guard.check_sampled(Fields(sampled_token_ids=one[:, None]))
-    assert set(rank.coverage.lost) == (set() if computes_logits else {"logits"})
+    assert set(rank.coverage.lost) == (set() if computes_logits else {"logits", "embeddings"})
 
 
 @pytest.mark.parametrize("part", [checks.RUNNER_V1, checks.RUNNER_V2], ids=["V1", "V2"])
