@@ -55,8 +55,8 @@ class Quarantine:
         self._cases: OrderedDict[str, _Case] = OrderedDict()
         self._scheduled_step = self._answered_step = 0
         self._met_nan: set[str] = set()  # in the step that is being read
-        self._to_end: dict[str, Outcome] = {}
-        self._ended: list[Any] = []
+        self._to_end: dict[str, tuple[Outcome, Repair]] = {}
+        self._ended: list[tuple[Any, Repair]] = []
         self._outcomes: list[Outcome] = []
         self._scrub: set[int] = set()
         self._unsaid: dict[str, str] = {}
@@ -110,14 +110,17 @@ class Quarantine:
             self._answered_step = stamp[0]
         if self._to_end:
             outcomes, self._to_end = self._to_end, {}
-            self._ended = [request for name in sorted(outcomes) if (request := self._live(name))]
-            ending.finish(self.scheduler, self._ended)
-            for request in self._ended:
-                self._note(outcomes[request.request_id])
+            ended = [request for name in sorted(outcomes) if (request := self._live(name))]
+            ending.finish(self.scheduler, ended)
+            for request in ended:
+                outcome, repair = outcomes[request.request_id]
+                self._ended.append((request, repair))
+                self._note(outcome)
 
     def after_output(self, outputs: dict[int, Any], *_: Any, **__: Any) -> None:
         while self._ended:
-            ending.tell_client(self._ended.pop(), outputs)
+            request, repair = self._ended.pop()
+            ending.tell_client(request, outputs, repair)
 
     def _handle(self, repair: Repair) -> None:
         request, case = self._live(repair.request_id), self._cases.get(repair.request_id)
@@ -157,7 +160,7 @@ class Quarantine:
             self._recompute(request)
             self._note(outcome)
         elif request and action is Action.END:
-            self._to_end[repair.request_id] = outcome
+            self._to_end[repair.request_id] = outcome, repair
 
     def _remember(self, name: str, first_bad: float, action: Action, was_healed: bool) -> None:
         request = self._live(name)
