@@ -1,0 +1,37 @@
+from types import SimpleNamespace as Fields
+
+import pytest
+
+from guard_telemetry.engines.vllm.embeddings import ClientEmbeddings
+
+
+def server(takes_items):
+    return ClientEmbeddings(Fields(multimodal_config=Fields(enable_mm_embeds=takes_items)))
+
+
+def request(field, identifier="a", modality="image"):
+    item = Fields(modality=modality, identifier=identifier, data=field and {field: None})
+    return Fields(prompt_embeds=None, mm_features=[item])
+
+
+@pytest.mark.parametrize(
+    ("takes_items", "sent", "expected"),
+    [
+        (False, Fields(prompt_embeds=None, mm_features=[]), False),
+        (False, Fields(prompt_embeds=[0.0], mm_features=[]), True),
+        (False, request("embedding", modality="prompt_embeds"), True),
+        (False, request("image_embeds"), False),
+        (True, request("image_embeds"), True),
+        (True, request("audio_embeds", modality="audio"), True),
+        (True, request("pixel_values"), False),
+    ],
+)
+def test_only_embeddings_that_a_client_sent_are_its_own(takes_items, sent, expected):
+    assert server(takes_items).are_in(sent) is expected
+
+
+def test_an_item_in_a_cached_prefix_is_known_by_its_identifier():
+    embeddings = server(takes_items=True)
+    embeddings.are_in(request("image_embeds", "sent"))
+    embeddings.are_in(request("pixel_values", "encoded"))
+    assert [embeddings.are_in(request(None, name)) for name in ("sent", "encoded")] == [True, False]
