@@ -23,6 +23,7 @@ from guard_telemetry.reports.incident import Incident
 from guard_telemetry.reports.reading import Skipped, read_incidents, sorted_as_json
 from guard_telemetry.reports.since import parse_since
 from guard_telemetry.reports.summary import Latest, SiteSummary, Summary, latest, select
+from guard_telemetry.sites import CLIENT_SITES
 
 TIME = "%Y-%m-%d %H:%M:%S"
 
@@ -51,6 +52,8 @@ def run(args: argparse.Namespace) -> int:
     skipped, summary = Skipped(), Summary()
     incidents = select(read_incidents(args.files, skipped), since, args.request)
     if args.report is not None:
+        if not args.report and not args.request:  # a client's own error is no bug to report
+            incidents = (each for each in incidents if each.site not in CLIENT_SITES)
         incident = latest(incidents, args.report)
         print(bug_report(incident) if incident else "no incidents\n", end="")
     elif args.json:

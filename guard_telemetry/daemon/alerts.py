@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from guard_telemetry.daemon import xids
 from guard_telemetry.daemon.monitor import Monitor
-from guard_telemetry.reports.reporter import DRILL_TOTAL
 from guard_telemetry.state.record import Status
 
 RECENT_S = 600.0
@@ -91,9 +90,9 @@ class Alerts:
                 if holds:
                     yield _alert(name, engine_id=id_), f"{id_} {what}"
             for rank in engine.ranks:
-                for site, count in rank.violations.items():
+                for site, count in rank.faults.items():
                     alert = _alert("GuardViolation", engine_id=id_, rank=rank.rank, site=site)
-                    if site != DRILL_TOTAL and count and self._rises(alert, count, now_s, RECENT_S):
+                    if self._rises(alert, count, now_s, RECENT_S):
                         yield alert, f"{id_} rank {rank.rank} had a bad value at {site}"
 
     def _of_gpus(self, now_s: float) -> Iterator[tuple[Alert, str]]:

@@ -8,7 +8,7 @@ import re
 from guard_telemetry.doctor.report import Report, Section
 from guard_telemetry.engines.sglang import health
 from guard_telemetry.inputs.client import Client, ServerError
-from guard_telemetry.reports.reporter import DRILL_TOTAL
+from guard_telemetry.sites import CLIENT_SITES
 from guard_telemetry.state.guard import Guarding, GuardState
 from guard_telemetry.state.guard_metrics import has_plugin, parse_guard_states, samples
 
@@ -82,9 +82,10 @@ def _check_rank(section: Section, rank: GuardState, named: bool) -> None:
             f"{name} has healed {rank.healed or 0} requests, and ended {rank.ended or 0}",
             _FIND_THE_HITS,
         )
-    hits = [f"{n} at {site}" for site, n in rank.violations.items() if n and site != DRILL_TOTAL]
-    if hits:
+    if hits := [f"{n} at {site}" for site, n in rank.faults.items()]:
         section.warning(f"{name} has repaired bad indices: {', '.join(hits)}", _FIND_THE_HITS)
+    if hits := [f"{n} at {site}" for site in CLIENT_SITES if (n := rank.violations.get(site))]:
+        section.ok(f"{name} has met clients' own errors, which harm nobody else: {', '.join(hits)}")
 
 
 def _is_sglang(client: Client, metrics: str) -> bool:

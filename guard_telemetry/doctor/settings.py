@@ -15,7 +15,7 @@ from guard_telemetry.config import PREFIX, VARIABLES, Mode, Save, Settings
 from guard_telemetry.doctor.report import Report, Section
 from guard_telemetry.engines import savings
 from guard_telemetry.errors import InputError, MissingExtraError
-from guard_telemetry.sites import ENGINE_SITES
+from guard_telemetry.sites import CLIENT_SITES, ENGINE_SITES
 from guard_telemetry.state import settings as state
 from guard_telemetry.state.store import without_secrets
 from guard_telemetry.state.uri import open_store, parse_uri
@@ -107,7 +107,7 @@ def _nearest(word: str, words: Iterable[str]) -> str:
 
 def _check_choices(section: Section, guard: Settings, publisher: state.StateSettings) -> None:
     if guard.mode is Mode.OFF:
-        section.problem("the guard is turned off", f"unset {PREFIX}MODE, or set it to warn")
+        section.problem("the guard is turned off", f"unset {PREFIX}MODE")
     if guard.idle_tail_s == math.inf:
         section.warning(
             "the reader never parks, which keeps an idle GPU awake",
@@ -123,6 +123,11 @@ def _check_choices(section: Section, guard: Settings, publisher: state.StateSett
         section.warning(
             f"the fatal site {site!r} is not one of an engine's",
             f"did you mean {_nearest(site, ENGINE_SITES)} in {PREFIX}FATAL_SITES?",
+        )
+    for site in sorted(guard.fatal_sites.intersection(CLIENT_SITES)):
+        section.warning(
+            f"any client can stop the server, since its own input can hit the fatal site {site}",
+            f"take {site} out of {PREFIX}FATAL_SITES",
         )
     if guard.log_path and not _can_write(Path(guard.log_path)):
         section.problem(

@@ -8,6 +8,8 @@ import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from guard_telemetry.reports.reporter import DRILL_TOTAL
+from guard_telemetry.sites import CLIENT_SITES
 from guard_telemetry.state.record import SCHEMA_VERSION, Record, as_counts, as_number, as_text
 from guard_telemetry.state.store import Key
 
@@ -67,6 +69,12 @@ class GuardState:
         """Whether all that should protect this rank does; None if it is early to say."""
         guarding = self.guarding
         return None if guarding is Guarding.NOT_YET else guarding is Guarding.FULLY
+
+    @property
+    def faults(self) -> dict[str, int]:
+        """The hits that are the engine's fault, by site: no drill, and no client's own error."""
+        others = (DRILL_TOTAL, *CLIENT_SITES)
+        return {site: n for site, n in self.violations.items() if n and site not in others}
 
     def to_record(self) -> Record:
         return {

@@ -41,7 +41,7 @@ class Row:
 
     @property
     def hits(self) -> int | None:
-        return sum(sum(rank.violations.values()) for rank in self.ranks) if self.ranks else None
+        return sum(sum(rank.faults.values()) for rank in self.ranks) if self.ranks else None
 
 
 class View(NamedTuple):

@@ -4,6 +4,7 @@ import pytest
 
 from guard_telemetry.daemon.alerts import RULES, Alerts
 from guard_telemetry.daemon.service import asset
+from guard_telemetry.sites import CLIENT_SITES
 from guard_telemetry.state import Status
 from tests.power.scripted_nvml import GPU_IS_LOST
 
@@ -44,6 +45,12 @@ def test_a_drill_is_nothing_and_a_healed_request_is_a_warning(after):
     assert after(1, violations={"token_ids": 2}, healed=2) == []
     assert after(601, violations={"token_ids": 2}, healed=2) == ["-GuardViolation"]
     assert RULES["GuardViolation"].severity == "warning"
+
+
+def test_a_clients_own_errors_fire_nothing_and_hide_no_fault(after):
+    for count in range(5):
+        assert after(60, violations=dict.fromkeys(CLIENT_SITES, count)) == []
+    assert after(1, violations={"masks": 5, "logits": 1}) == ["+GuardViolation"]
 
 
 def test_one_bad_batch_pages_nobody_and_requests_that_keep_ending_do(after):

@@ -64,6 +64,14 @@ def test_one_rank_of_two_decides(doctor, server, change, status, level, message)
     assert found.status == status and message in found.at(level)
 
 
+def test_a_clients_own_errors_are_told_and_are_no_warning(doctor, server):
+    rank = dataclasses.replace(GUARDED, violations={"masks": 3, "embeddings": 1})
+    server.pages["/metrics"] = metrics(rank)
+    found = doctor("--url", server.url)
+    assert (found.status, found.at("warning")) == (0, "")
+    assert "3 at masks, 1 at embeddings" in found.at("ok")
+
+
 def test_a_stock_server_is_unguarded_and_a_silent_one_is_unknown(doctor, server):
     assert doctor("--url", server.url).status == 3
     server.pages["/metrics"] = metrics()

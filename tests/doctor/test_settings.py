@@ -114,3 +114,9 @@ def test_a_missing_redis_client_is_a_problem(doctor, monkeypatch):
     monkeypatch.setitem(sys.modules, "redis", None)
     found = doctor(AGENTIC_ENGINE_STATE_URI="redis://127.0.0.1:1/0")
     assert "redis is not installed" in found.at("problem") and ".[redis]" in found.at("problem")
+
+
+def test_a_fatal_site_that_any_client_can_hit_is_pointed_out(doctor):
+    assert "any client can stop the server" in doctor(VLLM_E2_GUARD_FATAL_SITES="masks").at(
+        "warning"
+    )

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from guard_telemetry.daemon.service import RUNBOOK, asset
+from guard_telemetry.sites import CLIENT_SITES
 from tests.integration.servers import HERE
 from tests.integration.services import promtool
 
@@ -44,6 +45,7 @@ ALERTS = [
 ]
 HARMLESS = {
     'violations_total{site="drill"}': "0+1x30",
+    **{f'violations_total{{site="{site}"}}': "_x2 1+1x30" for site in CLIENT_SITES},
     "drills_ended_total": "0+1x30",
     "requests_ended_total": "0x5 40x5 0x5 1x15",  # one bad batch, a restart, and one more request
     'gpu_xids_total{fatal="false"}': "0+1x30",
@@ -180,7 +182,7 @@ def test_the_dashboard_counts_each_hit_once(check):
         {
             hits("engine"): "0x15 4 11x14",
             hits("daemon"): "0x16 11x14",
-            hits("a", "drill"): "0+1x30",
+            **{hits("a", site): "0+1x30" for site in ("drill", *CLIENT_SITES)},
         },
         {hits("engine"): "5x15 16x15"},  # 5 came before the range
         {hits("engine"): "_x20 11x10"},  # above 0 at its first scrape

@@ -61,6 +61,14 @@ def test_every_field_of_a_violation_is_read_back_and_logits_are_told_as_such(cap
     assert "in the request:** 44" in report and "action:** `heal`" in report
 
 
+def test_a_clients_own_error_is_reported_only_if_it_is_asked_for(capsys, tmp_path):
+    log = IncidentLog(path := str(tmp_path / "incidents.jsonl"), "retry", {"engine": "vllm"})
+    log.write(Violation("positions", 1, index=0, value=-5))
+    log.write(Violation("masks", 1, index=0, value=1, request_id="strict"))
+    assert "bad value at `positions`" in output(capsys, path, "--report")
+    assert "bad value at `masks`" in output(capsys, path, "--report", "--request", "strict")
+
+
 def test_a_released_line_has_an_id_and_a_report_too(capsys):
     first, *_ = json.loads(output(capsys, RELEASED, "--json"))["incidents"]
     report = output(capsys, RELEASED, "--report", first["id"])

@@ -17,7 +17,7 @@ from tests.reports.history.conftest import engine  # noqa: F401
 def test_the_table_shows_load_guard_and_what_is_unknown(uri, folder, capsys):
     fields = {"num_running": 3, "max_prefill_remaining": 8192, "num_ranks": 2, "model": "\x1b[2J"}
     StateWriter(uri, "[red]a").publish(new_record("", Status.SLEEPING, fields))
-    rank = GuardState("", 0, True, violations={"token_ids": 4})
+    rank = GuardState("", 0, True, violations={"token_ids": 4, "masks": 2, "drill": 1})
     StateWriter(uri, "[red]a", rank=0).publish(rank.to_record())
     StateWriter(uri, "old").publish({"num_running": 1, "ranks": 5, "status": {}})
     (folder / "torn.json").write_text("{")

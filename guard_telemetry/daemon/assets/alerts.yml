@@ -1,4 +1,5 @@
-# Severity critical is for harm, and worth a page. A drill fires nothing.
+# Severity critical is for harm, and worth a page. A drill fires nothing, and neither does a
+# client's own error, which counts at the site masks or embeddings.
 # An engine and its daemon export some of the same series, and together fire one alert. Where
 # that costs an alert its instance label, the annotation seen_by names the targets.
 groups:
@@ -91,9 +92,9 @@ groups:
         # The second half catches a count that is above 0 at its first scrape, as a fatal hit may be.
         expr: |
           max by (engine_id, rank, site) (
-            increase(guard_telemetry_violations_total{site!="drill"}[10m]) > 0
+            increase(guard_telemetry_violations_total{site!~"drill|masks|embeddings"}[10m]) > 0
             or (
-              guard_telemetry_violations_total{site!="drill"} > 0
+              guard_telemetry_violations_total{site!~"drill|masks|embeddings"} > 0
               unless last_over_time(guard_telemetry_violations_total[1h] offset 10m)
             )
           )
