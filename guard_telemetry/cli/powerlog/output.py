@@ -82,7 +82,8 @@ def say_costs(costs: Sequence[tuple[object, IdleCost]], total: IdleCost) -> None
     headers = ("GPU", "Floor", "Above", "Woke", "Awake", "Floor/year", "Above/year", "All/year")
     console().print(table(headers, rows))
     watch = "this log" if total.watched_s is None else f"a watch of {total.watched_s:,.1f} s"
-    say(f"A year is extrapolated from {watch}. The watts above the idle floor include any load.")
+    year = f"A year is extrapolated from {watch}. The watts above the idle floor include any load."
+    say("No time was watched, so there is no year's cost." if total.watched_s == 0 else year)
     if any(cost.idle_floor_w is None and cost.kwh_per_year for _, cost in costs):
         say("A card that was never seen idle has no known floor.")
     say()

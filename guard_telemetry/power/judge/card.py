@@ -11,11 +11,12 @@ import numpy as np
 
 from guard_telemetry.power.judge.load import CONTEXT_MIB, allowance_w, find_load
 from guard_telemetry.power.sample import DESKTOP_MIB, IDLE_PSTATE
-from guard_telemetry.power.series import Indices, Mask, Series, Values, is_flat, known, median
+from guard_telemetry.power.series import Indices, Mask, Series, Values, is_flat, known, median, runs
 
 DISPLAY_PSTATE = 5  # a card that drives several displays may rest in P5
 EMPTY_MIB = 50  # a card with less in use has neither a CUDA context nor a desktop
 _FULL_GDDR_CLOCK_MHZ = 5000  # no HBM runs this fast
+_FROZEN_S, _FROZEN_SAMPLES = 30.0, 10  # under load, with one and the same reading
 _GEFORCE = re.compile(r"geforce|titan|gtx|rtx ?\d0[5-9]0", re.IGNORECASE)
 _WORKSTATION = re.compile(
     r"Tesla [KMPT]\d{1,2}\b|Quadro|RTX (A\d|PRO|\d[05]00 )|\b(A10G?|A40|L40?S?)\b"
@@ -38,6 +39,7 @@ class Card:
         self, gpu: Series, busy: Mask, baseline: Series | None, max_idle_w: float | None
     ) -> None:
         self.gpu, self.max_idle_w = gpu, max_idle_w
+        self._busy = busy
         self._had_load = bool(busy.any())
         self.before: Mask = np.arange(len(gpu)) < (np.argmax(busy) if self._had_load else len(gpu))
         self.held = holds_context(gpu)
@@ -89,14 +91,36 @@ class Card:
         )
 
     @cached_property
+    def frozen(self) -> Mask:
+        """The samples in which the power stays the same, though it should have changed."""
+        gpu, frozen = self.gpu, np.zeros(len(self.gpu), bool)
+        rows = np.flatnonzero(~np.isnan(gpu["power_w"]))
+        time_s, steps_w = gpu.time_s[rows], np.diff(gpu["power_w"][rows])
+        if len(rows) < _FROZEN_SAMPLES:
+            return frozen
+        if not steps_w.any():
+            warms = _spread(gpu["temperature_c"]) >= 5
+            return frozen | (warms or _spread(gpu["utilization_pct"]) >= 50)
+        firsts, lasts = runs(steps_w == 0)
+        lengths_s = time_s[lasts + 1] - time_s[firsts]
+        if not gpu.has_times or not np.any(lengths_s >= _FROZEN_S):
+            return frozen
+        # A sensor that is read more often than it measures holds every reading for a time.
+        hold_s = median(np.diff(time_s[1:][steps_w != 0])) or 0
+        # A steady load can hold whole watts for long, but not the fractions of a finer sensor.
+        is_fine = np.count_nonzero(steps_w[self._busy[rows[1:]]] % 1) >= _FROZEN_SAMPLES
+        is_long = lengths_s >= max(_FROZEN_S, _FROZEN_SAMPLES * hold_s)
+        for first, last in zip(rows[firsts[is_long]], rows[lasts[is_long] + 1], strict=True):
+            part = slice(first, last + 1)
+            loaded, quiet = self._busy[part].sum(), (~self._busy[part]).sum()
+            shifts = quiet >= _FROZEN_SAMPLES and _spread(gpu["utilization_pct"][part]) >= 50
+            frozen[part] = loaded >= _FROZEN_SAMPLES and (is_fine or shifts)
+        return frozen
+
+    @property
     def has_frozen_sensor(self) -> bool:
-        gpu = self.gpu
-
-        def spread(reading: str) -> float:
-            return float(np.ptp(known(gpu[reading]))) if gpu.has(reading) else 0.0
-
-        is_constant = gpu.has("power_w") and len(gpu) >= 10 and spread("power_w") == 0
-        return is_constant and (spread("temperature_c") >= 5 or spread("utilization_pct") >= 50)
+        """Whether it is frozen as the log ends, so that power cannot show how the card ended."""
+        return bool(self.frozen[-1])
 
     def _level_w(self, rows: Mask) -> float | None:
         rows = rows & self.before
@@ -160,6 +184,10 @@ def describe_level(gpu: Series, rows: Indices | Mask) -> str:
     """Such as "P2, 1695 MHz, 112 W"."""
     levels = [(text, median(gpu[reading][rows])) for reading, text in _LEVELS.items()]
     return ", ".join(text.format(level) for text, level in levels if level is not None)
+
+
+def _spread(values: Values) -> float:
+    return float(np.ptp(values)) if (values := known(values)).size else 0.0
 
 
 def _answered(gpu: Series) -> Mask:

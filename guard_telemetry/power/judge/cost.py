@@ -50,7 +50,7 @@ def idle_cost(gpu: Series, states: States, price_per_kwh: float | None = None) -
         cost.awake_s = None if states.bar is None else round(float(awake_s), 3)
     if (asleep := gpu["asleep"] == 1).any():  # it is powered off, and so gives no reading
         gpu = replace(gpu, readings={"power_w": np.where(asleep, 0, gpu["power_w"])})
-    if states.frozen_sensor or (mean_w := _mean_w(gpu)) is None:
+    if states.frozen_sensor or cost.watched_s == 0 or (mean_w := _mean_w(gpu)) is None:
         return cost
     if (floor_w := median(gpu["power_w"][floor])) is not None:
         cost.idle_floor_w = round(floor_w, 2)

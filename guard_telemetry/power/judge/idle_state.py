@@ -104,7 +104,8 @@ class States:
     reference_w: float | None  # the card's own level, before the load or in the baseline
     context_cost_w: float | None
     context_unknown: bool  # a CUDA context alone may be why it misses the bar
-    frozen_sensor: bool
+    frozen: Mask  # the power reading is stuck
+    frozen_sensor: bool  # and still is as the log ends
 
 
 def classify(
@@ -133,6 +134,7 @@ def classify(
         reference_w=card.reference.power_w if card.reference else None,
         context_cost_w=card.reference.context_cost_w if card.reference else None,
         context_unknown=bar is not None and _may_be_the_context(card, bar, idle),
+        frozen=card.frozen,
         frozen_sensor=card.has_frozen_sensor,
     )
 

@@ -59,15 +59,22 @@ class GpuSummary(IdleCost):
     phases: list[Phase]
     phases_omitted: int
     xids: list[int]
-    frozen_sensor: bool
+    frozen_sensor: bool  # at any time
+    frozen_s: float | None
+    frozen_energy_frac: float | None
     lost: bool
 
     @property
     def remarks(self) -> Iterator[str]:
         if self.lost:
             yield "the card is lost: it stopped answering before the log ends"
-        if self.frozen_sensor:
+        if self.frozen_sensor and self.frozen_energy_frac in (1, None):
             yield "the power sensor is frozen, so its watts and energy mean nothing"
+        elif self.frozen_s and self.frozen_energy_frac is not None:
+            yield (
+                f"the power sensor froze for {self.frozen_s:,.0f} s, so "
+                f"{self.frozen_energy_frac:.0%} of the energy is in doubt"
+            )
         if 0 < self.power_samples < self.samples:
             yield f"{self.samples - self.power_samples} sample(s) have no power reading"
 
@@ -145,6 +152,8 @@ def _summarize(
     whole = share(slice(None))
     sample_mean_w = _figure(power_w.mean(dtype=float), 4) if power_w.size else None
     pstate_samples, pstate_s = _pstates(gpu)
+    is_frozen = states.frozen[:-1] & states.frozen[1:]
+    frozen_j = np.diff(meter.energy_j)[is_frozen].sum()
     return GpuSummary(
         gpu=gpu.number,
         name=gpu.name,
@@ -166,7 +175,9 @@ def _summarize(
         phases=phases,
         phases_omitted=listed.start,
         xids=gpu.xids,
-        frozen_sensor=states.frozen_sensor,
+        frozen_sensor=bool(states.frozen.any()),
+        frozen_s=timed(np.diff(meter.measured_s)[is_frozen].sum()),
+        frozen_energy_frac=_figure(frozen_j / meter.energy_j[-1]) if meter.energy_j[-1] else None,
         lost=find_loss(gpu, log.gpus) is not None,
         **vars(idle_cost(gpu, states, price_per_kwh)),
     )

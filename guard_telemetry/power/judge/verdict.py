@@ -224,8 +224,9 @@ class _Case:
         gpu, states, result = self._gpu, self._states, self._result
         if result.context_cost_w:
             result.notes.append(f"a bare CUDA context costs {result.context_cost_w:.0f} W")
-        if states.frozen_sensor and states.bar is not None:
-            result.notes.append("the power sensor is frozen")
+        if states.frozen.any() and states.bar is not None:
+            tense = "is frozen" if states.frozen_sensor else "was frozen for a time"
+            result.notes.append(f"the power sensor {tense}")
         result.notes += mishaps(gpu)
         if (
             gpu.has_times
