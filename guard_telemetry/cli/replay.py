@@ -1,8 +1,8 @@
 """Model what the guard's idle tail costs on your traffic. Needs no GPU: every watt is modelled.
 
 TRACE is CSV or JSON lines with arrival times (your own, or Mooncake's, Bailian's, Azure's or
-Vidur's), the log of Ollama, SGLang or nginx, - for standard input, or a synthetic pattern:
-steady, bursty or office-hours.
+Vidur's), the log of vLLM, SGLang, Ollama or nginx, the requests that vllm bench serve or AIPerf
+saved, - for standard input, or a synthetic pattern: steady, bursty or office-hours.
 
 examples:
   guard-telemetry replay office-hours --gpus 4 --price 0.30 --plot saving.png

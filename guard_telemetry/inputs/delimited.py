@@ -6,19 +6,25 @@ pandas pads a short row and drops the end of a long one, so the lines are sifted
 from __future__ import annotations
 
 import csv
+import io
 import itertools
 import re
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 
+import numpy as np
+import pandas as pd
+
 from guard_telemetry.errors import InputError
-from guard_telemetry.inputs.blocks import BlockParser, count_if_regular
-from guard_telemetry.inputs.layout import SPACES, Layout, is_mostly_numbers, without_entity
-from guard_telemetry.inputs.lines import Block, Lines
+from guard_telemetry.inputs.layout import ALIGNED, SPACES, Layout, is_mostly_numbers, without_entity
+from guard_telemetry.inputs.lines import LONGEST_TEXT, Block, Lines
 from guard_telemetry.inputs.table import BLANK, Chunk, Found, Subject, Table
 
 _SENSOR_SOURCES = re.compile(r"[,;]{2}.*\[#\d+\]")  # HWiNFO's last line
 _DECIMAL_COMMA = re.compile(r"[\d.]+,(\d\d?|\d{4,})( \D+)?")
+_PLAIN_NUMBER = re.compile(r"\d+(\.\d+)?( W)?")
+# As strings, pandas would look for repeats among timestamps, which takes longer than parsing them.
+_SHORT_TEXT = f"S{LONGEST_TEXT}"
 _ROWS_COMPARED = 32
 
 
@@ -26,14 +32,14 @@ class DelimitedTable(Table):
     def __init__(self, lines: Lines, subject: Subject, head: Block, layout: Layout) -> None:
         super().__init__(lines, subject, layout.names)
         self._layout, self._head = layout, head.after(layout.first_row)
-        self._is_spaced = layout.separator == SPACES
+        self._is_spaced = layout.separator in (SPACES, ALIGNED)
         # Files with other separators have been through a spreadsheet, where 1.695 may be 1695.
-        self.decimal = "." if layout.separator in (",", SPACES) else None
+        self.decimal = "." if layout.separator == "," or self._is_spaced else None
         self._headings = set(head.head[: layout.first_row][-1:])
         self._previous = Block(0, "")
         below = [without_entity(line) for line in self._head.head]
         if self._is_spaced and below and not re.search(r"\d", below[0]):
-            self._headings.add(" ".join(below[0].split()))  # a line of units
+            self._headings.add(self._tidy(below[0]))  # a line of units
         rows = (layout.split(line) for line in below if re.search(r"\d", line))
         self.first_rows = list(filter(self._fits, rows)) or [[""] * len(layout.names)]
         if any(_DECIMAL_COMMA.fullmatch(cell) for cell in self.first_row):  # in quotes
@@ -42,13 +48,12 @@ class DelimitedTable(Table):
     def chunks(
         self, texts: Collection[int], quantities: Collection[int] = (), raw: Collection[int] = ()
     ) -> Iterator[Chunk]:
-        parser = BlockParser(self._layout, texts, raw)
-        for place in set(quantities) - {*texts, *raw}:
-            parser.add_quantity(place, self.first_row[place], self.decimal, self.subject.usual_unit)
+        types = {place: self._cheapest_type(place) for place in quantities}
+        types |= dict.fromkeys(texts, _SHORT_TEXT) | dict.fromkeys(raw, "object")
         for block in itertools.chain([self._head], self.lines):
             numbers, rows = self._sift(block)
             if numbers:
-                yield parser.parse(numbers, rows)
+                yield self._parse(numbers, rows, types)
 
     def reject(self, number: int, line: str, problem: str) -> None:
         if line in self._headings or _SENSOR_SOURCES.match(line):
@@ -61,6 +66,37 @@ class DelimitedTable(Table):
             raise InputError(
                 f"{self.source} changes its columns at {line[:60]!r}; split it in two there"
             )
+
+    def _cheapest_type(self, place: int) -> str | None:
+        """Plain numbers are parsed as such. Any other spelling is handed on once, as a category."""
+        if self.decimal is None:  # pandas would make 20 of 20.000, even in a category
+            return "object"
+        return None if _PLAIN_NUMBER.fullmatch(self.first_row[place]) else "category"
+
+    def _parse(self, numbers: Sequence[int], rows: Block, types: dict[int, str | None]) -> Chunk:
+        data, separator = rows.codes, self._layout.separator
+        if any(cell.endswith(" W") for at, cell in enumerate(self.first_row) if at in types):
+            at = np.flatnonzero(data == ord("W"))  # with no unit, watts parse as plain numbers
+            ends_cell = np.isin(data[at + 1], [*f"{separator}\n".encode()])
+            data[at[ends_cell & (data[at - 1] == ord(" "))]] = ord(" ")
+        frame = pd.read_csv(
+            io.BytesIO(data.data),
+            sep=separator,
+            quoting=csv.QUOTE_NONE if self._is_spaced else csv.QUOTE_MINIMAL,
+            header=None,
+            usecols=sorted(types),
+            dtype={place: kind for place, kind in types.items() if kind},
+            skipinitialspace=True,
+            skip_blank_lines=False,
+            na_filter=False,
+            low_memory=False,
+        )
+        cells = dict(frame.items())
+        for place in (place for place in types if types[place] == _SHORT_TEXT):
+            texts = b"\n".join(cells[place].tolist()).decode(errors="replace").split("\n")
+            cells[place] = pd.Series(np.array(texts, object), dtype=object, copy=False)
+        split = self._layout.split
+        return Chunk(numbers, lambda at: rows.lines[at], cells, lambda at: split(rows.lines[at]))
 
     def _as_header(self, line: str) -> Found | None:
         """Neither a line of units nor a message with a column's name in it is a header."""
@@ -76,15 +112,15 @@ class DelimitedTable(Table):
     def _sift(self, block: Block) -> tuple[Sequence[int], Block]:
         """The lines that have a cell for each column, and their numbers."""
         block = self._without_cut_line(block)
-        if count := count_if_regular(block.text, self._layout):
+        if count := _count_if_regular(block, self._layout):
             self.count(count, 0)
             return range(block.first_number, block.first_number + count), block
         lines = block.lines
         self.count(0, lines.count(""))
         numbers, rows, others = [], [], []
         for number, line, cells in self._split(block.first_number, lines):
-            is_comment = self._is_spaced and "#" in line
-            if self._fits(cells) and not (is_comment or self._is_filler(line)):
+            is_filler = line in self._headings or BLANK.fullmatch(line)
+            if self._fits(cells) and not (is_filler or (self._is_spaced and "#" in line)):
                 numbers.append(number)
                 rows.append(line)
                 self.count(1, 0)
@@ -98,7 +134,7 @@ class DelimitedTable(Table):
 
     def _split(self, first_number: int, lines: list[str]) -> Iterator[tuple[int, str, list[str]]]:
         if self._is_spaced:
-            lines = [" ".join(without_entity(line).split()) for line in lines]
+            lines = [self._tidy(line) for line in lines]
         queue = deque(pair for pair in enumerate(lines, first_number) if pair[1])
         while queue:
             number, line = queue.popleft()
@@ -108,6 +144,9 @@ class DelimitedTable(Table):
                 line = self._with_its_rest(line, queue)
                 cells = self._layout.split(line)
             yield number, line, cells
+
+    def _tidy(self, line: str) -> str:
+        return self._layout.separator.join(self._layout.split(without_entity(line)))
 
     def _with_its_rest(self, line: str, queue: deque[tuple[int, str]]) -> str:
         """Join the lines over which a quoted cell runs, such as a prompt."""
@@ -131,9 +170,6 @@ class DelimitedTable(Table):
         width = len(self.labels)
         return len(cells) >= width and not "".join(cells[width:]).strip()
 
-    def _is_filler(self, line: str) -> bool:
-        return line in self._headings or bool(BLANK.fullmatch(line))
-
     def _without_cut_line(self, block: Block) -> Block:
         previous, self._previous = self._previous, block
         if not (self.subject.skips_bad_rows and self.lines.unfinished_at):
@@ -146,6 +182,18 @@ class DelimitedTable(Table):
             return block
         self.reject(self.lines.unfinished_at, recent[-1], "the last cell is cut short")
         return Block(block.first_number, block.text.rpartition("\n")[0])
+
+
+def _count_if_regular(block: Block, layout: Layout) -> int:
+    """The number of lines, if each begins with a digit and has its separators; otherwise 0."""
+    if layout.separator == SPACES or '"' in block.text:
+        return 0
+    starts = np.append(0, np.flatnonzero(block.codes == ord("\n"))[:-1] + 1)
+    is_mark, marks = block.codes == ord(layout.separator), len(layout.names) - 1
+    # Sums in bytes are quick, and the total shows any that wrapped round.
+    is_even = np.all(np.add.reduceat(is_mark.view(np.uint8), starts, dtype=np.uint8) == marks % 256)
+    is_even &= np.count_nonzero(is_mark) == marks * len(starts)
+    return len(starts) if is_even and block.codes[starts].tobytes().isdigit() else 0
 
 
 def _is_cut(ending: str, endings: list[str]) -> bool:

@@ -10,10 +10,11 @@ from typing import NamedTuple
 from guard_telemetry.inputs.table import BLANK, COMMENT, Subject
 
 SPACES = " "  # any run of them
+ALIGNED = "\x1e"  # stands for two spaces or more, where a cell may hold one
 NO_SEPARATOR = "\x1f"  # for one column, whose commas are decimal marks
 _SEPARATORS = (",", ";", "\t", "|", SPACES)
 _STARTS_AS_NUMBER = re.compile(r"[P\[+-]?\d|N/A$|-$")
-_CLOCK = re.compile(r"\d:\d\d:\d\d")
+_NO_HEADER = re.compile(r"\d:\d\d:\d\d|^[-=]{5}")
 _ROWS_BELOW_A_HEADER = 10  # a line of units may come first, or a few of errors
 
 
@@ -30,6 +31,8 @@ def split(line: str, separator: str) -> list[str]:
     """A line's cells, or none if its quotes do not close."""
     if separator == SPACES:
         return line.split()
+    if separator == ALIGNED:
+        return re.split(rf"\s\s+|{ALIGNED}", line.strip())
     try:
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True, strict=True))
     except csv.Error:
@@ -43,7 +46,7 @@ def find_header(head: list[str], subject: Subject) -> Layout | None:
     for place, line in enumerate(head):
         if best and len(best.names) > 1 and _is_row(line, best):
             break
-        for layout in _as_names(line, place):
+        for layout in _as_names(head, place):
             score = len(subject.find_columns(layout.names))
             # Any sentence splits at spaces, so that takes more: a mark, or rows that fit.
             if layout.separator == SPACES and not has_rows(head, layout):
@@ -56,15 +59,9 @@ def find_header(head: list[str], subject: Subject) -> Layout | None:
 
 def find_unknown_header(head: list[str]) -> Layout | None:
     """The first line of words, known or not, with rows below it."""
-    for place, line in enumerate(head):
-        for layout in _as_names(line, place):
-            if (
-                len(layout.names) > 1
-                and not _count_numbers(layout.names)
-                and has_rows(head, layout)
-            ):
-                return layout
-    return None
+    layouts = (layout for place in range(len(head)) for layout in _as_names(head, place))
+    worded = (it for it in layouts if len(it.names) > 1 and not _count_numbers(it.names))
+    return next((layout for layout in worded if has_rows(head, layout)), None)
 
 
 def find_rows(head: list[str], width: int | None = None) -> Layout | None:
@@ -104,11 +101,15 @@ def without_entity(line: str) -> str:
     return line.replace("GPU ", "", 1) if line.lstrip().startswith("GPU ") else line
 
 
-def _as_names(line: str, place: int) -> Iterator[Layout]:
-    if _CLOCK.search(line):  # a title, or a line of some server's log
+def _as_names(head: list[str], place: int) -> Iterator[Layout]:
+    if _NO_HEADER.search(line := head[place]):  # a title, or a line of some server's log
         return
     text = line.lstrip("# ") if not line.startswith(("#,", "#;", "#\t")) else line
-    for separator in [s for s in _SEPARATORS if s in text] + [NO_SEPARATOR]:
+    separators = [s for s in _SEPARATORS if s in text]
+    aligned = Layout(ALIGNED, split(text, ALIGNED), place + 1)
+    if separators == [SPACES] and 1 < len(aligned.names) < len(text.split()):
+        separators = [ALIGNED if has_rows(head, aligned) else SPACES]
+    for separator in [*separators, NO_SEPARATOR]:
         names = split(text, separator)
         while names and not names[-1]:
             names.pop()
@@ -119,8 +120,8 @@ def _as_names(line: str, place: int) -> Iterator[Layout]:
 
 
 def _is_row(line: str, layout: Layout) -> bool:
-    if layout.separator == SPACES:
-        cells = without_entity(line).split()
+    if layout.separator in (SPACES, ALIGNED):
+        cells = layout.split(without_entity(line))
         return len(cells) == len(layout.names) and is_mostly_numbers(cells) and ", " not in line
     cells = layout.split(line)
     return len(cells) >= len(layout.names) and _count_numbers(cells) > 0

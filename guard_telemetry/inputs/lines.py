@@ -8,11 +8,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+from numpy.typing import NDArray
+
 from guard_telemetry.errors import InputError
 from guard_telemetry.inputs.text import open_text
 
 MAX_FILE_BYTES = 4 << 30
+MAX_JSON_CHARS = 100_000_000  # of one document, which may hold a whole run
+MAX_PADDING_CHARS = 128 << 20  # zero bytes, colour codes and whatever else is left out
+LONGEST_TEXT = 64  # more of a cell than any time or number needs
 HEAD_LINES = 100  # room for a title and a header
+JSON_STARTS = ("{", "[[")
 _BLOCK_CHARS = 1 << 22
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
@@ -27,6 +34,10 @@ class Block:
     @cached_property
     def lines(self) -> list[str]:
         return self.text.split("\n")
+
+    @cached_property
+    def codes(self) -> NDArray[np.uint8]:
+        return np.frombuffer(bytearray(f"{self.text}\n", "utf-8"), np.uint8)
 
     @property
     def head(self) -> list[str]:
@@ -59,22 +70,29 @@ class Lines:
     def _read(self) -> Iterator[Block]:
         is_file = self._path != "-" and os.path.isfile(self._path)
         size_bytes = os.path.getsize(self._path) if is_file else 0
-        self._check_size(size_bytes, 0)
-        number, chars, rest = 1, 0, ""
+        self.check_size(size_bytes, 0)
+        number, chars, padding, rest = 1, 0, 0, ""
         with open_text(self._path) as file:
             more = file.read(_BLOCK_CHARS)
+            if more.lstrip("\ufeff\n ").startswith(JSON_STARTS):
+                self._max_line_chars = MAX_JSON_CHARS
             if size_bytes * more.count("\n") > 0.9 * self._max_rows * len(more):
-                self._check_size(0, _count_lines(self._path))
+                self.check_size(0, _count_lines(self._path))
             while more:
                 chars += len(more)
                 text = self._cleaned(rest + more, number)
+                if (padding := padding + len(rest) + len(more) - len(text)) > MAX_PADDING_CHARS:
+                    raise InputError(
+                        f"{self.source} has over {MAX_PADDING_CHARS >> 20} MiB of zero bytes or "
+                        "control codes; remove them, as with tr -d '\\0'"
+                    )
                 self._check_line_lengths(text)
-                more, lines = file.read(_BLOCK_CHARS), text.count("\n")
+                more, lines = file.read(_BLOCK_CHARS + len(rest)), text.count("\n")
                 whole, _, rest = text.rpartition("\n")
                 if rest and not more:
                     self.unfinished_at = number + lines
                     whole, lines = text, lines + 1
-                self._check_size(chars, number + lines - 1)
+                self.check_size(chars, number + lines - 1)
                 if lines:
                     yield Block(number, whole)
                 number += lines
@@ -98,7 +116,7 @@ class Lines:
                     "with one row to a line"
                 )
 
-    def _check_size(self, size: int, lines: int) -> None:
+    def check_size(self, size: int, lines: int) -> None:
         if size > MAX_FILE_BYTES:
             raise InputError(f"{self.source} is over {MAX_FILE_BYTES >> 30} GiB; split it")
         if lines > self._max_rows + HEAD_LINES:

@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from functools import partial
 
 from guard_telemetry.errors import InputError
 from guard_telemetry.inputs import layout
 from guard_telemetry.inputs.delimited import DelimitedTable
-from guard_telemetry.inputs.lines import Block, Lines
+from guard_telemetry.inputs.lines import JSON_STARTS, Block, Lines
 from guard_telemetry.inputs.names import listed
-from guard_telemetry.inputs.records import RecordTable, parse_json
+from guard_telemetry.inputs.records import DEEPEST_KEY, RecordTable, parse_indented_json, parse_json
 from guard_telemetry.inputs.table import BLANK, COMMENT, Subject, Table
+from guard_telemetry.inputs.times import spelling_of
 
 _CONTROL = re.compile("[\x01-\x07\x0e-\x19]")
 _DOCKERS_LOG = '{"log":'  # which wraps each line of a program's output
+_NOT_READ = {
+    r"RAM \d+/\d+MB \(lfb": "tegrastats' output, which is not read: save time and power as CSV",
+    r"# TYPE \S+ gauge": "one scrape of /metrics, with no history: save Prometheus's query_range",
+    r"ROCm System Management": "rocm-smi's output, which is not read: save time and power as CSV",
+    r"Serving Benchmark Result": "a benchmark's summary: save each request with --save-detailed",
+    r"^<!(DOCTYPE|doctype) html": "a web page: download the raw file",
+}
 
 
 def open_table(path: str, subject: Subject, columns: list[str] | None = None) -> Table:
@@ -25,11 +35,13 @@ def open_table(path: str, subject: Subject, columns: list[str] | None = None) ->
     lines = Lines(path, subject.max_rows, subject.max_line_chars)
     table = _find_table(lines, _first_block(lines, subject), subject, columns)
     if not table.labels:
-        raise table.no_rows() if table.skipped_rows else _no_columns(lines, subject, [])
+        raise table.no_rows() if table.skipped_rows else _no_columns(lines, subject)
     if columns:
         table.rename(columns)
+    for column in table.find_columns().get("summary", []):
+        raise table.summary(column)
     if not subject.find_columns(table.names):
-        raise _no_columns(lines, subject, table.labels)
+        raise _no_columns(lines, subject, table.labels, table.first_row)
     return table
 
 
@@ -39,8 +51,11 @@ def _find_table(lines: Lines, block: Block, subject: Subject, columns: list[str]
     if re.match(r"\s*\[\s*(\{|$)", first):
         problem = "this is a JSON array: make JSON lines of it with jq -c '.[]'"
         raise lines.error(block.first_number, problem)
+    if first.rstrip() == "{":
+        block = block.after(head.index(first))
+        return RecordTable(lines, subject, block, partial(parse_indented_json, subject))
     # A table's title may be a line of JSON, and a script may print a line or two before its JSON.
-    objects = [place for place, line in enumerate(head) if line.lstrip().startswith("{")]
+    objects = [place for place, line in enumerate(head) if line.lstrip().startswith(JSON_STARTS)]
     others = ["" if place in objects else line for place, line in enumerate(head)]
     header = layout.find_header(others, subject)
     if header and len(header.names) > 1 and layout.has_rows(others, header):
@@ -48,30 +63,33 @@ def _find_table(lines: Lines, block: Block, subject: Subject, columns: list[str]
         if columns and len(cells) == len(columns) > len(header.names) and cells[-1]:
             header = header._replace(names=columns)  # as when a logger's times hold a comma
         return DelimitedTable(lines, subject, block, header)
-    is_json = first.lstrip().startswith("{") or 2 * len(objects) > len(head)
+    is_json = first.lstrip().startswith(JSON_STARTS) or 2 * len(objects) > len(head)
     if not is_json or first.startswith(_DOCKERS_LOG):
         for pattern, parse in subject.tools.items():
             if pattern.search(block.text):
                 return RecordTable(lines, subject, block, parse)
     if is_json:
-        return RecordTable(lines, subject, block.after(objects[0]), parse_json)
+        return RecordTable(lines, subject, block.after(objects[0]), partial(parse_json, subject))
+    for known, what in _NOT_READ.items():
+        if re.search(known, block.text[:100_000]):
+            raise InputError(f"{lines.source} is {what}")
     rows = layout.find_rows(head, len(columns) if columns else None)
     if columns and rows:
         return DelimitedTable(lines, subject, block, rows)
-    if rows and (names := subject.default_names(rows.split(first))):
-        table = DelimitedTable(lines, subject, block, rows)
-        table.rename(names)
-        return table
+    cells = rows.split(first) if rows else []
+    usual = ["time", "input", "output"][: len(cells)]  # only a trace makes sense of these
+    if rows and len(cells) in (1, 3) and subject.find_columns(usual) and spelling_of(cells[:1]):
+        return DelimitedTable(lines, subject, block, rows._replace(names=usual))
     if header:
         return DelimitedTable(lines, subject, block, header)
     if unknown := layout.find_unknown_header(head):
-        raise _no_columns(lines, subject, unknown.names)
-    if rows and layout.is_mostly_numbers(rows.split(first)) and not lines.zeros_at:
-        raise InputError(
-            f"{lines.source} has no header; name its columns in order, as in "
-            f"--columns {subject.example}"
-        )
-    raise _no_columns(lines, subject, [])
+        below = [cell for line in head[unknown.first_row :] for cell in unknown.split(line)]
+        raise _no_columns(lines, subject, unknown.names, below)
+    numbers = [cell for cell in (cells if cells[1:] else first.split()) if ":" not in cell]
+    if layout.is_mostly_numbers(cells) and _can_be_named(numbers) and not lines.zeros_at:
+        remedy = f"name its columns in order, as in --columns {subject.example}"
+        raise InputError(f"{lines.source} has no header; {remedy}")
+    raise _no_columns(lines, subject)
 
 
 def _first_block(lines: Lines, subject: Subject) -> Block:
@@ -82,15 +100,25 @@ def _first_block(lines: Lines, subject: Subject) -> Block:
     if not is_binary and (blank := BLANK.match(block.text)) and blank.end() < len(block.text):
         return block.after(blank[0].count("\n"))
     if lines.zeros_at:
-        raise _no_columns(lines, subject, [])
+        raise _no_columns(lines, subject)
     raise InputError(f"{lines.source} is empty: it holds no {subject.row_noun}")
 
 
-def _no_columns(lines: Lines, subject: Subject, names: list[str]) -> InputError:
+def _no_columns(
+    lines: Lines, subject: Subject, names: Sequence[str] = (), row: Sequence[str] = ()
+) -> InputError:
     if lines.zeros_at and not names:
         problem = f"this is not a text {subject.noun}: save it as CSV or JSON lines"
         return lines.error(lines.zeros_at, problem)
     found = f"; its columns are {listed(names)!r}" if names else ""
-    return lines.error(
-        1, f"{subject.lacks}{found}; name them in order, as in --columns {subject.example}"
-    )
+    remedy = f"give a table with columns such as {subject.example}"
+    if any(cell.startswith("{'") for cell in row):
+        remedy = f"JSON is read only {DEEPEST_KEY} levels deep, so flatten it"
+    elif _can_be_named(row):
+        remedy = f"name them in order, as in --columns {subject.example}"
+    return lines.error(1, f"{subject.lacks}{found}; {remedy}")
+
+
+def _can_be_named(row: Sequence[str]) -> bool:
+    """Whether --columns can help: some cell holds a number or a time, and little else."""
+    return any(re.fullmatch(r"\W?\d[\d\s.,:/TZe+-]*\D{0,5}", cell) for cell in row)

@@ -2,27 +2,22 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 import json
+import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
 import pandas as pd
 
-from guard_telemetry.inputs.lines import HEAD_LINES, Block, Lines
-from guard_telemetry.inputs.table import (
-    LONGEST_TEXT,
-    Chunk,
-    NumberedLines,
-    Record,
-    RecordParser,
-    Subject,
-    Table,
-)
+from guard_telemetry.errors import InputError
+from guard_telemetry.inputs.lines import HEAD_LINES, LONGEST_TEXT, MAX_JSON_CHARS, Block, Lines
+from guard_telemetry.inputs.table import Chunk, NumberedLines, Record, RecordParser, Subject, Table
 
 _BATCH_CHARS = 1 << 20
 _MOST_KEYS = 2000
-_DEEPEST_KEY = 3
+DEEPEST_KEY = 4
 _LONGEST_LIST = 16  # with an item for each GPU
 _IDS = "hash_ids"  # a list that is one cell
 
@@ -65,11 +60,12 @@ class RecordTable(Table):
         batch: _Batch = []
         chars = 0
         for number, line, record in records:
-            self.count(record is not None, record is None)
-            if record is None:
+            if not isinstance(record, dict):
+                self.count(0, 1)
                 problem = f"expected a whole {self.subject.row_noun} on one line: mend or remove it"
-                self.reject(number, line, problem)
+                self.reject(number, line, record or problem)
                 continue
+            self.count(1, 0)
             batch.append((number, line, record))
             if (chars := chars + len(line)) > _BATCH_CHARS:
                 yield batch
@@ -89,13 +85,34 @@ class RecordTable(Table):
                 )
 
 
-def parse_json(lines: NumberedLines) -> Iterator[Record]:
+def parse_json(subject: Subject, lines: NumberedLines) -> Iterator[Record]:
     for number, line in lines:
         try:
-            record = json.loads(line)
-        except (ValueError, RecursionError):
-            record = None
-        yield number, line, dict(_flat(record)) if isinstance(record, dict) else None
+            if not isinstance(document := json.loads(line), dict):
+                raise ValueError
+            for row in subject.expand(document):
+                yield number, line if row is document else line[:LONGEST_TEXT], dict(_flat(row))
+        except InputError:
+            raise
+        except RecursionError:
+            steps = (1 if mark in "[{" else -1 for mark in re.findall(r"[][{}]", line[: 1 << 22]))
+            depth = max(itertools.accumulate(steps))
+            yield number, line, f"the JSON is nested {depth:,} levels deep: flatten it"
+        except (ValueError, TypeError, LookupError, AttributeError):  # the last from `expand`
+            yield number, line, None
+
+
+def parse_indented_json(subject: Subject, lines: NumberedLines) -> Iterator[Record]:
+    """As jq prints it: an object ends at a brace that is not indented."""
+    first, text = 0, io.StringIO()
+    for number, line in lines:
+        first = first or number
+        if text.tell() + text.write(line) > MAX_JSON_CHARS:
+            raise InputError(f"the JSON at line {first} is over {MAX_JSON_CHARS:,} characters")
+        if line.startswith("}"):
+            yield from parse_json(subject, [(first, text.getvalue())])
+            first, text = 0, io.StringIO()
+    yield first, text.getvalue(), "the JSON is cut short: save it again"
 
 
 def _flat(record: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
@@ -103,7 +120,7 @@ def _flat(record: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[
     for key, value in record.items():
         if isinstance(value, list) and len(value) <= _LONGEST_LIST and key != _IDS:
             value = {str(_index(item, place)): item for place, item in enumerate(value)}
-        if isinstance(value, dict) and len(path) < _DEEPEST_KEY and key != _IDS:
+        if isinstance(value, dict) and len(path) + 1 < DEEPEST_KEY and key != _IDS:
             yield from _flat(value, (*path, key[:LONGEST_TEXT]))
         else:
             yield ".".join((*path, key)) if path else key, value

@@ -12,17 +12,18 @@ import pandas as pd
 
 from guard_telemetry.errors import InputError
 from guard_telemetry.inputs.lines import Lines
-from guard_telemetry.inputs.names import Column, ColumnUse
+from guard_telemetry.inputs.names import Column, ColumnUse, listed
 from guard_telemetry.inputs.numbers import Texts
 
 Found = dict[str, list[Column]]
 NumberedLines = Iterable[tuple[int, str]]
-Record = tuple[int, str, dict[str, Any] | None]  # a line's number, the line, and what it holds
+# A line's number, the line, and what it holds or else what is wrong with it, if that is known.
+Record = tuple[int, str, dict[str, Any] | str | None]
 RecordParser = Callable[[NumberedLines], Iterator[Record]]
 
-LONGEST_TEXT = 64  # more of a cell than any time or number needs
 BLANK = re.compile(r'[\s,;|"\x1a]*')
-COMMENT = re.compile(r"\s*(//|```|#(?![A-Z/0]+[!?]|N/A|#+([,;\t]|$)))")  # but not Excel's #DIV/0!
+# Excel's #DIV/0! is no comment.
+COMMENT = re.compile(r"\s*(//|```|[-=]{5}|#(?![A-Z/0]+[!?]|N/A|#+([,;\t]|$)))")
 _MOST_JUNK_BEFORE_A_ROW = 1000
 _MOST_JUNK, _MOST_JUNK_FOR_A_ROW = 100_000, 10
 
@@ -39,10 +40,10 @@ class Subject:
     find_columns: Callable[[Sequence[str]], Found]  # empty for names that are no header of this
     essentials: Collection[str]  # meanings that would make the figures wrong if they were missed
     tools: Mapping[re.Pattern[str], RecordParser]  # output that is no table, by a line of it
-    default_names: Callable[[list[str]], list[str] | None]  # for a first row with no header
+    expand: Callable[[dict[str, Any]], Iterable[dict[str, Any]]]  # the rows in a JSON object
     lacks: str  # begins the message for a file that has no column that will do
+    summed_up: str  # ends the message for a summary
     example: str  # of --columns
-    usual_unit: str | None = None  # a cell means the same without it
 
 
 class Chunk(NamedTuple):
@@ -117,10 +118,38 @@ class Table(abc.ABC):
                 f"{len(self.labels)}; name each one, with _ for those to ignore"
             )
 
+    def refuse_several_kinds(self, keys: Collection[int], understood: Collection[int] = ()) -> None:
+        """Rows that agree in `keys` are of one thing, so no column of words may tell them apart."""
+        rows = self.first_rows[1:]  # the first may be put together from the others
+        things = [tuple(row[place] for place in keys) for row in rows]
+        if not keys or 4 * len(set(things)) > 3 * len(rows):
+            return
+        for place, cells in enumerate(zip(*rows, strict=False)):
+            is_words = place not in understood and all(cell[:1].isalpha() for cell in cells)
+            tells_apart = len(set(zip(things, cells, strict=True))) == len(rows)
+            if is_words and tells_apart and 2 * len(set(cells)) <= len(rows) + 1:
+                raise self.several_kinds(place, cells)
+
+    def several_kinds(self, place: int, cells: Iterable[str]) -> InputError:
+        return InputError(
+            f"{self.source} has rows of several kinds, going by {self.labels[place]!r} "
+            f"({listed(dict.fromkeys(cells))!r}): keep those of one kind"
+        )
+
+    def summary(self, column: Column) -> InputError:
+        remedy = self.subject.summed_up
+        return InputError(f"{self.source} is a summary, going by {column.name!r}: {remedy}")
+
     def column_use(self, meanings: Mapping[int, str]) -> ColumnUse:
         used = [(self.labels[place], meanings[place]) for place in sorted(meanings)]
         ignored = [name for place, name in enumerate(self.labels) if name and place not in meanings]
         return ColumnUse(used, ignored)
+
+    def replacing(self, table: Table) -> Table:
+        """Take over from a table that has been read to its end."""
+        self.decimal, self._notes = table.decimal, table._notes
+        self.skipped_rows, self.first_skipped = table.skipped_rows, table.first_skipped
+        return self
 
     def note(self, text: str) -> None:
         self._notes.append(text)
@@ -142,6 +171,7 @@ class Table(abc.ABC):
     def count(self, rows: int, junk: int) -> None:
         """Refuse a file that is nearly all junk, before time is spent on each line of it."""
         self._rows, self._junk = self._rows + rows, self._junk + junk
+        self.lines.check_size(0, self._rows)  # one line of JSON may hold any number of them
         if self._junk > max(_MOST_JUNK, _MOST_JUNK_FOR_A_ROW * self._rows):
             raise self._too_much_junk()
 

@@ -24,9 +24,7 @@ def open_text(path: str) -> Iterator[TextIO]:
             stream: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
             if stream.peek(2).startswith(_GZIP_MAGIC):
                 stream = stack.enter_context(gzip.GzipFile(fileobj=stream))
-            start = stream.peek(4).lstrip(
-                b"\0"
-            )  # a log that was rotated in place begins with zeros
+            start = stream.peek(4).lstrip(b"\0")  # a log rotated in place begins with zeros
             yield io.TextIOWrapper(stream, json.detect_encoding(start), errors="replace")
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error

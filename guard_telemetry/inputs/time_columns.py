@@ -37,11 +37,8 @@ def choose_times(
         for date in named_dates + [day for day in days if day in dates]:
             if date.place != time.place:
                 return time, date
-    if (
-        days
-        and days[0].place != time.place
-        and (_is_clock(table, time) or not is_stamp(table, time))
-    ):
+    lacks_date = _is_clock(table, time) or not is_stamp(table, time)
+    if lacks_date and days and days[0].place != time.place:
         table.note(
             f"{days[0].name!r} was not read as the date of {time.name!r}: if the file spans days, "
             "write its times like 2026-01-31 12:00:00"

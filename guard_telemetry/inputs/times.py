@@ -17,6 +17,7 @@ from guard_telemetry.inputs.numbers import Floats, Texts, read_numbers
 
 HOUR_S, DAY_S = 3600, 86_400
 DATE_ORDERS = ("dmy", "mdy")
+SPREADSHEET_DAYS = (36_500, 73_000)  # the years 2000 to 2099
 
 _UNIX_TIMES_S = (1e9, 4e9)  # the years 2001 to 2096
 _CELLS_SAMPLED = 20
@@ -93,13 +94,13 @@ def past_midnight(seconds: Floats, period_s: int = DAY_S) -> Floats:
     return np.asarray(seconds + direction * days * period_s)
 
 
-def known_unit_s(value: float, named_s: float | None) -> float | None:
+def known_unit_s(value: float, named_s: float | None, name: str = "") -> float | None:
     """The unit in the column's name, or else that in which `value` is a Unix time.
 
     The name comes first, since a machine's uptime in nanoseconds can look like a Unix time.
     """
     earliest_s, latest_s = _UNIX_TIMES_S
-    if named_s and value * named_s < latest_s:
+    if named_s and value * named_s < latest_s and not re.search("(?i)unix|epoch", name):
         return named_s
     units_s = (1.0, 1e-3, 1e-6, 1e-9)
     return next((unit for unit in units_s if earliest_s <= value * unit < latest_s), named_s)

@@ -26,6 +26,44 @@ def test_a_file_that_ends_in_zeros_reads_up_to_them(log_of, trace_of, cut_row, z
     assert "Line 4 has zero bytes" in trace.notes[0]
 
 
+@pytest.mark.parametrize("start", ["", TRACE])
+def test_a_small_gzip_of_6_gib_of_zeros_is_refused_after_a_fraction(log_of, trace_of, start):
+    zeros = gzip.compress(bytes(1 << 22))
+    # A reader that got as far as the damage would report that instead.
+    content = gzip.compress(start.encode()) + zeros * 40 + b"damage" + zeros * 1500
+    for read in (trace_of,) if start else (log_of, trace_of):
+        with pytest.raises(InputError, match="over 128 MiB of zero bytes"):
+            read(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        ("[" * 50_000 + "]" * 50_000, "nested 50,000 levels deep"),
+        ('{"a":' * 50_000 + "1" + "}" * 50_000, "nested 50,000 levels deep"),
+        ('{"a":' * 4 + '{"time": 0, "watts": 5}' + "}" * 4, "read only 4 levels deep"),
+    ],
+    ids=["lists", "objects", "keys"],
+)
+def test_json_that_is_nested_too_deep_has_its_depth_named(log_of, trace_of, content, problem):
+    for read in (log_of, trace_of):
+        with pytest.raises(InputError, match=problem):
+            read(content)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_one_json_document_has_a_limit(trace_of, monkeypatch, indent):
+    for module in (lines, records):
+        monkeypatch.setattr(module, "MAX_JSON_CHARS", 100)
+    with pytest.raises(InputError, match="over 100 characters"):
+        trace_of(json.dumps({"time": 0, "itls": [1] * 100}, indent=indent))
+
+
+def test_a_row_with_256_cells_too_many_is_no_row(log_of):
+    log = log_of(LOG + "3,100" + ",1" * 256 + "\n")
+    assert (len(log.gpus[0]), log.skipped_rows) == (3, 1)
+
+
 def test_a_log_that_went_on_after_a_power_cut_keeps_both_parts(log_of):
     log = log_of(LOG + "3,1" + "\0" * 500 + "time,watts\n4,50\n")
     assert (log.gpus[0]["power_w"].tolist(), log.skipped_rows) == ([100, 100, 100, 50], 0)
@@ -88,6 +126,11 @@ def test_a_quoted_cell_may_run_over_lines_and_blocks(trace_of, monkeypatch):
 def test_a_stray_quote_costs_a_log_one_row(log_of):
     log = log_of(LOG + '3,"100\n4,100\n5,100\n')
     assert (len(log.gpus[0]), log.skipped_rows) == (5, 1)
+
+
+def test_a_stray_quote_costs_an_aligned_table_one_row(log_of):
+    log = log_of('time  GPU power\n0  100\n1  100\n"2  100\n3  100\n')
+    assert (len(log.gpus[0]), log.skipped_rows) == (3, 1)
 
 
 def test_what_runs_in_an_engine_or_records_imports_no_pandas():

@@ -1,7 +1,7 @@
 """Show a log's watts, energy, time in each P-state, load and idle phases, and what idling costs.
 
-FILE is a recording, or a log from nvidia-smi, dcgmi, GPU-Z, HWiNFO or a script of your own.
-- is standard input.
+FILE is a recording, a log from nvidia-smi, dcgmi, GPU-Z, HWiNFO, Afterburner or your own script,
+or an export from Grafana, Prometheus or Weights & Biases. - is standard input.
 
 examples:
   powerlog report run.csv --price 0.32

@@ -48,9 +48,8 @@ class Cells:
             return [self._field.words.get(text, 0.0) for text in texts]
         parts = [match.groups() if (match := _QUANTITY.fullmatch(t)) else ("", "") for t in texts]
         values = self._numbers(np.array([digits for digits, _ in parts], object))
-        values *= [
-            self._field.units.get(unit, np.nan) if unit else self._scale for _, unit in parts
-        ]
+        scales = {**self._field.units, "": self._scale}
+        values *= [scales.get(unit, np.nan) for _, unit in parts]
         for place, text in enumerate(texts):
             if text == "p32" or math.isnan(values[place]):
                 unknown = math.nan if _PLACEHOLDER.fullmatch(text) else UNREADABLE
@@ -65,4 +64,4 @@ class Cells:
         point, comma = read_numbers(digits, None)
         if not is_whole:
             return np.asarray(np.fmin(point, comma))
-        return np.where((point % 1 == 0) & (self._decimal == "."), point, np.fmax(point, comma))
+        return np.where(~np.isnan(point) & (self._decimal == "."), point, np.fmax(point, comma))

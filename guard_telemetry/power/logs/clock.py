@@ -16,7 +16,6 @@ from guard_telemetry.inputs.times import DAY_S, HOUR_S, Spelling
 from guard_telemetry.power.series import Indices, Mask
 
 _SURE_NAMES = ("timestamp", "time", "datetime", "epoch")  # others yield to a date and time
-_SPREADSHEET_DAYS = (36_500, 73_000)  # the years 2000 to 2099
 _LONGEST_STEP_DAYS = 0.004  # about 6 minutes; as seconds, it is faster than any sensor
 _LARGEST_COUNT = 1e19  # past any Unix time in nanoseconds
 _DOUBTFUL_STEP_S = 10  # which may as well be milliseconds
@@ -77,9 +76,8 @@ class Clock:
         if self._spelling is Spelling.NUMBER:
             seconds *= self._unit_s(seconds)
         elif self._spelling in (Spelling.CLOCK, Spelling.MINUTES):
-            return times.past_midnight(
-                seconds, DAY_S if self._spelling is Spelling.CLOCK else HOUR_S
-            )
+            period_s = DAY_S if self._spelling is Spelling.CLOCK else HOUR_S
+            return times.past_midnight(seconds, period_s)
         return seconds
 
     def _parse(self, cells: Texts) -> list[Floats]:
@@ -110,12 +108,17 @@ class Clock:
     def _unit_s(self, counts: Floats) -> float:
         assert self._column is not None
         first = float(counts[0])
-        if unit_s := times.known_unit_s(first, self._column.scale):
+        if unit_s := times.known_unit_s(first, self._column.scale, self._column.name):
             return unit_s
         steps = np.abs(np.diff(counts[:1000]))
         step = float(np.median(steps[steps > 0])) if steps.any() else 0.0
-        if _SPREADSHEET_DAYS[0] < first < _SPREADSHEET_DAYS[1] and 0 < step < _LONGEST_STEP_DAYS:
-            return DAY_S
+        if times.SPREADSHEET_DAYS[0] < first < times.SPREADSHEET_DAYS[1] and 0 < step < 0.9:
+            # A machine's uptime in seconds looks the same, but its steps are less exact.
+            is_by_minutes = np.mean((steps[steps > 0] * DAY_S + 1) % 60 < 2) > 0.9 and step < 0.045
+            is_days = step < _LONGEST_STEP_DAYS or is_by_minutes
+            unit, other = ("a spreadsheet's days", "s") if is_days else ("seconds", "days")
+            self._table.note(f"the times were read as {unit}; --columns can call them time_{other}")
+            return DAY_S if is_days else 1.0
         unit_s = next((unit for unit in (1e-9, 1e-6, 1e-3) if first * unit > 1e8), 1.0)
         if step * unit_s >= _DOUBTFUL_STEP_S:
             self._table.note(

@@ -18,9 +18,9 @@ _WATTS = {
     **dict.fromkeys(("kw", "kilowatt", "kilowatts"), 1e3),
 }
 _JOULES = {"j": 1.0, "mj": 1e-3, "wh": 3600.0, "kwh": 3.6e6}
-_MHZ = {"mhz": 1.0, "ghz": 1e3}
+_MHZ = {"mhz": 1.0, "ghz": 1e3, "hz": 1e-6, "hertz": 1e-6}
 _MIB = {"mib": 1.0, "mb": 1.0, "gib": 1024.0, "gb": 1024.0, "bytes": 2.0**-20}
-_PERCENT = dict.fromkeys(("%", "pct", "percent", "perc"), 1.0)
+_PERCENT = dict.fromkeys(("%", "pct", "percent", "perc"), 1.0) | {"ratio": 100.0}
 _CELSIUS = dict.fromkeys(("c", "°c", "celsius"), 1.0)
 
 
@@ -97,6 +97,12 @@ FIELDS = READINGS | {
         TIME_UNITS,
     ),
     "date": Field("date"),
+    "metric": Field("metric metric_name field field_name series sensor variable measurement"),
+    "value": Field("value metric_value"),
+    "unit": Field("unit units"),
+    "duration": Field("duration", TIME_UNITS),
+    "sum": Field("energy energy_consumed energy_used total_energy joules", _JOULES),
+    "summary": Field("emissions"),  # CodeCarbon's
     "uuid": Field("uuid gpu_uuid"),
     "slot": Field("pci.bus_id gpu_bus_id serial gpu_serial bus_id"),
     "host": Field("hostname host node node_name node_id machine"),
@@ -109,7 +115,7 @@ FIELDS = READINGS | {
 _VOCABULARY = Vocabulary(
     {meaning: (field.names, field.units) for meaning, field in FIELDS.items()},
     f"gpu gpus devices cuda nvidia nvml smi dcgm fi dev current now reading sample data metrics in "
-    f"value {TIME_FILLERS}",
+    f"value guard telemetry {TIME_FILLERS}",
 )
 _GPU_READINGS = {"power_w", "pstate", "sm_clock_mhz", "utilization_pct"}
 _OF_A_CARD = (*READINGS, "name", "uuid", "power_limit_w")
@@ -117,6 +123,10 @@ _OWN_TO_RECORDINGS = ("asleep", "phase", "xids", "workload", "label", "source")
 _ONLY_OF_A_CARD = ("power.draw", "board_", "total_board_", "clocks.", "memory.")
 _SECOND_BEST = re.compile(f"chip|asic|avg|average|mean|{NUMBERED}")
 _STAND_INS = ("power.draw", "power_average_w", "power_instant_w")
+_PROMETHEUS_SERIES = re.compile(r'([\w: ]*)\{(\w+=".*")\}')
+_WANDB_SERIES = re.compile(r"(?:(.*) - )?system[./]gpu\.(?:process\.)?(\d+)\.([\w ]+)", re.I)
+_WANDB_NAMES = {"gpu": "utilization.gpu", "memory": "utilization.memory", "memoryallocated": "-"}
+LABELS = ("metric", "unit", "gpu", "uuid", "host", "name")  # what a series is of
 
 Card = dict[str, list[Column]]  # for each field, its column and then any that stand in for it
 
@@ -124,14 +134,40 @@ Card = dict[str, list[Column]]  # for each field, its column and then any that s
 def find_columns(names: Sequence[str]) -> dict[str, list[Column]]:
     """Each field's columns, the best first; nothing if these are not the names of a GPU log."""
     found = _VOCABULARY.find(names)
+    if "value" in found and "metric" not in found and "name" in found:
+        found["metric"] = found.pop("name")
     is_dmon = "gpu" in found and bool({"rxpci", "fb"} & set(names))
-    if not is_dmon and not _GPU_READINGS & found.keys():
+    has_series = {"metric", "value"} <= found.keys() or any(map(labels_in, names))
+    if not (is_dmon or has_series or _GPU_READINGS & found.keys()):
         return {}
     if "format_version" not in found:
         found = {name: at for name, at in found.items() if name not in _OWN_TO_RECORDINGS}
     if "sm" not in names and "mem" in names:  # outside dmon, it may as well be the memory in use
         found.pop("memory_utilization_pct", None)
     return {name: _of_gpus(at) if name in READINGS else at for name, at in found.items()}
+
+
+def labels_in(name: str) -> dict[str, str]:
+    """What a column is of, if its name is that of a series in Grafana or Weights & Biases."""
+    if series := _PROMETHEUS_SERIES.fullmatch(name):
+        labels = dict(re.findall(r'(\w+)="([^"]*)"', series[2]))
+        return series_labels({"__name__": series[1]} | labels)
+    if series := _WANDB_SERIES.fullmatch(name):
+        run, gpu, metric = series.groups("")
+        return {"metric": _WANDB_NAMES.get(metric.lower(), metric), "gpu": gpu, "host": run}
+    return {}
+
+
+def series_labels(labels: dict[str, str]) -> dict[str, str]:
+    """Ours, from Prometheus's."""
+    ours = {key: labels[at[0].name] for key, at in _VOCABULARY.find([*labels]).items()}
+    ours.setdefault("host", labels.get("instance") or labels.get("job", ""))
+    ours |= {"metric": labels.get("__name__", ""), "name": labels.get("modelName", "")}
+    return {label: ours.get(label, "") for label in LABELS}
+
+
+def is_reading(name: str) -> bool:
+    return any(key in READINGS or key == "power_limit_w" for key in _VOCABULARY.find([name]))
 
 
 def _of_gpus(columns: list[Column]) -> list[Column]:
@@ -152,6 +188,8 @@ def find_cards(found: dict[str, list[Column]]) -> dict[int | None, Card]:
     if power and power[0].number is not None and not has_index:
         alike = [column for column in power if column.known_as == power[0].known_as]
         numbers = sorted({column.number for column in alike if column.number is not None})
+        if power[0].known_as == NUMBERED and len(numbers) < len(alike):  # of several hosts
+            return {n: {"power_w": [column]} for n, column in enumerate(alike)}
         return {n: _card(fields, [c for c in power if c.number == n], n) for n in numbers}
     twins = [column for column in power if column.name == power[0].name]
     if len(twins) > 1 and "gpu" not in found:

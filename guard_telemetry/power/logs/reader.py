@@ -16,12 +16,13 @@ from guard_telemetry.inputs.names import listed
 from guard_telemetry.inputs.numbers import Texts
 from guard_telemetry.inputs.reader import open_table
 from guard_telemetry.inputs.table import Chunk, Subject, Table
-from guard_telemetry.power.logs import smi
 from guard_telemetry.power.logs.cells import Cells
 from guard_telemetry.power.logs.columns import FIELDS, find_columns
+from guard_telemetry.power.logs.metrics import expand_prometheus, join_metrics
 from guard_telemetry.power.logs.rounds import note_doubtful_indices, refuse_mixed_gpus, split_rounds
 from guard_telemetry.power.logs.rows import GpuRows, RowParser
 from guard_telemetry.power.logs.timeline import set_times
+from guard_telemetry.power.logs.tools import TOOLS
 from guard_telemetry.power.record.recording import FORMAT_VERSION
 from guard_telemetry.power.series import Log, Series
 
@@ -34,15 +35,16 @@ POWER_LOG = Subject(
     skips_bad_rows=True,
     find_columns=find_columns,
     essentials=("power_w", "time", "gpu"),
-    tools=smi.TOOLS,
-    default_names=lambda _: None,
+    tools=TOOLS,
+    expand=expand_prometheus,
     lacks="this is not a GPU log: it has no column such as power_w, power.draw or watts",
+    summed_up="each row sums up a run, so add up its energy, or record the GPU during a run",
     example="timestamp,index,power.draw,utilization.gpu",
-    usual_unit="W",
 )
 # Any other reading is a float32, whose seven digits the energy counter would pass.
 _TYPES = {"row": np.int32, "lost": np.uint8, "energy_j": np.float64}
 _OF_THE_FILE = ("label", "format_version")
+_SHARE_OF_POWER = re.compile(r"power.*(%|percent)", re.IGNORECASE)
 _REMARKS = ("source", "workload", "xids")  # a recording's columns that are no readings
 
 
@@ -55,7 +57,7 @@ def read_log(
 
     `columns` names the columns in place of any header, and `interval_s` serves a log with no times.
     """
-    reader = _Reader(open_table(os.fspath(path), POWER_LOG, columns))
+    reader = _Reader(join_metrics(open_table(os.fspath(path), POWER_LOG, columns)))
     log = reader.read()
     if log.gpus[0].number is None:
         log.gpus = split_rounds(log, interval_s)
@@ -120,11 +122,18 @@ class _Reader:
             log.notes.append(f"{count} cell(s) hold no usable number, and count as unknown")
         self._scale_fractions()
         if not any(gpu.has("power_w") for gpu in log.gpus):
-            log.notes.append(
-                f"the log has no power readings; its columns are {listed(table.labels)}: add "
-                "power.draw to the query or p to dmon's -s, or name the column with --columns"
-            )
+            log.notes.append(f"the log has no power readings; {self._why_no_power()}")
         return log
+
+    def _why_no_power(self) -> str:
+        labels = self._table.labels
+        if share := next(filter(_SHARE_OF_POWER.search, labels), None):
+            return f"{share!r} is a percentage of the card's limit: log its watts too"
+        may_be_one = "power_w" not in self._places and len(self._parser.meanings) < len(labels)
+        return (
+            f"its columns are {listed(labels)}: add power.draw to the query or p to dmon's -s"
+            + ", or name the column with --columns" * may_be_one
+        )
 
     def _scale_fractions(self) -> None:
         """Some scripts write a utilization of 95% as 0.95."""

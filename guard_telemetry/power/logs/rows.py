@@ -24,6 +24,7 @@ MOST_GPUS_OF_A_HOST = 16
 _NO_PLACEHOLDER = r"(?i)^\s*(?!n/?a\b|unknown|err|none|null|gpu is|gpu req)\w"
 _CARD_NAME = re.compile("NVIDIA|[GR]TX|Tesla|Quadro")
 _MOST_WATTS_OF_A_CARD = 2000
+_LONGEST_SAMPLE_S = 15
 _NO_ROW = "there is no readable time, GPU index or reading; write times like 2026-01-31 12:00:00"
 
 
@@ -41,7 +42,11 @@ class RowParser:
     def __init__(self, table: Table) -> None:
         self.found = table.find_columns()
         self._table, self._rows = table, 0
-        self._drop_repeated_field()
+        # nvidia-smi prints a field as often as the query names it, and that is no second GPU.
+        draws = [c for c in self.found.get("power_w", []) if c.name == "power.draw [W]"]
+        for column in draws[1:]:
+            if table.first_cells(column) == table.first_cells(draws[0]):
+                self.found["power_w"].remove(column)
         self.cards = find_cards(self.found)
         self.clock = Clock(table, self.found)
         self.unreadable_cells = 0
@@ -58,6 +63,7 @@ class RowParser:
                 self.quantities |= {column.place for column in columns if name in READINGS}
         self.meanings |= {c.place: "gpu" for c in (self._index, self._identity) if c}
         self.quantities |= {c.place for c in (self._index, self._identity, self.owner) if c}
+        self._refuse_what_is_no_sample()
         if self._identity:
             self._table.note("the log has no index column: GPUs are numbered as they first appear")
         if any(column.known_as == NUMBERED for column in self.found.get("power_w", [])[:1]):
@@ -131,12 +137,21 @@ class RowParser:
         )
         return 1e-3 if is_milliwatts else None
 
-    def _drop_repeated_field(self) -> None:
-        """nvidia-smi prints a field as often as the query names it, and that is no second GPU."""
-        draws = [c for c in self.found.get("power_w", []) if c.name == "power.draw [W]"]
-        for column in draws[1:]:
-            if self._table.first_cells(column) == self._table.first_cells(draws[0]):
-                self.found["power_w"].remove(column)
+    def _refuse_what_is_no_sample(self) -> None:
+        """A row must be of one GPU at one moment."""
+        table, energies = self._table, self.found.get("sum") or self.found.get("energy_j")
+        if energies and (durations := self.found.get("duration")):
+            pair = [self._first_values(at[0], "duration") for at in (durations, energies)]
+            counts_up = any(len(set(it)) > 3 and np.all(np.diff(it) >= 0) for it in pair)
+            if not counts_up and np.median(pair[0]) > _LONGEST_SAMPLE_S:
+                raise table.summary(durations[0])
+        if self.clock.meanings:  # `owner` tells hosts apart, unless --columns ignores them
+            hosts = {c.place for c in table.subject.find_columns(table.labels).get("host", [])}
+            keys = [at for at, name in self.meanings.items() if name in ("time", "date", "gpu")]
+            table.refuse_several_kinds(keys, hosts | self.quantities)
+
+    def _first_values(self, column: Column, name: str) -> Floats:
+        return Cells(FIELDS[name], column.scale).read(pd.Series(self._table.first_cells(column)))
 
     def _find_gpu_column(self) -> tuple[Column | None, Column | None]:
         """The column of GPU indices or, failing that, one of UUIDs or bus ids."""
@@ -145,7 +160,7 @@ class RowParser:
         identities = self.found.get("uuid", []) + self.found.get("slot", [])
         for column in self.found.get("gpu", []):
             cell = self._table.first_row[column.place]
-            indices = Cells(FIELDS["gpu"]).read(pd.Series(self._table.first_cells(column)))
+            indices = self._first_values(column, "gpu")
             counts_up = len(indices) > MOST_GPUS_OF_A_HOST and np.all(np.diff(indices) == 1)
             if counts_up and column.known_as in ("index", "idx"):  # it numbers the rows
                 continue

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.series import Log, Series, Values
+from guard_telemetry.power.series import Log, Values
 
 
 def set_times(log: Log, has_times: bool, interval_s: float | None) -> None:
@@ -25,15 +25,15 @@ def set_times(log: Log, has_times: bool, interval_s: float | None) -> None:
         log.notes.append(
             "several samples share each timestamp and were spread evenly; --interval S overrides"
         )
-    steps_back = swaps = 0
+    steps_back = 0
     for gpu in log.gpus:
         steps_s = np.diff(gpu.time_s)
-        if np.count_nonzero(steps_s < 0) > 2 * np.count_nonzero(steps_s > 0):  # newest first
-            gpu.time_s, steps_s = gpu.time_s[::-1], -steps_s[::-1]
-            gpu.readings = {name: values[::-1] for name, values in gpu.readings.items()}
-        if (steps_s < 0).any():
-            swaps += _put_swapped_rows_back(gpu)
-            steps_s = np.diff(gpu.time_s)
+        is_newest_first = np.count_nonzero(steps_s < 0) > 2 * np.count_nonzero(steps_s > 0)
+        # Two swapped rows step back by one step; a clock that is set goes further.
+        if is_newest_first or 0 > steps_s.min(initial=0) > -1.5 * np.median(steps_s):
+            order = np.s_[::-1] if is_newest_first else gpu.time_s.argsort(kind="stable")
+            gpu.time_s, steps_s = gpu.time_s[order], np.diff(gpu.time_s[order])
+            gpu.readings = {name: values[order] for name, values in gpu.readings.items()}
         if count := np.count_nonzero(steps_s < 0):
             steps_back = max(steps_back, int(count))
             gpu.time_s = gpu.time_s[0] + np.append(0, np.cumsum(np.maximum(steps_s, 0)))
@@ -43,33 +43,12 @@ def set_times(log: Log, has_times: bool, interval_s: float | None) -> None:
     for gpu in log.gpus:
         # Unix time in a float is good to a fraction of a microsecond; 3 s must not be 2.9999999.
         gpu.time_s = np.round(gpu.time_s - start_s, 5)
-    if swaps:
-        log.notes.append(f"{swaps} pair(s) of rows were out of order, and were put back")
     if steps_back:
         log.notes.append(f"the clock steps back {steps_back} time(s); those steps count as no time")
-    gaps_s = max((_gaps_s(gpu) for gpu in log.gpus), key=np.sum)
-    if gaps_s.size:
-        log.notes.append(
-            f"{gaps_s.size} gap(s) of {gaps_s.sum():.0f} s in all count toward no energy or mean"
-        )
-
-
-def _put_swapped_rows_back(gpu: Series) -> int:
-    """Two swapped rows make a step back between two long steps; a clock that is set does not."""
-    steps_s = np.diff(gpu.time_s)
-    usual_s = np.median(np.abs(steps_s))
-    before_s, back_s, after_s = steps_s[:-2], steps_s[1:-1], steps_s[2:]
-    is_swap = (back_s < 0) & (np.minimum(before_s, after_s) + back_s > usual_s / 2)
-    firsts, order = np.flatnonzero(is_swap) + 1, np.arange(len(gpu))
-    order[firsts], order[firsts + 1] = firsts + 1, firsts
-    gpu.time_s = gpu.time_s[order]
-    gpu.readings = {name: values[order] for name, values in gpu.readings.items()}
-    return len(firsts)
-
-
-def _gaps_s(gpu: Series) -> Values:
-    steps_s = np.diff(gpu.time_s)
-    return steps_s[steps_s > gpu.longest_step_s]
+    gaps_s = max((np.diff(gpu.time_s) - gpu.steps_s() for gpu in log.gpus), key=np.sum)
+    if gaps := np.count_nonzero(gaps_s):
+        lost_s = gaps_s.sum()
+        log.notes.append(f"{gaps} gap(s) of {lost_s:.0f} s in all count toward no energy or mean")
 
 
 def _is_coarse(time_s: Values) -> bool:

@@ -1,9 +1,10 @@
-"""Finds the requests in a server's own log: Ollama's, SGLang's, or nginx's in front of any."""
+"""Finds the requests in a benchmark's results, and in the log of vLLM, SGLang, Ollama or nginx."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from guard_telemetry.errors import InputError
 from guard_telemetry.inputs.table import NumberedLines, Record
@@ -15,6 +16,7 @@ _GIN = re.compile(
     r"\[GIN\] (?P<date>[\d/]+) - (?P<clock>[\d:]+) \| *(?P<status>\d+) *\| *(?P<took>\S+) *\|"
     r'[^|]*\| *(?P<method>[A-Z]+) +[\\"]*(?P<path>[^\\"\s]*)'
 )
+_RECEIVED = re.compile(r"INFO ((\d\d)-\d\d \d\d:\d\d:\d\d) \[?[\w./]+:\d+\] Received request ")
 _WEB_TIME = re.compile(r"\[(\d\d/[A-Za-z]{3}/\d{4}:[\d:.]+(?: [+-]\d{4})?)\]")
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?")
 _REQUEST = re.compile(r'"(?P<method>[A-Z]+) (?P<path>\S+) HTTP/[\d.]+\\?"(?: (?P<status>\d{3}))?')
@@ -26,6 +28,19 @@ _RUNS_NO_MODEL = re.compile(
     r"configure_logging|set_internal_state|(open|close)_session|reset_prefix_cache)/?(\?.*)?$"
 )
 _CLIENT_LEFT = 499
+
+
+def parse_vllm(lines: NumberedLines) -> Iterator[Record]:
+    """Its own times have no year, so they get one that has February 29 only if the log does."""
+    requests, years, month = [], 0, 0
+    for number, line in lines:
+        if (match := _RECEIVED.search(line)) and not line.startswith("tokenize-", match.end()):
+            years, month = years + (int(match[2]) < month - 6), int(match[2])
+            exact = _ISO_TIME.search(line, 0, match.start())  # from docker or the journal
+            requests.append((number, years, match[1], exact and exact[0]))
+    first = next((2024 - years for _, years, at, _ in requests if at.startswith("02-29")), 2025)
+    for number, years, at, exact_at in requests:
+        yield number, at, {"time": exact_at or f"{first + years}-{at}", RAN_MODEL: "yes"}
 
 
 def parse_ollama(lines: NumberedLines) -> Iterator[Record]:
@@ -54,8 +69,25 @@ def parse_uvicorn(lines: NumberedLines) -> Iterator[Record]:
         elif _ran(request):
             raise InputError(
                 f"access lines such as line {number} have no times: have docker logs --timestamps "
-                "or journalctl -o short-iso add them"
+                "or journalctl -o short-iso add them, or give vLLM --enable-log-requests"
             )
+
+
+def expand_benchmark(document: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The requests in what `vllm bench serve --save-detailed` and AIPerf save."""
+    if {"start_times", "input_lens", "output_lens"} <= document.keys():
+        lists = (document[key] for key in ("start_times", "input_lens", "output_lens"))
+        errors = document.get("errors") or [""] * len(document["start_times"])
+        for at_s, inputs, outputs, error in zip(*lists, errors, strict=True):
+            yield {"time_s": at_s, "isl": inputs, "osl": outputs, RAN_MODEL: "" if error else "yes"}
+    elif isinstance(about := document.get("metadata"), dict) and "request_start_ns" in about:
+        metrics = document.get("metrics") or {}
+        names = {"isl": "input_sequence_length", "osl": "output_sequence_length"}
+        lengths = {key: metrics[name]["value"] for key, name in names.items() if name in metrics}
+        ran = "" if document.get("error") else "yes"
+        yield {"time_ns": about["request_start_ns"], RAN_MODEL: ran} | lengths
+    else:
+        yield document
 
 
 def _ran(request: re.Match[str]) -> str:
@@ -65,6 +97,7 @@ def _ran(request: re.Match[str]) -> str:
 
 
 TOOLS = {
+    _RECEIVED: parse_vllm,
     _GIN: parse_ollama,
     re.compile(rf"(?<=[^\n]){_WEB_TIME.pattern}|{_WEB_TIME.pattern}(?=[^\n])"): parse_web_server,
     _REQUEST: parse_uvicorn,

@@ -17,6 +17,7 @@ from guard_telemetry.replay.trace import MAX_SPAN_S, ReadOptions
 from guard_telemetry.replay.traces.columns import A_TIME, Columns
 
 _SHORTEST_TRACE_S, _MOST_REQUESTS_PER_S = 10, 200
+_MOST_SPREADSHEET_DAYS = 32  # as seconds, too short a trace to say anything of idling
 
 
 def read_arrivals_s(
@@ -79,8 +80,13 @@ def _unit_s(
 ) -> float:
     if options.time_unit:
         return UNITS_S[options.time_unit]
-    if unit_s := times.known_unit_s(values.min(), columns.found["time"].scale):
+    column = columns.found["time"]
+    if unit_s := times.known_unit_s(values.min(), column.scale, column.name):
         return unit_s
+    is_dated = times.SPREADSHEET_DAYS[0] < values.min() < times.SPREADSHEET_DAYS[1]
+    if is_dated and np.any(values % 1) and np.ptp(values) < _MOST_SPREADSHEET_DAYS:
+        notes.append("Arrival times are read as a spreadsheet's days; --time-unit says otherwise.")
+        return DAY_S
     names = [columns.found[name].known_as for name in ("time", "input") if name in columns.found]
     unit = "seconds"
     if names == ["timestamp", "input_length"]:

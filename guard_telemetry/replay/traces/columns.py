@@ -22,6 +22,7 @@ from guard_telemetry.replay.traces.access import DURATION, RAN_MODEL
 MAX_HASH_IDS = 20_000_000
 A_TIME = "a number, or a date and time such as 2025-01-31 09:00:00.250"
 _PROBE = r"(?:GET|HEAD|OPTIONS)(?: /|$)"
+_ARRIVAL = re.compile(r"(?i)(req\w*[_. ]?)?(start(ed)?|begin|arriv(al|ed)|received|submit(ted)?)")
 _TOTAL = re.compile(r"(grand )?totals?:?|sum", re.IGNORECASE)
 
 _NAMES = {
@@ -41,12 +42,16 @@ _NAMES = {
     "tokens_output output completion",
     "method": "request_method http_method method request",
     "hash_ids": "hash_ids",
+    "id": "request_id request_request_id req_id rid id",
+    "event": "event event_type event_name",
+    "summary": "num_prompts request_throughput request_throughput_avg mean_ttft_ms num_requests "
+    "median_ttft_ms avg std total_requests successful_requests requests_per_second",
     "duration": DURATION.replace(" ", "_"),
     "ran_model": RAN_MODEL.replace(" ", "_"),
 }
 _VOCABULARY = Vocabulary(
     {name: (names, TIME_UNITS if name == "time" else {}) for name, names in _NAMES.items()},
-    f"usage response metrics gen ai num n total {TIME_FILLERS}",
+    f"usage response result metrics gen ai num n total {TIME_FILLERS}",
 )
 _VAGUE_NAMES = ("t", "start")
 _MAY_HOLD_TEXT = ("input", "prompt", "output", "completion")
@@ -57,13 +62,7 @@ def find_columns(names: Sequence[str]) -> Found:
     found = _VOCABULARY.find(names)
     # A number marks one of several, such as the first of a list of a prompt's tokens.
     found = {name: columns for name, columns in found.items() if columns[0].number is None}
-    return found if {"time", "date"} & found.keys() else {}
-
-
-def default_names(first_row: list[str]) -> list[str] | None:
-    if len(first_row) in (1, 3) and spelling_of(first_row[:1]):
-        return ["time", "input", "output"][: len(first_row)]
-    return None
+    return found if {"time", "date", "summary"} & found.keys() else {}
 
 
 class Columns:
@@ -75,7 +74,14 @@ class Columns:
         time, date = choose_times(table, found, _VAGUE_NAMES)
         assert time is not None
         chosen = {meaning: columns[0] for meaning, columns in found.items()}
-        times = {"time": time, "date": date, "stamp": _find_stamp(table, found, time)}
+        if time.known_as == "time" and not is_stamp(table, time):  # it may be a latency
+            others = (c for c in found["time"] + found.get("date", []) if is_stamp(table, c))
+            time = next((c for c in others if len(set(table.first_cells(c))) > 1), time)
+        if event := _find_events(table) or chosen.get("event"):
+            chosen["event"] = event
+        elif ids := chosen.pop("id", None):
+            table.refuse_several_kinds([ids.place])
+        times = {"time": time, "date": date}
         self.found = {meaning: column for meaning, column in (chosen | times).items() if column}
         self._ids, self.id_counts = array("q"), array("q")  # compact, until all is known to fit
         places = {name: column.place for name, column in self.found.items() if name != "hash_ids"}
@@ -99,16 +105,16 @@ class Columns:
             raise self.lacks("date", int(has_date.argmin()))
         self.cells["time"] = with_dates(self.cells["time"], self.cells.pop("date", None))
         self._drop_misnamed()
+        if "event" in self.cells and len(set(self.cells["event"])) > 1:
+            self._join_events()
+        totals = [c for c in self.found.values() if c.name.lower().startswith("total")]
+        if totals and len(self.cells["time"]) == 1:
+            raise table.summary(totals[0])
         if _TOTAL.fullmatch(last_row[0]):
             raise table.lines.error(self.cells["line"][-1], "this is a row of totals: remove it")
 
     def _drop_misnamed(self) -> None:
         """Some names are used for two things, and only the cells tell which."""
-        if "stamp" in self.found:
-            stamp, stamps = self.found.pop("stamp"), self.cells.pop("stamp")
-            counts = pd.to_numeric(pd.Series(self.cells["time"]), errors="coerce").dropna()
-            if not counts.is_monotonic_increasing and stamps[0] != stamps[-1]:  # it is a latency
-                self.found["time"], self.cells["time"] = stamp, stamps
         if "method" in self.found:
             is_probe = pd.Series(self.cells.pop("method")).str.match(_PROBE).to_numpy(bool)
             if is_probe.any() and not is_probe.all():
@@ -118,6 +124,24 @@ class Columns:
         for side in {"input", "output"} & self.found.keys():
             if self.found[side].known_as in _MAY_HOLD_TEXT and _is_prose(self.cells[side]):
                 del self.found[side], self.cells[side]
+
+    def _join_events(self) -> None:
+        """A request arrives with its start, or else its first event, and has the last lengths."""
+        rows = pd.DataFrame(self.cells).replace("", None)
+        events = rows.dropna(subset="id") if "id" in rows else rows[:0]
+        if events.empty or events.duplicated(["id", "event"]).any():
+            raise self.table.several_kinds(self.found["event"].place, self.cells["event"])
+        is_later = ~events["event"].str.fullmatch(_ARRIVAL.pattern, na=False)
+        ids = events["id"][is_later.sort_values(kind="stable").index]
+        is_kept = rows.index.isin(ids.drop_duplicates().index)
+        for side in {"input", "output"} & self.cells.keys():
+            lengths = rows.groupby("id")[side].transform("last")
+            self.cells[side], is_kept = lengths.to_numpy(object), is_kept & lengths.notna()
+        self.keep(np.asarray(is_kept))
+        self.table.note(
+            f"the rows are events, and were joined by id: {is_kept.sum():,} of the "
+            f"{rows['id'].nunique():,} requests have their lengths, and only those count"
+        )
 
     def hash_ids(self) -> list[tuple[int, ...]]:
         ids = iter(self._ids)
@@ -179,11 +203,13 @@ class Columns:
                 raise self.table.lines.error(number, problem)
 
 
-def _find_stamp(table: Table, found: Found, time: Column) -> Column | None:
-    """A column of dates or Unix times, beside one that may hold how long each request took."""
-    if time.known_as != "time" or is_stamp(table, time):
-        return None
-    return next((c for c in found["time"] + found.get("date", []) if is_stamp(table, c)), None)
+def _find_events(table: Table) -> Column | None:
+    """Under any name, a column of a few words of which one says that a request began."""
+    for place, name in enumerate(table.names):
+        cells = {row[place] for row in table.first_rows}
+        if name != "_" and len(cells) < 10 and any(map(_ARRIVAL.fullmatch, cells)):
+            return Column(place, None, None, "event", name)
+    return None
 
 
 def _lacks(label: str) -> str:

@@ -15,7 +15,7 @@ from guard_telemetry.replay.records import EngineConfig, Request
 from guard_telemetry.replay.trace import MAX_REQUESTS, MAX_TOKENS, ReadOptions, Trace
 from guard_telemetry.replay.traces import access
 from guard_telemetry.replay.traces.arrivals import read_arrivals_s
-from guard_telemetry.replay.traces.columns import Columns, default_names, find_columns
+from guard_telemetry.replay.traces.columns import Columns, find_columns
 
 TRACE = Subject(
     noun="trace",
@@ -26,8 +26,9 @@ TRACE = Subject(
     find_columns=find_columns,
     essentials=("date", "input", "output", "hash_ids"),
     tools=access.TOOLS,
-    default_names=default_names,
+    expand=access.expand_benchmark,
     lacks="found no column of arrival times",
+    summed_up="it has no arrival times; have vllm bench serve --save-detailed or AIPerf save them",
     example="timestamp,input_tokens,output_tokens",
 )
 _HASH_TOKENS = (EngineConfig.hash_tokens, 16, 32, 64, 128, 256, 1024)
@@ -68,7 +69,7 @@ def _keep_model_requests(columns: Columns, notes: list[str]) -> None:
     if ran_model.any():
         notes.append(
             f"{np.count_nonzero(~ran_model):,} logged request(s) ran no model and were left out: "
-            "those that were no POST, were turned away, or managed the server."
+            "those that were no POST, failed, or managed the server."
         )
         columns.keep(ran_model)
     elif "/" in columns.cells["time"][0][:3]:  # behind a web server, any route may run a model

@@ -35,6 +35,61 @@ def test_of_several_power_columns_the_cards_is_read(log_of, names, cells):
     assert first_watts(log_of(table(f"t,{names}", "{s}," + cells))) == {None: 100}
 
 
+def test_two_cards_may_be_pasted_side_by_side(log_of):
+    log = log_of(table("t,power.draw [W],power.draw [W]", "{s},100.00 W,200.00 W"))
+    assert first_watts(log) == {0: 100, 1: 200}
+
+
+def test_a_spreadsheets_rows_of_totals_are_no_samples(log_of):
+    rows = table("timestamp,elapsed_s,power_w", "2026-03-04T10:00:0{s},{s},100")
+    log = log_of(rows + "Total,15,600\nAverage,2.5,100\n")
+    assert (log.gpus[0]["power_w"].tolist(), log.skipped_rows) == ([100] * 6, 2)
+
+
+@pytest.mark.parametrize("step_s", [1, 7, 600, 1800])
+def test_a_spreadsheets_serial_days_are_read_so_with_a_note(log_of, step_s):
+    log = log_of("t,w\n" + "".join(f"{46158.375 + n * step_s / 86400:.8f},9\n" for n in range(6)))
+    assert log.gpus[0].time_s[-1] == pytest.approx(5 * step_s, abs=0.01)
+    assert "read as a spreadsheet's days" in log.notes[0]
+
+
+def test_an_uptime_that_may_be_serial_days_gets_a_note(log_of):
+    log = log_of(table("t,watts", "46158.{s},100"))
+    assert log.gpus[0].time_s[-1] == 0.5
+    assert "read as seconds; --columns can call them time_days" in log.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("header", "rows", "columns"),
+    [
+        ("t,part,watts", ("{s},cpu,30", "{s},gpu,100"), None),
+        ("t,what,id,juice", ("{s},util,0,30", "{s},draw,0,100"), ["t", "_", "gpu", "watts"]),
+    ],
+)
+def test_rows_of_several_kinds_are_never_averaged(log_of, header, rows, columns):
+    with pytest.raises(InputError, match=r"several kinds, going by '(part|what)'"):
+        log_of(table(header, *rows), columns)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        table("timestamp,duration,emissions,gpu_power", "2026-03-04T1{s}:00:00,6{s},0.1,200"),
+        table("timestamp,duration,emissions,gpu_power", "2026-03-04T10:00:00,6,0.1,200", count=1),
+        table("t,model,duration_s,avg_power_w,energy_j", "{s}000,m{s},60,200,12000"),
+    ],
+)
+def test_rows_that_each_sum_up_a_run_are_refused(log_of, content):
+    with pytest.raises(InputError, match="each row sums up a run"):
+        log_of(content)
+
+
+@pytest.mark.parametrize("cells", ["{s}00,100", "1,100", "600,{s}00"])
+def test_samples_may_have_a_duration_and_an_energy(log_of, cells):
+    log = log_of(table("t,watts,duration,total_energy", "{s},100," + cells))
+    assert first_watts(log) == {None: 100}
+
+
 def test_the_hosts_memory_clock_is_not_the_cards(log_of):
     header = "t,Memory Clock [MHz],GPU Power [W],GPU Memory Clock [MHz]"
     assert log_of(table(header, "{s},3000,100,405")).gpus[0]["mem_clock_mhz"][0] == 405
@@ -47,6 +102,7 @@ def test_the_hosts_memory_clock_is_not_the_cards(log_of):
         ("time_ns", "200000{s}000000000"),
         ("time_ms", "200000{s}000"),
         ("timestamp_s", "177261840{s}000"),
+        ("timestamp_unix_ms", "177261840{s}"),
         ("query_time", "2026-03-04T10:00:0{s}"),
         ("timestamp", "2026_03_04_10_00_0{s}"),
         ("timestamp", "Wed Mar  4 10:00:0{s} MSK 2026"),

@@ -11,6 +11,13 @@ BY_REPORT = (
     *("power_used_header.csv", "smi_q.txt", "smi_table_loop.txt", "watts_header.csv"),
     "wide_one_column_per_gpu.csv",
 )
+EXPORTS = (
+    *("afterburner.hml", "afterburner_percent.hml", "banner_and_aligned_table.log"),
+    *("dcgm_long.csv", "grafana_dcgm_labels.csv", "prometheus_range.json", "smi_q.xml"),
+    *("sensor_freezes_under_load.csv", "spreadsheet_serial_times.csv", "wandb_chart.csv"),
+    "wandb_events.jsonl",
+)
+FIGURES = {"samples", "duration_s", "mean_power_w", "energy_j", "frozen_sensor"}
 
 
 def watts(log):
@@ -21,15 +28,29 @@ def first_readings(gpu):
     return {name: values[0] for name, values in gpu.readings.items()}
 
 
-@pytest.mark.parametrize("name", BY_REPORT)
+@pytest.mark.parametrize("name", BY_REPORT + EXPORTS)
 def test_a_small_log_gives_its_expected_figures(samples, powerlog, name):
-    expected = json.loads((samples / "forms" / "EXPECTED.json").read_text())[name]
+    folder = samples / ("more-forms" if name in EXPORTS else "forms")
+    expected = json.loads((folder / "EXPECTED.json").read_text())[name]
     _, command, *options = expected["command"].split()
-    report = powerlog(command, samples / "forms" / name, *options, "--json").json
+    report = powerlog(command, folder / name, *options, "--json").json
     for gpu, figures in zip(report["gpus"], expected.get("gpus", [expected]), strict=True):
-        for key in figures.keys() & {"samples", "duration_s", "mean_power_w", "energy_j"}:
+        for key in figures.keys() & FIGURES:
             assert gpu[key] == pytest.approx(figures[key], abs=0.06)
     assert report["skipped_rows"] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("codecarbon_runs.csv", "each row sums up a run"),
+        ("tegrastats.log", "tegrastats' output, which is not read"),
+        ("smi_noheader_with_units.csv", "has no header; name its columns"),
+    ],
+)
+def test_a_small_log_that_cannot_be_read_is_told_why(samples, powerlog, name, words):
+    result = powerlog("report", samples / "more-forms" / name)
+    assert (result.status, words in result.err) == (2, True)
 
 
 def smi_table(second, power):
@@ -103,6 +124,77 @@ def test_nvidia_smis_query_gives_the_cards_own_readings_and_not_the_modules(log_
 def test_a_failure_of_nvidia_smi_in_a_loop_is_shown(log_of, page):
     log = log_of(page(0, 80) + "Unable to determine the device handle for GPU0: GPU is lost\n")
     assert (watts(log)[0], "Unable to determine" in log.notes[0]) == ([80], True)
+
+
+def test_nvidia_smis_xml_gives_the_cards_own_readings(log_of):
+    card = """<gpu id="00000000:0{0}:00.0">
+        <fb_memory_usage>\n<used>900 MiB</used>\n</fb_memory_usage>
+        <bar1_memory_usage>\n<used>3 MiB</used>\n</bar1_memory_usage>
+        <utilization>\n<gpu_util>12 %</gpu_util>\n</utilization>
+        <gpu_power_readings>\n<instant_power_draw>8{0}.50 W</instant_power_draw>
+        </gpu_power_readings>
+        <module_power_readings>\n<power_draw>555.00 W</power_draw>\n</module_power_readings>
+        <clocks>\n<sm_clock>345 MHz</sm_clock>\n</clocks>
+        <max_clocks>\n<sm_clock>1980 MHz</sm_clock>\n</max_clocks>\n</gpu>\n"""
+    page = '<?xml version="1.0" ?>\n<nvidia_smi_log>\n<timestamp>Wed Mar  4 10:00:0{} 2026'
+    page += f"</timestamp>\n{card.format(0)}{card.format(1)}</nvidia_smi_log>\n"
+    log = log_of(page.format(0) + page.format(3))
+    assert (watts(log), log.gpus[1].time_s.tolist()) == ({0: [80.5] * 2, 1: [81.5] * 2}, [0, 3])
+    assert first_readings(log.gpus[0]) == {
+        "power_w": 80.5,
+        "memory_used_mib": 900,
+        "utilization_pct": 12,
+        "sm_clock_mhz": 345,
+    }
+
+
+def afterburner(sensors, units, *rows):
+    lines = [("00", "Hardware monitoring log v1.6"), ("02", sensors)]
+    lines += [("03", f"{place}   ,{unit}   ,0.000") for place, unit in enumerate(units)]
+    head = "".join(f"{kind}, 01-02-2026 23:59:58, {text}\n" for kind, text in lines)
+    stamps = ("01-02-2026 23:59:59", "02-02-2026 00:00:00", "02-02-2026 00:00:01")
+    return head + "".join(f"80, {stamps[n]}, {row}\n" for n, row in enumerate(rows))
+
+
+def test_afterburner_gives_each_cards_watts_and_not_the_processors(log_of):
+    sensors = "CPU power  ,GPU1 power  ,GPU2 power  ,GPU1 memory usage  "
+    rows = (
+        "65.000,10.000,20.000,812.125",
+        "65.000,11.000,21.000,812.125",
+        "6.000,1.000,2.000,8",
+    )
+    log = log_of(afterburner(sensors, ("W", "W", "W", "MB"), *rows))
+    assert (watts(log), log.skipped_rows) == ({0: [10, 11], 1: [20, 21]}, 1)
+    assert (log.gpus[0].time_s.tolist(), log.gpus[0]["memory_used_mib"][0]) == ([0, 1], 812.125)
+
+
+def test_afterburners_power_may_be_a_percentage(log_of):
+    log = log_of(afterburner("GPU usage,Power", "%%", "5.000,40.000", "5.000,41.000"))
+    assert not log.gpus[0].has("power_w")
+    assert "is a percentage" in log.notes[0] and "--columns" not in log.notes[0]
+
+
+def test_an_aligned_table_may_have_a_banner_and_spaces_in_its_cells(log_of):
+    head = "Watching power, ^C ends it\n=======\nTime                 Mem Used  Power\n-------\n"
+    log = log_of(head + "".join(f"2026-03-04 10:00:0{s}   900 MiB   1{s} W\n" for s in (0, 2)))
+    assert (watts(log), log.gpus[0].time_s.tolist(), log.notes) == ({None: [10, 12]}, [0, 2], [])
+
+
+@pytest.mark.parametrize(
+    ("content", "what"),
+    [
+        ("03-04-2026 10:00:00 RAM 900/7000MB (lfb 8x4MB) VDD_IN 3000mW/3000mW\n", "tegrastats"),
+        ('# TYPE DCGM_FI_DEV_POWER_USAGE gauge\nDCGM_FI_DEV_POWER_USAGE{gpu="0"} 9\n', "scrape"),
+        ("== ROCm System Management Interface ==\n0  35.0c  20.0W\n", "rocm-smi"),
+        ("<!DOCTYPE html>\n<html>\n", "a web page"),
+        ("2026-03-04 10:00:00,123 INFO the card draws 100 W\n" * 3, "not a GPU log"),
+        ('{"status": "error", "error": "no such query"}', "not a GPU log"),
+    ],
+)
+def test_columns_is_not_advised_where_it_cannot_work(log_of, content, what):
+    with pytest.raises(InputError, match=what) as caught:
+        log_of(content)
+    assert "--columns" not in str(caught.value)
 
 
 def test_dcgmi_repeats_its_header_and_may_list_other_entities(log_of):

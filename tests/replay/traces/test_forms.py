@@ -13,6 +13,10 @@ FORMS = (
     *("hash_in_first_cell.csv", "midnight_two_rows_swapped.csv", "ollama_gin.log"),
     *("seconds_under_mooncake_names.csv", "sglang_server.log"),
 )
+EXPORTS = (
+    *("aiperf_export.jsonl", "start_and_done_events.jsonl"),
+    *("vllm_bench_detailed.json", "vllm_log_requests.log"),
+)
 
 
 def arrivals(trace):
@@ -23,14 +27,119 @@ def json_lines(rows):
     return "".join(json.dumps(row) + "\n" for row in rows)
 
 
-@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("name", FORMS + EXPORTS)
 def test_a_small_trace_gives_its_expected_figures(samples, capsys, name):
-    path = str(samples / "forms" / name)
-    expected = json.loads((samples / "forms" / "EXPECTED.json").read_text())[name]
+    folder = samples / ("more-forms" if name in EXPORTS else "forms")
+    path, expected = str(folder / name), json.loads((folder / "EXPECTED.json").read_text())[name]
     assert main(["replay", path, "--json"]) == 0
     found = json.loads(capsys.readouterr().out) | {"arrival_span_s": arrivals(read_trace(path))[-1]}
     for key in expected.keys() & found.keys():
         assert found[key] == pytest.approx(expected[key], abs=0.001)
+
+
+def test_vllms_summary_gives_no_advice(samples, capsys):
+    assert main(["replay", str(samples / "more-forms" / "vllm_bench_summary.json")]) == 2
+    assert "it has no arrival times" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "summary",
+    [
+        {"date": "20260304-100000", "num_prompts": 200, "total_input_tokens": 900},
+        {"backend": "sglang", "completed": 200, "request_throughput": 3.3},
+        {"request_throughput": {"avg": 3.3}, "start_time": "2026-03-04T10:00:00"},
+        {"timestamp": "2026-03-04T10:00:00", "completed": 200, "total_input_tokens": 900},
+    ],
+)
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_benchmarks_summary_is_not_one_request(trace_of, summary, indent):
+    with pytest.raises(InputError, match=r"is a summary.*it has no arrival times"):
+        trace_of(json.dumps(summary, indent=indent))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Metric,avg,min,max\nRequest Latency (ms),395.1,380.0,410.5\n",
+        "====== Serving Benchmark Result ======\n-----Time per Token-----\nP99 TPOT:    6.5\n",
+    ],
+)
+def test_a_summary_for_people_is_called_so(trace_of, content):
+    with pytest.raises(InputError, match="summary") as caught:
+        trace_of(content)
+    assert "--columns" not in str(caught.value)
+
+
+def requests(trace):
+    return [(round(r.arrival_s, 4), r.input_tokens, r.output_tokens) for r in trace.requests]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_vllms_detailed_results_give_the_requests_that_succeeded(trace_of, indent):
+    results = {"date": "20260304-100000", "num_prompts": 3, "start_times": [71.5, 0.0, 74.0]}
+    results |= {"input_lens": [5, 6, 7], "output_lens": [1, 0, 3], "errors": ["", "refused", ""]}
+    results["generated_texts"] = ["word " * 300_000] * 3  # longer than a line of a table may be
+    trace = trace_of(json.dumps(results, indent=indent))
+    assert requests(trace) == [(0, 5, 1), (2.5, 7, 3)]
+    assert trace.notes[0].startswith("1 logged request(s) ran no model")
+
+
+def test_aiperfs_records_give_the_requests_that_succeeded(trace_of):
+    def record(at_s, **rest):
+        return {"metadata": {"request_start_ns": (1_772_618_400 + at_s) * 10**9}, **rest}
+
+    lengths = {"input_sequence_length": {"value": 5}, "output_sequence_length": {"value": 2}}
+    failed = record(1, metrics={}, error={"code": 500})
+    rows = (failed, record(9, metrics=lengths), record(2, metrics=lengths))
+    assert requests(trace_of(json_lines(rows))) == [(0, 5, 2), (7, 5, 2)]
+
+
+@pytest.mark.parametrize("name", ["event", "stage"])
+@pytest.mark.parametrize("step", [1, -1], ids=["oldest first", "newest first"])
+def test_events_are_joined_into_one_request_for_each_id(trace_of, name, step):
+    rows = [
+        "0,boot,,,",
+        "1,start,a,5,",
+        "3,start,b,6,",
+        "4,done,b,,2",
+        "8,done,a,,1",
+        "9,start,c,7,",
+    ]
+    trace = trace_of("\n".join((f"time_s,{name},request_id,isl,osl", *rows[::step])))
+    assert requests(trace) == [(0, 5, 1), (2, 6, 2)]
+    assert "joined by id: 2 of the 3 requests" in trace.notes[0]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "time,status\n0,start\n1,done\n",
+        "time,event,id\n0,start,a\n1,done,a\n2,start,a\n3,done,a\n",
+        "time,id,role\n0,a,user\n1,a,assistant\n2,b,user\n3,b,assistant\n4,c,user\n5,c,assistant\n",
+    ],
+)
+def test_rows_of_several_kinds_that_cannot_be_joined_are_refused(trace_of, content):
+    with pytest.raises(InputError, match="rows of several kinds"):
+        trace_of(content)
+
+
+def test_a_spreadsheets_serial_days_are_read_so_with_a_note(trace_of):
+    content = "time\n46158.375\n46158.5\n"
+    assert arrivals(trace_of(content)) == [0, 10800]
+    assert "a spreadsheet's days" in trace_of(content).notes[0]
+    assert arrivals(trace_of(content, time_unit="s")) == [0, 0.125]
+
+
+@pytest.mark.parametrize(
+    ("days", "apart"), [(("12-31", "01-01"), 1), (("02-28", "03-01"), 1), (("02-29", "03-02"), 2)]
+)
+def test_vllms_own_log_gives_its_requests_though_it_has_no_year(trace_of, days, apart):
+    lines = (
+        "(APIServer pid=7) INFO {0} 10:00:00 [logger.py:63] Received request cmpl-1: params: ...\n"
+        'INFO:     127.0.0.1:4 - "POST /v1/completions HTTP/1.1" 200 OK\n'
+        "INFO {0} 10:00:05 [logger.py:63] Received request tokenize-2: params: None\n"
+    )
+    assert arrivals(trace_of("".join(map(lines.format, days)))) == [0, apart * 86400]
 
 
 def test_the_blocks_of_a_trace_tell_bailians_from_mooncakes(trace_of):

@@ -42,6 +42,7 @@ FORMS = {
     ),
     "unsorted": "output,Arrival time (ms),input\n1,90250,300\n40,0,1200\n7,1500,1100\n",
     "no header": "0,1200,40\n1.5,1100,7\n90.25,300,1\n",
+    "a comma after each row": PLAIN.replace("\n", ",\n"),
     "header as a comment": "# t,output,input\n0,40,1200\n# lunch\n1.5,7,1100\n90.25,1,300\n",
     "german spreadsheet": "\ufeffRequests;;\r\nDate: 01.05.2025;;\r\n;;\r\ntime;input;output\r\n"
     "0;1.200;40\r\n1,5;1.100;7\r\n90,25;300;1\r\n;;\r\n",
@@ -104,6 +105,7 @@ def test_arrival_times_alone_take_the_given_lengths_and_say_so(read, content):
         ('[{"timestamp": 0}]', "line 1: this is a JSON array"),
         ("name,colour\nx,red\n", "line 1: found no column of arrival times"),
         (b"PK\x03\x04\x00\x00", "line 1: this is not a text trace"),
+        ("0,1200\n1.5,1100\n", "has no header; name its columns in order"),
         ("time,isl,osl\n", "holds no request"),
     ],
 )
