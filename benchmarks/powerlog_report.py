@@ -4,6 +4,7 @@ Both sides are whole processes, start-up included, timed in CPU seconds. The log
 day of 8 GPUs at 1 Hz, with a load every few minutes. The largest takes 1.4 GB of temporary space.
 """
 
+import compileall
 import os
 import random
 import subprocess
@@ -17,7 +18,7 @@ from support.targets import Figure, show
 from guard_telemetry.power.record.recording import RecordingWriter
 from guard_telemetry.power.sample import Gpu, Sample
 
-DAY_S, START_S, ROUNDS = 86_400, 1_767_225_600, 3
+DAY_S, START_S, ROUNDS = 86_400, 1_767_225_600, 5
 GPUS = [Gpu(n, f"GPU-{n:08x}-aaaa-bbbb-cccc-dddddddddddd", "RTX 3090", 350.0) for n in range(8)]
 
 
@@ -53,7 +54,12 @@ def write_logs(folder):
             )
     bare, text = folder / "nvidia-smi-nounits.csv", smi.read_text()
     bare.write_text(text.replace(" W,", ",").replace(" MHz,", ",").replace(" %\n", "\n"))
-    return recording, smi, bare
+    # The query that the manual recommends.
+    advised, (header, _, rows) = folder / "nvidia-smi-advised.csv", text.partition("\n")
+    header = header.replace("index,", "index, name,") + ", memory.used [MiB]\n"
+    rows = rows.replace(", P", ", NVIDIA GeForce RTX 3090, P").replace("%\n", "%, 20000 MiB\n")
+    advised.write_text(header + rows)
+    return recording, smi, bare, advised
 
 
 def ten_times(path):
@@ -79,7 +85,9 @@ def cost(*arguments):
 
 
 def main():
-    report = (Path(__file__).resolve().parents[1] / "tools" / "powerlog.py", "report")
+    root = Path(__file__).resolve().parents[1]
+    compileall.compile_dir(root / "guard_telemetry", quiet=1)  # as pip has done for pandas
+    report = (root / "tools" / "powerlog.py", "report")
     read_csv = ("-c", "import pandas, sys; pandas.read_csv(sys.argv[1])")
     figures = []
     with tempfile.TemporaryDirectory() as folder:
@@ -89,7 +97,7 @@ def main():
             detail = f"{ours_s:.2f} s, {ours_mib:.0f} MiB; {pandas_s:.2f} s, {pandas_mib:.0f} MiB"
             name = f"{path.name}: report / read_csv"
             figures.append(Figure(name, ours_s / pandas_s, at_most=1.5, detail=detail))
-            if "nounits" not in path.name:
+            if path.stem in ("recording", "nvidia-smi"):
                 long_s, long_mib = cost(*report, ten_times(path))
                 figures.append(Figure("  ten times the rows: time", long_s / ours_s, at_most=11))
                 figures.append(Figure("  ten times the rows: MiB", long_mib, at_most=1024))
