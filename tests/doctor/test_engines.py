@@ -166,7 +166,7 @@ V2, V1 = "vllm/v1/worker/gpu", "vllm/v1/worker/gpu_model_runner"
         (V1, "discard_request_mask", "masks, rewind_seeds will be off"),
         ("vllm/config", "enable_mm_embeds", "embeddings will be off"),
         ("vllm/v1/spec_decode/llm_base_proposer", "parallel_drafting_token_id", "draft will"),
-        ("vllm/v1/request", "prefix_cache_hit_limit", "heal_requests will be off"),
+        ("vllm/v1/core/block_pool", "hash_block_size", "a hit stops the server"),
         ("vllm/v1/kv_cache_interface", "host_resident", "nothing is guarded"),
         ("vllm/config", "data_parallel_index", "nothing is guarded"),
         ("vllm/config", "is_mm_encoder_only", "nothing is guarded"),

@@ -6,7 +6,7 @@ import importlib
 import os
 from typing import Any
 
-from guard_telemetry.config import VARIABLES, Settings
+from guard_telemetry.config import VARIABLES, Mode, Settings
 from guard_telemetry.engines.coverage import REMEDY
 from guard_telemetry.engines.hooks import Function, around_class
 from guard_telemetry.engines.savings import before_cuda
@@ -20,7 +20,7 @@ _WARNED = "_GUARD_TELEMETRY_WARNED"
 
 def register() -> None:
     """vLLM calls this in each of its processes, some short-lived: so it starts nothing."""
-    from guard_telemetry.engines.vllm import history_server, seams, state
+    from guard_telemetry.engines.vllm import history_server, ranks, seams, state
 
     before_cuda(settings := _settings())
     register_variables()
@@ -35,6 +35,8 @@ def register() -> None:
     around_class(worker_base, "__init__", _init_worker)
     around_class(scheduler, "__init__", _init_scheduler)
     state.register()
+    if settings.mode is not Mode.OFF:
+        ranks.register()
     history_server.register()
 
 

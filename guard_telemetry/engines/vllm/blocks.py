@@ -1,67 +1,174 @@
-"""The scheduler's KV blocks after a repair: which are bad, who reads them, and which to scrub."""
+"""Where a request's bad KV can be found again, who has found it, and what is left to scrub.
+
+KV is followed by its block hashes. They still name it after its request has gone or been
+preempted, and after vLLM has copied it to another block.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
+
+from guard_telemetry.engines.hooks import Function
+from guard_telemetry.engines.repairs import WHOLE_STEP, Repair
+from guard_telemetry.log import log
 
 NULL_BLOCK = 0
+MAX_SUSPECT_PREFIXES = 4096
+
+
+class _Read(NamedTuple):
+    """A request was offered its first `tokens` from a cache."""
+
+    step: int
+    request: Any
+    tokens: int
+
+
+class Reader(NamedTuple):
+    step: int  # in which it read what was bad
+    request: Any
+    first_bad_token: int
 
 
 class Blocks:
     def __init__(self, scheduler: Any) -> None:
         self._scheduler, self._cache = scheduler, scheduler.kv_cache_manager
+        self._hash_tokens: int = self._cache.block_pool.hash_block_size
+        self.step = 1  # that is being scheduled, or is next
         self.dirty: set[int] = set()  # they may hold NaN, and are scrubbed once they are free
+        self._reads: list[_Read] = []  # in the steps that are in flight
+        self._cached_tokens: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        self._bad_encodings: set[str] = set()
+        # A connector cannot be told to forget, so what it may have saved is never read back.
+        self._suspect_prefixes: set[bytes] = set()
+        self._skips_connector: WeakSet[Any] = WeakSet()
+        self._trusts_connector = True
 
-    def evict(self, request: Any, first_bad_token: int, may_hold_nan: bool) -> set[int]:
-        """Take the request's blocks from that token on out of the cache, and give them."""
-        bad: set[int] = set()
-        if request in self._scheduler.running:
-            for blocks, block_tokens in self._blocks(request):
-                bad.update(blocks[first_bad_token // block_tokens :])
-        # Blocks that it has given back are still cached, and nothing says which they were.
-        lost_track = not bad or NULL_BLOCK in bad
-        bad.discard(NULL_BLOCK)
-        pool = self._cache.block_pool.blocks
-        self._cache.evict_blocks(set(range(len(pool))) if lost_track else bad)
-        self.dirty |= bad
-        if lost_track and may_hold_nan:
-            self.dirty.update(block.block_id for block in pool if not block.ref_cnt)
-            self.dirty.discard(NULL_BLOCK)
-        return bad
+    def note_read(self, request: Any, tokens: int) -> None:
+        self._cached_tokens[request] = min(tokens, self._cached_tokens.get(request, tokens))
+        self._reads.append(_Read(self.step, request, tokens))
 
-    def mark_dirty(self, request: Any) -> None:
-        if request in self._scheduler.running:
-            self.dirty.update(b for ids, _ in self._blocks(request) for b in ids if b != NULL_BLOCK)
+    def ask_connector(self, ask: Function, /, request: Any, local_tokens: int) -> Any:
+        tokens, is_async = ask(request, local_tokens)
+        is_suspect = self._suspect_prefixes and not self._suspect_prefixes.isdisjoint(
+            request.block_hashes
+        )
+        if is_suspect or request in self._skips_connector or not self._trusts_connector:
+            return 0, False
+        if tokens:
+            self._reads.append(_Read(self.step, request, local_tokens + tokens))
+        return tokens, is_async
 
-    def readers(self, bad: set[int], besides: Any) -> Iterator[tuple[Any, int]]:
-        """Each running request that holds one of the blocks, and its first token in them."""
-        for other in list(self._scheduler.running) if bad else ():
-            if other is not besides and other in self._scheduler.running:
-                places = (
-                    column * block_tokens
-                    for blocks, block_tokens in self._blocks(other)
-                    for column, block in enumerate(blocks)
-                    if block in bad
-                )
-                if (first := min(places, default=None)) is not None:
-                    yield other, first
+    def forget_reads(self, through_step: int) -> None:
+        if self._reads:
+            self._reads = [read for read in self._reads if read.step > through_step]
+
+    def first_own_token(self, request: Any) -> int:
+        """The first whose KV did not come from the prefix cache."""
+        return self._cached_tokens.get(request, 0)
+
+    def admission_order(self) -> dict[Any, int]:
+        """A request can only have read from one that comes before it."""
+        return {read.request: place for place, read in enumerate(self._reads)}
+
+    def readers(self, request: Any, repair: Repair) -> list[Reader]:
+        """Those that have taken the request's bad KV, or may have taken a bad encoder output."""
+        first_bad = repair.first_bad_token
+        at = slice(place := first_bad // self._hash_tokens, place + 1)
+        first_bad_hash = request.block_hashes[at]
+        found = [
+            Reader(step, other, first_bad)
+            for step, other, tokens in self._reads
+            if tokens > first_bad
+            and step >= repair.step + (other is request)  # it may have been started again since
+            and first_bad_hash
+            and other.block_hashes[at] == first_bad_hash
+        ]
+        if (repair.may_hold_nan and not repair.is_clients_error) or WHOLE_STEP in repair.sites:
+            found += self._spoil_encodings(request)
+        return found
+
+    def evict(self, request: Any, first_bad_token: int) -> None:
+        hashes = request.block_hashes[first_bad_token // self._hash_tokens :]
+        for manager in self._cache.coordinator.single_type_managers:
+            pool, group = manager.block_pool, [manager.kv_cache_group_id]
+            for block_hash in hashes:
+                while found := pool.get_cached_block(block_hash, group):  # there may be copies
+                    pool.evict_blocks({found[0].block_id})
+        if self._scheduler.connector is not None:
+            self._distrust(request, max(first_bad_token, self.first_own_token(request)))
+
+    def evict_all(self) -> list[Reader]:
+        """For bad KV whose hashes are not known. Gives all who may have read it."""
+        for pool in {each.block_pool for each in self._cache.coordinator.single_type_managers}:
+            pool.evict_blocks(set(range(len(pool.blocks))))
+        self._distrust_all()
+        return [Reader(read.step, read.request, 0) for read in self._reads if read.tokens]
+
+    def make_private(self, request: Any, first_token: int = 0) -> None:
+        """Later hashes are chained to these, so from there on it matches no other prompt."""
+        hashes, first = request.block_hashes, first_token // self._hash_tokens
+        hashes[first:] = [os.urandom(len(each)) for each in hashes[first:]]
+        if not first:
+            request.cache_salt = os.urandom(16).hex()
+
+    def held_by(self, request: Any) -> set[int]:
+        return {block for group in self._cache.get_block_ids(request.request_id) for block in group}
+
+    def mark_dirty(self, held: set[int]) -> None:
+        """Call it after `evict`, with the blocks that the request held when it was hit."""
+        if not held or NULL_BLOCK in held:  # it gave blocks back, and nothing says which
+            in_use = {block for other in self._scheduler.running for block in self.held_by(other)}
+            blocks = self._cache.block_pool.blocks
+            self.dirty |= {each.block_id for each in blocks if each.block_hash is None} - in_use
+        self.dirty |= held
+        self.dirty.discard(NULL_BLOCK)
 
     def take_scrubbable(self) -> set[int]:
         """Only a block that nobody holds, and that nobody can find in the cache, may be zeroed."""
-        pool = self._cache.block_pool.blocks
-        free = {block for block in self.dirty if not pool[block].ref_cnt}
-        self._cache.evict_blocks(free)
+        pool = self._cache.block_pool
+        free = {block for block in self.dirty if not pool.blocks[block].ref_cnt}
+        pool.evict_blocks(free)
         self.dirty -= free
         return free
 
-    def _blocks(self, request: Any) -> list[tuple[list[int], int]]:
-        sizes = (manager.block_size for manager in self._cache.coordinator.single_type_managers)
-        return list(zip(self._cache.get_block_ids(request.request_id), sizes, strict=False))
+    def evict_encodings(self) -> None:
+        """vLLM cannot be asked to evict one, so this is what it does when it needs the room."""
+        if not self._bad_encodings:
+            return
+        cache = self._scheduler.encoder_cache_manager
+        for name in self._bad_encodings.intersection(getattr(cache, "freeable", ())):
+            cache.num_free_slots += cache.freeable.pop(name)
+            del cache.cached[name]
+            cache.freed.append(name)
+        # An encoder-decoder model's manager keeps nothing from one request to the next.
+        self._bad_encodings.intersection_update(getattr(cache, "cached", ()))
 
+    def _spoil_encodings(self, request: Any) -> list[Reader]:
+        bad = {feature.identifier for feature in request.mm_features}
+        self._bad_encodings |= bad
+        return [
+            Reader(self.step - 1, other, 0)
+            for other in (self._scheduler.running if bad else ())
+            if other is not request
+            and not other.num_output_tokens
+            and any(feature.identifier in bad for feature in other.mm_features)
+        ]
 
-def match_no_other_prompt(request: Any) -> None:
-    """Every later hash is chained to these, so no block of this request can match again."""
-    request.block_hashes[:] = [os.urandom(len(each)) for each in request.block_hashes]
-    request.cache_salt = os.urandom(16).hex()
+    def _distrust(self, request: Any, first_token: int) -> None:
+        self._skips_connector.add(request)
+        if hashes := request.block_hashes:  # some connectors save a last, partial block too
+            first = min(first_token // self._hash_tokens, len(hashes) - 1)
+            self._suspect_prefixes.add(hashes[first])
+        if len(self._suspect_prefixes) > MAX_SUSPECT_PREFIXES:
+            self._distrust_all()
+
+    def _distrust_all(self) -> None:
+        if self._scheduler.connector is not None and self._trusts_connector:
+            log.error(
+                "bounds-guard can no longer tell which of the KV connector's blocks are bad, so "
+                "this engine reads none. Empty the connector's store, and restart the engine."
+            )
+        self._suspect_prefixes, self._trusts_connector = set(), False

@@ -348,7 +348,11 @@ _DRAFT_MODEL_V2 = Part(
 TAKE_ORDERS = Hook("within", s.WORKER.uses(execute_model="scheduler_output"), "take_orders")
 SEND_REPAIRS = Hook("within", s.WORKER.uses(sample_tokens=""), "send_repairs")
 SCRUB = Hook("within", s.WORKER.uses(execute_model="scheduler_output"), "scrub")
-_LINK = (s.OUTPUT.uses("num_nans_in_logits req_ids"), s.ASYNC_OUTPUT.uses(get_output=""))
+_LINK = (
+    s.OUTPUT.uses("kv_connector_output num_nans_in_logits"),
+    s.OUTPUTS.uses("EMPTY_MODEL_RUNNER_OUTPUT"),
+    s.ASYNC_OUTPUT.uses(get_output=""),
+)
 _EACH_RANK_SCHEDULES: Reasons = {
     "with an external launcher, each rank has a scheduler of its own": lambda g: (
         g.config.parallel_config.distributed_executor_backend == "external_launcher"
@@ -366,7 +370,7 @@ _NO_SCRUB: Reasons = {
 WORKER_DUTIES = (
     Check(END_REQUESTS, (TAKE_ORDERS, SEND_REPAIRS), _LINK),
     Check(HEAL_REQUESTS, (TAKE_ORDERS, SEND_REPAIRS), _LINK, off=_EACH_RANK_SCHEDULES),
-    Check(ISOLATE_KV, (TAKE_ORDERS, SEND_REPAIRS), _LINK),
+    Check(ISOLATE_KV, (TAKE_ORDERS, SEND_REPAIRS), (*_LINK, s.GATHERS)),
     Check(
         SCRUB_KV,
         (TAKE_ORDERS, SEND_REPAIRS, SCRUB),
@@ -377,7 +381,9 @@ WORKER_DUTIES = (
 
 _READS_REPAIRS = (
     Hook("before", s.SCHEDULER.uses(schedule=""), "before_schedule"),
+    Hook("after", s.SCHEDULER.uses(_get_local_prefix_cache_hit="request"), "after_lookup"),
     Hook("after", s.SCHEDULER.uses(schedule=""), "after_schedule"),
+    Hook("before", s.SCHEDULER.uses(_free_request="request"), "before_free"),
     Hook(
         "before",
         s.SCHEDULER.uses(update_from_output="scheduler_output model_runner_output"),
@@ -397,33 +403,38 @@ SCHEDULER = Part(
     "scheduler",
     (
         s.SCHEDULER.uses(
-            "connector kv_cache_config kv_cache_manager requests running vllm_config",
+            "connector encoder_cache_manager kv_cache_config kv_cache_manager requests running "
+            "vllm_config",
             _preempt_request="request timestamp drop_stale_output",
             shutdown="",
         ),
-        s.KV_MANAGER.uses("block_pool coordinator", evict_blocks="block_ids", get_block_ids=""),
-        s.BLOCK_POOL.uses("blocks"),
-        s.BLOCK.uses("block_id ref_cnt"),
+        s.KV_MANAGER.uses("block_pool coordinator", get_block_ids=""),
+        s.BLOCK_POOL.uses(
+            "blocks hash_block_size",
+            evict_blocks="block_ids",
+            get_cached_block="block_hash kv_cache_group_ids",
+        ),
+        s.BLOCK.uses("block_hash block_id ref_cnt"),
+        s.ENCODER_CACHE.uses("cached freeable freed num_free_slots"),
+        s.CONNECTOR.uses(get_num_new_matched_tokens="request num_computed_tokens"),
+        s.CORE_OUTPUT.uses("num_nans_in_logits"),
         s.COORDINATOR.uses("single_type_managers"),
-        s.GROUP_MANAGER.uses("block_size"),
+        s.GROUP_MANAGER.uses("block_pool kv_cache_group_id"),
         s.REQUEST.uses(
-            "arrival_time block_hashes cache_salt drop_stale_output kv_transfer_params "
-            "num_output_tokens num_prompt_tokens request_id sampling_params status",
+            "block_hashes cache_salt drop_stale_output kv_transfer_params mm_features "
+            "num_computed_tokens num_in_flight_tokens num_output_tokens num_prompt_tokens "
+            "request_id sampling_params status",
             is_finished="",
         ),
         s.REQUEST_STATUS.uses("PREEMPTED RUNNING"),
     ),
-    "a repaired request is not healed, ended or kept out of the cache",
+    "a hit stops the server",
     (
         Check(END_REQUESTS, (*_READS_REPAIRS, _ANSWERS), _ENDS),
         Check(
             HEAL_REQUESTS,
             _READS_REPAIRS,
-            (
-                s.SAMPLING.uses("prompt_logprobs"),
-                # The older field's own name is still read from a request's parameters.
-                s.REQUEST.uses("prefix_cache_hit_limit|get_skip_reading_prefix_cache"),
-            ),
+            (s.SAMPLING.uses("prompt_logprobs"),),
             off=_EACH_RANK_SCHEDULES,
         ),
         Check(ISOLATE_KV, _READS_REPAIRS),

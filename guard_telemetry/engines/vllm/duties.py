@@ -8,11 +8,20 @@ from typing import Any
 import torch
 
 from guard_telemetry.engines.batches import Batch
+from guard_telemetry.engines.checks import ISOLATE_KV
 from guard_telemetry.engines.coverage import REMEDY
 from guard_telemetry.engines.repairs import duties_of
 from guard_telemetry.engines.vllm import checks, link, seams
 from guard_telemetry.engines.vllm.blocks import NULL_BLOCK
 from guard_telemetry.engines.vllm.runner import RunnerGuard
+
+
+def _repeats_another_rank(config: Any) -> bool:
+    """Then only its repairs are gathered, and the scheduler's process unpickles no more."""
+    from vllm.distributed import get_tp_group
+
+    has_connector = config.kv_transfer_config or config.ec_transfer_config
+    return bool(get_tp_group().rank_in_group) and not has_connector
 
 
 class Duties:
@@ -21,6 +30,9 @@ class Duties:
         self.kv_cache_config = self.runner.kv_cache_config
         self._runner_guard, self._rank = runner_guard, runner_guard.rank
         self._names, coverage = duties_of(self._rank.settings.mode), self._rank.coverage
+        self._is_gathered = self.answers_as_early_stage = False
+        self._has_other_ranks = self.config.parallel_config.world_size > 1
+        self._repeats_another_rank = self._has_other_ranks and _repeats_another_rank(self.config)
         self._unscrubbed = [NULL_BLOCK]  # warm-up can leave NaN in it
         # The scheduler is often another process, whose first word comes with the first step.
         for row in checks.SCHEDULER.checks:
@@ -39,6 +51,8 @@ class Duties:
                 self._rank.coverage.lose(self._names, reason)
             return
         self._runner_guard.scheduler_step, orders = stamp
+        if self._has_other_ranks:
+            self._note_gathering(link.is_gathered(scheduler_output))
         if orders:
             self._unscrubbed += [NULL_BLOCK, *orders.scrub] if orders.scrub else []
             for name, reason in orders.lost.items():
@@ -50,9 +64,18 @@ class Duties:
             self._scrub(self._unscrubbed)
             self._unscrubbed = []
 
-    def send_repairs(self, output: Any, batch: Batch | None) -> None:
-        if batch and (repairs := self._rank.repairs(batch)):
-            link.attach_repairs(output, repairs)
+    def _note_gathering(self, is_gathered: bool) -> None:
+        self._is_gathered = is_gathered
+        self.answers_as_early_stage = is_gathered and not self._runner_guard.stage.is_last_rank
+        if not is_gathered:
+            reason = "this executor does not bring each rank's output to one scheduler"
+            self._rank.coverage.turn_off([ISOLATE_KV], reason)
+
+    def send_repairs(self, output: Any, batch: Batch | None) -> Any:
+        if self._is_gathered and self._repeats_another_rank:
+            output = seams.OUTPUTS.load().EMPTY_MODEL_RUNNER_OUTPUT
+        repairs = self._rank.repairs(batch) if batch else None
+        return link.attach_repairs(output, repairs) if repairs else output
 
     def scrub(self, block_ids: Sequence[int]) -> None:
         """Attention multiplies a block's unused part by zero, so NaN there spoils its next user."""

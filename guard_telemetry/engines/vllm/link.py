@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from guard_telemetry.engines.repairs import Outcome, Repair
 
-_STAMP = "_guard_telemetry"
+_STAMP, _GATHERED = "_guard_telemetry", "_guard_telemetry_gathered"
 # A worker's output has no room for a field of ours, and vLLM looks only for request ids in this.
 _REPAIRS_KEY = "guard-telemetry repairs"
 
@@ -28,12 +29,27 @@ def read_stamp(scheduler_output: Any) -> tuple[int, Orders | None] | None:
     return found
 
 
-def attach_repairs(output: Any, repairs: Sequence[Repair]) -> None:
-    if getattr(output, "req_ids", None):  # an empty output is one shared object
-        output.num_nans_in_logits = {**(output.num_nans_in_logits or {}), _REPAIRS_KEY: repairs}
+def mark_gathered(scheduler_output: Any) -> None:
+    """The executor will hear from every rank in this step."""
+    setattr(scheduler_output, _GATHERED, True)
 
 
-def take_repairs(output: Any) -> Sequence[Repair]:
-    counts = output.num_nans_in_logits
-    repairs: Sequence[Repair] = counts.pop(_REPAIRS_KEY, ()) if counts else ()
-    return repairs
+def is_gathered(scheduler_output: Any) -> bool:
+    return hasattr(scheduler_output, _GATHERED)
+
+
+def attach_repairs(output: Any, repairs: Sequence[Repair]) -> Any:
+    """Gives a copy, since an empty output is one shared object."""
+    output = copy.copy(output)
+    output.num_nans_in_logits = {**(output.num_nans_in_logits or {}), _REPAIRS_KEY: repairs}
+    return output
+
+
+def take_repairs(*outputs: Any) -> list[Repair]:
+    """One for each request, however many ranks and checks have told of it."""
+    merged: dict[str, Repair] = {}
+    for output in outputs:
+        if counts := output and output.num_nans_in_logits:
+            for repair in counts.pop(_REPAIRS_KEY, ()):
+                merged[repair.request_id] = merged.get(repair.request_id, repair).merged(repair)
+    return [*merged.values()]

@@ -27,14 +27,6 @@ def added_to_ids() -> str:
     return f"{_CHOICE_PREFIX}|{_RANDOM_SUFFIX}" if has_suffix else _CHOICE_PREFIX
 
 
-def engine_key(config: Any) -> str | None:
-    """Names the channel from ranks to their scheduler. None if it sees every rank's output."""
-    parallel = config.parallel_config
-    if parallel.world_size == 1 or parallel.distributed_executor_backend == "external_launcher":
-        return None
-    return f"{config.instance_id}/{replica(config)}"
-
-
 def replica(config: Any) -> int:
     """For a dense model vLLM sets `data_parallel_rank` to 0 on every rank, but keeps the index."""
     return int(config.parallel_config.data_parallel_index)

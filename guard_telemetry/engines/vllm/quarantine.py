@@ -8,28 +8,27 @@ from __future__ import annotations
 
 import math
 import time
-from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from guard_telemetry.config import Mode, Settings
 from guard_telemetry.engines import stop
-from guard_telemetry.engines.checks import HEAL_REQUESTS, ISOLATE_KV, SCRUB_KV
+from guard_telemetry.engines.checks import HEAL_REQUESTS, SCRUB_KV
 from guard_telemetry.engines.coverage import REMEDY, Coverage
 from guard_telemetry.engines.hooks import Hooks
-from guard_telemetry.engines.rank import REMEMBERED_REQUESTS
 from guard_telemetry.engines.repairs import (
     Action,
     Outcome,
+    Policy,
     Repair,
-    action_for,
     duties_of,
     log_outcome,
 )
-from guard_telemetry.engines.vllm import checks, ending, link, model, seams
-from guard_telemetry.engines.vllm.blocks import Blocks, match_no_other_prompt
-from guard_telemetry.engines.vllm.late_repairs import RepairReceiver
+from guard_telemetry.engines.vllm import checks, ending, link, model
+from guard_telemetry.engines.vllm.blocks import Blocks, Reader
 from guard_telemetry.log import log
+from guard_telemetry.state.death import reason_of_error
 
 
 def attach(scheduler: Any, settings: Settings) -> None:
@@ -37,170 +36,194 @@ def attach(scheduler: Any, settings: Settings) -> None:
         Quarantine(scheduler).start(settings)
 
 
-@dataclass
+@dataclass(slots=True)
 class _Case:
-    """What has been done about one request."""
+    """What has been done about one request since it was last hit."""
 
-    arrival_s: float | None  # a client may use an id again
-    first_bad_token: float  # from which its KV has been taken out of the cache
-    action: Action
-    dropped_through: int  # the last step whose result the request will not get
-    was_healed: bool
+    dropped_through: float = 0  # the last step whose result the request will not get
+    first_bad_token: float = math.inf  # from which its KV has been taken out of the cache
+    met_nan: bool = False
+    is_private: bool = False  # whatever it caches from now on, no other request can find
 
 
 class Quarantine:
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = scheduler
         self.coverage = Coverage(on_change=self._lost)
-        self._cases: OrderedDict[str, _Case] = OrderedDict()
-        self._scheduled_step = self._answered_step = 0
-        self._met_nan: set[str] = set()  # in the step that is being read
-        self._to_end: dict[str, tuple[Outcome, Repair]] = {}
-        self._ended: list[tuple[Any, Repair]] = []
+        self._step = 0  # the last that was scheduled
+        self._cases: WeakKeyDictionary[Any, _Case] = WeakKeyDictionary()
+        self._gone: dict[str, tuple[int, Any]] = {}  # with the last step that it can be in
+        self._hits: dict[str, Repair] = {}  # in the step that is being read
+        self._to_end: dict[Any, Repair] = {}
+        self._nan_counts: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._outcomes: list[Outcome] = []
         self._scrub: set[int] = set()
         self._unsaid: dict[str, str] = {}
-        self._receiver: RepairReceiver | None = None
 
     def start(self, settings: Settings) -> None:
         if missing := [name for seam in checks.SCHEDULER.seams for name in seam.missing(self)]:
             stop.refuse_or_warn(
                 settings,
-                "a repaired request cannot be ended or kept out of the prefix cache, since this "
-                f"vLLM has no {', '.join(missing)}. {REMEDY}",
+                "a hit stops the server, since its request cannot be ended or kept out of the "
+                f"prefix cache: this vLLM has no {', '.join(missing)}. {REMEDY}",
             )
             return
         scheduler = self.scheduler
         self.config, self.kv_cache_config = scheduler.vllm_config, scheduler.kv_cache_config
-        self._blocks = Blocks(scheduler)
+        self._blocks, self._policy = Blocks(scheduler), Policy(settings.mode)
         # A worker counts drafts as accepted until it hears otherwise.
         drafts = getattr(self.config.speculative_config, "num_speculative_tokens", 0)
         self._drafts_in_flight = drafts * (self.config.parallel_config.pipeline_parallel_size + 1)
-        self._mode, duties = settings.mode, duties_of(settings.mode)
+        duties = duties_of(settings.mode)
         self.coverage.install([row for row in checks.SCHEDULER.checks if row.name in duties], self)
         if self.coverage.lost:
             stop.refuse_if_required(settings, "; ".join(self.coverage.lost.values()))
         self._hooks = Hooks()
         self._hooks.before(scheduler, "shutdown", self._close)
-        self._listen()
-        self._say_what_is_uncovered()
+        if (connector := scheduler.connector) is not None:
+            self._hooks.around(connector, "get_num_new_matched_tokens", self._blocks.ask_connector)
+        if HEAL_REQUESTS in self.coverage.live and model.gives_prompt_logprobs_once(self.config):
+            log.info(
+                "bounds-guard cannot heal a prompt whose logprobs are asked for on this runner, "
+                "so a hit before its first token ends the request."
+            )
 
     def before_schedule(self, *_: Any, **__: Any) -> None:
-        self._take_late_repairs()
+        self._blocks.evict_encodings()
         if self._blocks.dirty and SCRUB_KV in self.coverage.live:
             self._scrub = self._blocks.take_scrubbable()
 
+    def after_lookup(self, found: tuple[Any, ...], request: Any, *_: Any, **__: Any) -> None:
+        self._blocks.note_read(request, found[1])
+
     def after_schedule(self, step: Any, *_: Any, **__: Any) -> None:
-        self._scheduled_step += 1
+        self._step += 1
+        self._blocks.step = self._step + 1
         orders = None
         if self._scrub or self._outcomes or self._unsaid:
             orders = link.Orders(sorted(self._scrub), self._outcomes, self._unsaid)
             self._scrub, self._outcomes, self._unsaid = set(), [], {}
-        link.stamp(step, self._scheduled_step, orders)
+        link.stamp(step, self._step, orders)
+
+    def before_free(self, request: Any, *_: Any, **__: Any) -> None:
+        """A client may hang up in the very step that spoils its KV."""
+        self._gone[request.request_id] = (self._step, request)
 
     def before_output(self, step: Any, output: Any, *_: Any, **__: Any) -> None:
         """Before vLLM reads the output, so that the step's token can be dropped."""
         if repairs := link.take_repairs(output):
-            self._met_nan = {repair.request_id for repair in repairs if repair.may_hold_nan}
-            for repair in repairs:
-                self._handle(repair)
-            self._met_nan = set()
-        self._take_late_repairs()
+            try:
+                self._handle_all(repairs, output.num_nans_in_logits)
+            except Exception as error:
+                log.exception("bounds-guard failed while it handled a hit")
+                stop.halt(f"a hit cannot be kept from the clients: {reason_of_error(error)}")
         if stamp := link.read_stamp(step):
-            self._answered_step = stamp[0]
-        if self._to_end:
-            outcomes, self._to_end = self._to_end, {}
-            ended = [request for name in sorted(outcomes) if (request := self._live(name))]
-            ending.finish(self.scheduler, ended)
-            for request in ended:
-                outcome, repair = outcomes[request.request_id]
-                self._ended.append((request, repair))
-                self._note(outcome)
+            self._blocks.forget_reads(through_step=stamp[0])
+            # A hit that names no request is also told of the step before.
+            if self._gone and step.total_num_scheduled_tokens:
+                self._gone = {name: was for name, was in self._gone.items() if was[0] >= stamp[0]}
 
     def after_output(self, outputs: dict[int, Any], *_: Any, **__: Any) -> None:
-        while self._ended:
-            request, repair = self._ended.pop()
+        while self._to_end:
+            request, repair = self._to_end.popitem()
             ending.tell_client(request, outputs, repair)
+        if self._nan_counts:
+            self._pass_on_nan_counts(outputs)
 
-    def _handle(self, repair: Repair) -> None:
-        request, case = self._live(repair.request_id), self._cases.get(repair.request_id)
-        if case and repair.step <= case.dropped_through:
-            # Every rank may tell of one hit, and a step that was in flight may have met it too.
-            if repair.spoils_kv and repair.first_bad_token < case.first_bad_token:
-                case.first_bad_token = repair.first_bad_token
-                self._isolate(request, repair)
-                if request and case.action is Action.HEAL:
-                    self._recompute(request)
-            return
-        if case and request and case.arrival_s != request.arrival_time:
-            case = None
-        if case and case.action is Action.NONE and case.first_bad_token <= repair.first_bad_token:
-            if repair.may_hold_nan:
-                self._blocks.mark_dirty(request)
+    def _handle_all(self, repairs: list[Repair], nan_counts: dict[str, int]) -> None:
+        self._policy.see(repairs)
+        self._hits = {repair.request_id: repair for repair in repairs}
+        hits = [(self._request_of(repair), repair) for repair in repairs]
+        # Of two that share KV and are both hit, only the one that wrote it is blamed.
+        order = self._blocks.admission_order()
+        for request, repair in sorted(hits, key=lambda hit: order.get(hit[0], -1)):
+            if request is not None:
+                if count := nan_counts.get(repair.request_id):
+                    self._nan_counts[request] = count
+                repair = repair._replace(first_bad_token=self._first_bad(request, repair))
+                self._handle(request, repair)
+            elif repair.spoils_kv:
+                self._handle_readers(self._blocks.evict_all(), repair)
+        ending.finish(self.scheduler, list(self._to_end))
+
+    def _handle(self, request: Any, repair: Repair, has_only_read: bool = False) -> None:
+        case = self._cases.get(request)
+        if case is None or (repair.step > case.dropped_through and not case.is_private):
+            case = self._cases[request] = _Case()
+        action, held = None, set()
+        if request.is_finished():
+            case.dropped_through = math.inf
+        elif repair.step > case.dropped_through:  # else a step that was in flight met it too
+            held = self._blocks.held_by(request)
+            action = self._decide(request, repair, has_only_read)
+            if action is Action.HEAL:
+                self._recompute(request)
+                case.dropped_through = self._step
+            elif action is Action.END:
+                self._to_end[request], case.dropped_through = repair, math.inf
+        if not repair.spoils_kv:
             return
 
-        was_healed = bool(case and case.was_healed)
-        can_heal = request is not None and self._can_heal(request, repair)
-        action = action_for(self._mode, self.coverage.live, repair, was_healed, can_heal)
-        if repair.spoils_kv or action is not Action.NONE:
-            first_bad = repair.first_bad_token if repair.spoils_kv else math.inf
-            self._remember(
-                repair.request_id, first_bad, action, was_healed or action is Action.HEAL
-            )
-        if repair.spoils_kv:
-            if request and action is not Action.HEAL:
-                match_no_other_prompt(request)
-            elif request and self.scheduler.connector:
-                seams.read_no_cache(request)  # the connector may have saved the bad KV
-            if request and action is Action.NONE:
+        readers, first_bad = [], repair.first_bad_token
+        is_new_nan = repair.may_hold_nan and not case.met_nan
+        if first_bad < case.first_bad_token or is_new_nan:
+            case.first_bad_token, case.met_nan = first_bad, case.met_nan or is_new_nan
+            self._blocks.evict(request, first_bad)
+            if not has_only_read:
+                readers = self._blocks.readers(request, repair)
+        if repair.may_hold_nan and (held or is_new_nan):
+            self._blocks.mark_dirty(held)
+        if action is Action.HEAL and not has_only_read:
+            # If the fault follows it, nobody will be reading its blocks the next time.
+            self._blocks.make_private(request, first_bad)
+        elif action in (Action.END, Action.NONE) and not case.is_private:
+            self._blocks.make_private(request)
+            case.is_private = True
+            if action is Action.NONE:
                 request.kv_transfer_params = None  # no hand-over to a decode engine
-            self._isolate(request, repair)
-        outcome = Outcome(repair.request_id, action, repair.drill)
-        if request and action is Action.HEAL:
-            self._recompute(request)
-            self._note(outcome)
-        elif request and action is Action.END:
-            self._to_end[repair.request_id] = outcome, repair
+        self._handle_readers(readers, repair)
 
-    def _remember(self, name: str, first_bad: float, action: Action, was_healed: bool) -> None:
-        request = self._live(name)
-        dropped_through = 0 if request and action is Action.NONE else self._scheduled_step
-        arrival_s = request.arrival_time if request else None
-        self._cases[name] = _Case(arrival_s, first_bad, action, dropped_through, was_healed)
-        if len(self._cases) > REMEMBERED_REQUESTS:
-            self._cases.popitem(last=False)
+    def _handle_readers(self, reads: list[Reader], repair: Repair) -> None:
+        for step, reader, first_bad in reads:
+            # vLLM also looks in the cache for a request that it then finds no room for.
+            if reader.num_computed_tokens or reader.num_in_flight_tokens:
+                its = repair._replace(
+                    request_id=reader.request_id, first_bad_token=first_bad, step=step
+                )
+                self._handle(reader, its, has_only_read=True)
 
-    def _can_heal(self, request: Any, repair: Repair) -> bool:
-        if request.num_output_tokens and repair.step <= self._answered_step:
-            return False  # its client has a token that came after the hit
-        return request.request_id not in self._to_end and self._can_recompute(request)
+    def _decide(self, request: Any, repair: Repair, has_only_read: bool) -> Action:
+        can_heal = self._can_recompute(request)
+        if not has_only_read:
+            outcome = self._policy.decide(request, repair, self.coverage.live, can_heal)
+        elif can_heal and repair.request_id not in self._hits:
+            return Action.HEAL  # no more than a preemption
+        else:
+            is_drill = self._hits.get(repair.request_id, repair).drill
+            action = Action.HEAL if can_heal else Action.END
+            outcome = Outcome(repair.request_id, action, is_drill, is_own=False)
+        if outcome.action is not Action.NONE:
+            log_outcome(outcome, model.client_id(outcome.request_id))
+            self._outcomes.append(outcome)
+        return outcome.action
+
+    def _request_of(self, repair: Repair) -> Any:
+        """A client may have used the id again."""
+        last_step, gone = self._gone.get(repair.request_id, (0, None))
+        live = self.scheduler.requests.get(repair.request_id)
+        return gone if repair.step <= last_step or live is None else live
+
+    def _first_bad(self, request: Any, repair: Repair) -> int:
+        if repair.is_clients_error:
+            return self._blocks.first_own_token(request)
+        in_prompt: int = min(repair.first_bad_token, request.num_prompt_tokens)
+        return max(in_prompt, repair.first_bad_token - self._drafts_in_flight)
 
     def _can_recompute(self, request: Any) -> bool:
         params = request.sampling_params
         awaits = params and params.prompt_logprobs is not None and not request.num_output_tokens
         loses_logprobs = awaits and model.gives_prompt_logprobs_once(self.config)
         return request.status.name in ("RUNNING", "PREEMPTED") and not loses_logprobs
-
-    def _isolate(self, request: Any, repair: Repair) -> None:
-        if ISOLATE_KV not in self.coverage.live:
-            return
-        first_bad = repair.first_bad_token
-        if request and first_bad > request.num_prompt_tokens:
-            first_bad = max(request.num_prompt_tokens, first_bad - self._drafts_in_flight)
-        bad = self._blocks.evict(request, first_bad, repair.may_hold_nan)
-        for reader, read_from in self._blocks.readers(bad, besides=request):
-            name = reader.request_id
-            self._blocks.evict(reader, read_from, repair.may_hold_nan)
-            if name in self._met_nan or name in self._to_end:
-                continue  # its own hit sees to it
-            # One that has read NaN is hit itself, so of NaN no reader need be suspected.
-            in_time = repair.step > self._answered_step or repair.may_hold_nan
-            if (in_time or not reader.num_output_tokens) and self._can_recompute(reader):
-                self._recompute(reader)
-                was_healed = name in self._cases and self._cases[name].was_healed
-                self._remember(name, read_from, Action.HEAL, was_healed)
-            elif not repair.may_hold_nan:  # it may have answered from them already
-                self._handle(repair._replace(request_id=name, first_bad_token=read_from))
 
     def _recompute(self, request: Any) -> None:
         scheduler = self.scheduler
@@ -211,50 +234,18 @@ class Quarantine:
         scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
         getattr(scheduler, "prev_step_scheduled_req_ids", set()).discard(request.request_id)
 
-    def _take_late_repairs(self) -> None:
-        for repair in self._receiver.take() if self._receiver else ():
-            self._handle(repair)
-
-    def _note(self, outcome: Outcome) -> None:
-        log_outcome(outcome, model.client_id(outcome.request_id))
-        self._outcomes.append(outcome)
+    def _pass_on_nan_counts(self, outputs: dict[int, Any]) -> None:
+        """VLLM_COMPUTE_NANS_IN_LOGITS counts from an output, and the hit's own was dropped."""
+        waiting = {request.request_id: request for request in self._nan_counts}
+        for sent in (each for client in outputs.values() for each in client.outputs):
+            if request := waiting.pop(sent.request_id, None):
+                sent.num_nans_in_logits = self._nan_counts.pop(request)
+                if getattr(sent, "error", None):
+                    sent.error = None  # with a message, it would be left out of vLLM's counts
 
     def _lost(self, names: list[str]) -> None:
         self._unsaid |= {name: why for name, why in self.coverage.lost.items() if name in names}
 
-    def _live(self, request_id: str) -> Any:
-        request = self.scheduler.requests.get(request_id)
-        return None if request is None or request.is_finished() else request
-
-    def _listen(self) -> None:
-        try:
-            self._receiver = RepairReceiver(key) if (key := model.engine_key(self.config)) else None
-        except OSError as error:
-            log.error(
-                "bounds-guard will hear of repairs from the output rank only", error=repr(error)
-            )
-
-    def _say_what_is_uncovered(self) -> None:
-        if self.scheduler.connector is not None:
-            log.warning(
-                "bounds-guard keeps repaired KV blocks out of this engine's prefix cache, but not "
-                "out of its KV connector, which may have sent them on already."
-            )
-        if HEAL_REQUESTS in self.coverage.live and model.gives_prompt_logprobs_once(self.config):
-            log.info(
-                "bounds-guard cannot heal a prompt whose logprobs are asked for on this runner, "
-                "so a hit before its first token ends the request."
-            )
-        if self.config.parallel_config.pipeline_parallel_size > 1:
-            log.warning(
-                "bounds-guard hears of a repair in an earlier pipeline stage up to 1.5 intervals "
-                "late, and only from this host: until then its request and KV blocks are served. "
-                "A request that has sent a token since the hit cannot be healed, and is ended."
-            )
-
     def _close(self, *_: Any, **__: Any) -> None:
         self._hooks.remove()
         self.coverage.remove()
-        if self._receiver:
-            self._receiver.close()
-            self._receiver = None

@@ -29,6 +29,7 @@ STEP = Seam(f"{_CORE}.sched.output:SchedulerOutput")
 NEW_REQUEST = Seam(f"{_CORE}.sched.output:NewRequestData")
 OUTPUT = Seam("vllm.v1.outputs:ModelRunnerOutput")
 ASYNC_OUTPUT = Seam("vllm.v1.outputs:AsyncModelRunnerOutput")
+OUTPUTS = Seam("vllm.v1.outputs")
 TORCH_UTILS = Seam("vllm.utils.torch_utils")
 ENVS = Seam("vllm.envs")
 PARALLEL = Seam("vllm.config:ParallelConfig")
@@ -82,6 +83,8 @@ BLOCK_POOL = Seam(f"{_CORE}.block_pool:BlockPool")
 BLOCK = Seam(f"{_CORE}.kv_cache_utils:KVCacheBlock")
 COORDINATOR = Seam(f"{_CORE}.kv_cache_coordinator:KVCacheCoordinator")
 GROUP_MANAGER = Seam(f"{_CORE}.single_type_kv_cache_manager:SingleTypeKVCacheManager")
+ENCODER_CACHE = Seam(f"{_CORE}.encoder_cache_manager:EncoderCacheManager")
+CONNECTOR = Seam("vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1")
 REQUEST = Seam("vllm.v1.request:Request")
 REQUEST_STATUS = Seam("vllm.v1.request:RequestStatus")
 CORE_OUTPUT = Seam("vllm.v1.engine:EngineCoreOutput")
@@ -102,11 +105,13 @@ CORE = (
     Seam("vllm.plugins").uses(load_general_plugins=""),
     ENVS.uses("environment_variables"),
     Seam("vllm.utils.platform_utils").uses(is_uva_available=""),
-    Seam("vllm.distributed").uses(get_pp_group=""),
-    Seam("vllm.distributed.parallel_state:GroupCoordinator").uses("is_first_rank is_last_rank"),
+    Seam("vllm.distributed").uses(get_pp_group="", get_tp_group=""),
+    Seam("vllm.distributed.parallel_state:GroupCoordinator").uses(
+        "is_first_rank is_last_rank rank_in_group"
+    ),
     Seam("vllm.config:VllmConfig").uses(
-        "cache_config instance_id is_mm_encoder_only kv_transfer_config lora_config model_config "
-        "parallel_config scheduler_config speculative_config"
+        "cache_config ec_transfer_config instance_id is_mm_encoder_only kv_transfer_config "
+        "lora_config model_config parallel_config scheduler_config speculative_config"
     ),
     MODEL_CONFIG.uses(
         "enable_prompt_embeds enforce_eager hf_text_config is_multimodal_model max_model_len "
@@ -127,6 +132,9 @@ CORE = (
 )
 
 EXECUTOR = Seam("vllm.v1.executor.abstract:Executor").uses(execute_dummy_batch="", shutdown="")
+GATHERS = Seam("vllm.v1.executor.multiproc_executor:MultiprocExecutor").uses(
+    "ec_output_aggregator", collective_rpc="method"
+)
 CORE_PROCESS = Seam("vllm.v1.engine.core:EngineCoreProc")
 WATCHED_SCHEDULER = SCHEDULER.uses(
     "kv_cache_manager pause_state requests running vllm_config waiting",
@@ -238,14 +246,6 @@ def lives_on_host(group: Any) -> bool:
 def sampler_states(sampler: Any) -> list[Any]:
     """In 0.30 they are the V2 sampler's fields; from 0.31 some are only in a list."""
     return [*vars(sampler).values(), *getattr(sampler, "logits_processors", ())]
-
-
-def read_no_cache(request: Any) -> None:
-    """Neither the prefix cache nor a connector's. Newer releases have a limit for it."""
-    if hasattr(request, "prefix_cache_hit_limit"):
-        request.prefix_cache_hit_limit = 0
-    else:
-        request.skip_reading_prefix_cache = True
 
 
 def caches_by_block(runner: Any) -> list[Any]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-from guard_telemetry.engines.hooks import Function, Hooks, around_class
+import torch
+
+from guard_telemetry.engines.hooks import Function, Hooks, around_class, do_nothing
 from guard_telemetry.engines.rank import Rank
-from guard_telemetry.engines.vllm import model, seams
+from guard_telemetry.engines.vllm import model, ranks, seams
 from guard_telemetry.engines.vllm.duties import Duties
 from guard_telemetry.engines.vllm.history import StepWriter
 from guard_telemetry.runtime import guard
@@ -16,7 +19,8 @@ _STEP = "_guard_telemetry_step"
 
 class Steps:
     def __init__(self, rank: Rank, duties: Duties, history: StepWriter) -> None:
-        self._rank, self._history = rank, history
+        self._rank, self._duties, self._history = rank, duties, history
+        self._stage_done: Callable[[], None] | None = None
         self._take_orders, self._send_repairs = duties.on_step, duties.on_output
         self._is_async: dict[type, bool] = {}  # by the class of an output
 
@@ -36,6 +40,7 @@ class Steps:
             if scheduler_output.total_num_scheduled_tokens:  # else no kernel, and so no wake-up
                 guard.activity.check_pending()
                 self._history.begin(scheduler_output)
+                self._rank.batch = None
                 return self._run(run, (scheduler_output, *args), kwargs)
         return run(scheduler_output, *args, **kwargs)
 
@@ -44,15 +49,19 @@ class Steps:
 
     def _run_dummy(self, run: Function, /, *args: Any, **kwargs: Any) -> Any:
         self._history.begin_dummy()
-        return self._run(run, args, kwargs)
+        return self._work(run, args, kwargs)
+
+    def _work(self, run: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        guard.activity.begin_work()
+        try:
+            return self._history.run(self._history.slot, run, args, kwargs)
+        finally:
+            guard.activity.end_work()
 
     def _run(self, run: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        activity, slot = guard.activity, self._history.slot
-        activity.begin_work()
-        try:
-            output = self._history.run(slot, run, args, kwargs)
-        finally:
-            activity.end_work()
+        slot, output = self._history.slot, self._work(run, args, kwargs)
+        if self._duties.answers_as_early_stage:
+            output = self._stage_output(output)
         if output is not None:
             if (is_async := self._is_async.get(output.__class__)) is None:
                 is_async = self._is_async[output.__class__] = _follow(output.__class__)
@@ -61,8 +70,27 @@ class Steps:
                     output, _STEP, (self._history.run, slot, self._send_repairs, self._rank.batch)
                 )
             else:
-                self._send_repairs(output, self._rank.batch)
+                output = self._send_repairs(output, self._rank.batch) or output
         return output
+
+    def _stage_output(self, output: Any) -> Any:
+        """The event is recorded before sampling, in which a stage may wait for the last one."""
+        if self._stage_done is None:
+            self._stage_done = _record_event(self._rank.device)
+        if output is None and self._duties.config.model_config.runner_type != "pooling":
+            return None  # sample_tokens() comes next
+        wait, self._stage_done = self._stage_done, None
+        if hasattr(output, "get_output"):
+            return output
+        return ranks.when_ready(output or seams.OUTPUTS.load().EMPTY_MODEL_RUNNER_OUTPUT, wait)
+
+
+def _record_event(device: torch.device) -> Callable[[], None]:
+    if device.type != "cuda":
+        return do_nothing
+    event = torch.cuda.Event(blocking=True)
+    event.record()
+    return event.synchronize
 
 
 def _follow(output_class: type) -> bool:
@@ -77,5 +105,5 @@ def _get_output(get_output: Function, output: Any) -> Any:
     if (step := getattr(output, _STEP, None)) is None:
         return get_output(output)
     run, slot, send_repairs, batch = step
-    send_repairs(result := run(slot, get_output, (output,), {}), batch)
-    return result
+    result = run(slot, get_output, (output,), {})
+    return send_repairs(result, batch) or result

@@ -27,6 +27,8 @@ def install(monkeypatch):
         "SupportsMultiModal": type("SupportsMultiModal", (), {}),
         "RequestStatus": Status,
         "EngineCoreOutput": Output,
+        "AsyncModelRunnerOutput": object,
+        "": Fields(EMPTY_MODEL_RUNNER_OUTPUT=Fields(num_nans_in_logits=None)),
         "EngineCoreOutputs": lambda: Fields(outputs=[]),
     }
     monkeypatch.setattr(Seam, "load", lambda seam: classes[seam.owner.partition(":")[2]])
@@ -35,16 +37,20 @@ def install(monkeypatch):
     for name in ("vllm", "vllm.outputs", "vllm.distributed"):
         monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
     sys.modules["vllm.distributed"].get_pp_group = lambda: stage
+    sys.modules["vllm.distributed"].get_tp_group = lambda: Fields(rank_in_group=0)
 
 
 class Request:
-    arrival_time = client_index = num_prompt_tokens = 0
+    client_index = num_prompt_tokens = num_in_flight_tokens = 0
+    mm_features = ()
     pooling_params = None
     drop_stale_output = False
 
     def __init__(self, name, blocks, num_output_tokens):
         self.request_id, self.blocks, self.num_output_tokens = name, blocks, num_output_tokens
-        self.status, self.block_hashes, self.kv_transfer_params = Status.RUNNING, [b"true"], {}
+        self.status, self.kv_transfer_params = Status.RUNNING, {}
+        self.block_hashes = [b"hash of %d" % block for block in blocks]
+        self.num_computed_tokens = len(blocks) * BLOCK_TOKENS
         self.sampling_params = Fields(
             prompt_logprobs=None, eos_token_id=2, output_kind=Fields(name="FINAL_ONLY")
         )
@@ -59,53 +65,93 @@ class Request:
         return None
 
 
-class Scheduler:
-    """All of its blocks are in the prefix cache until they are evicted."""
+class Pool:
+    """Each block has one hash, and is in the prefix cache until it is evicted."""
 
+    hash_block_size = BLOCK_TOKENS
+
+    def __init__(self):
+        self.blocks = [
+            Fields(block_id=n, ref_cnt=0, block_hash=b"hash of %d" % n) for n in range(10)
+        ]
+
+    def get_cached_block(self, block_hash, kv_cache_group_ids):
+        return [block for block in self.blocks if block.block_hash == block_hash]
+
+    def evict_blocks(self, block_ids):
+        for block in block_ids:
+            self.blocks[block].block_hash = None
+
+
+class Scheduler:
     connector = None
 
     def __init__(self):
-        self.requests, self.running, self.cached = {}, [], set(range(1, 10))
+        self.requests, self.running, self.pool = {}, [], Pool()
         self.kv_cache_config = Fields(kv_cache_groups=[])
         parallel = Fields(
             pipeline_parallel_size=1, world_size=1, distributed_executor_backend="uni"
         )
         self.vllm_config = Fields(
-            speculative_config=None, parallel_config=parallel, kv_transfer_config=None
+            speculative_config=None,
+            parallel_config=parallel,
+            model_config=Fields(runner_type="generate"),
+            kv_transfer_config=None,
+            ec_transfer_config=None,
         )
-        self._pool = [Fields(block_id=block, ref_cnt=0) for block in range(10)]
+        group = Fields(block_pool=self.pool, kv_cache_group_id=0)
         self.kv_cache_manager = Fields(
-            block_pool=Fields(blocks=self._pool),
-            coordinator=Fields(single_type_managers=[Fields(block_size=BLOCK_TOKENS)]),
-            evict_blocks=self.cached.difference_update,
+            block_pool=self.pool,
+            coordinator=Fields(single_type_managers=[group]),
             get_block_ids=lambda name: (self.requests[name].blocks,),
         )
+        self.encoder_cache_manager = Fields(cached={}, freeable={}, freed=[], num_free_slots=0)
 
-    def run(self, name, blocks, num_output_tokens=0):
-        request = self.requests[name] = Request(name, blocks, num_output_tokens)
+    @property
+    def evicted(self):
+        return {block.block_id for block in self.pool.blocks[1:] if block.block_hash is None}
+
+    def run(self, name, blocks, num_output_tokens=0, cached_blocks=0):
+        """Admit a request in the next step."""
+        request = self.requests[name] = Request(name, [], num_output_tokens)
+        request.block_hashes = [b"hash of %d" % block for block in blocks]
+        return self.resume(request, blocks, cached_blocks)
+
+    def resume(self, request, blocks, cached_blocks=0):
+        self._get_local_prefix_cache_hit(request, cached_blocks * BLOCK_TOKENS)
+        request.status, request.blocks = Status.RUNNING, blocks
+        request.num_computed_tokens = request.num_in_flight_tokens = len(blocks) * BLOCK_TOKENS
         self.running.append(request)
         for block in blocks:
-            self._pool[block].ref_cnt += 1
+            self.pool.blocks[block].ref_cnt += 1
         return request
 
     def schedule(self):
-        return Fields()
+        return Fields(total_num_scheduled_tokens=1)
 
     def update_from_output(self, scheduler_output, model_runner_output):
         return {}
 
     def finish_requests(self, request_ids, finished_status):
         for name in request_ids:
-            self.running.remove(request := self.requests[name])
-            self._free(request, finished_status)
+            if (request := self.requests[name]) in self.running:
+                self.running.remove(request)
+            request.status = finished_status
+            self._free_request(request)
 
     def shutdown(self): ...
 
-    def _preempt_request(self, request, timestamp, drop_stale_output):
-        request.drop_stale_output = drop_stale_output
-        self._free(request, Status.PREEMPTED)
+    def _get_local_prefix_cache_hit(self, request, tokens):
+        return None, tokens
 
-    def _free(self, request, status):
+    def _preempt_request(self, request, timestamp, drop_stale_output):
+        request.status, request.drop_stale_output = Status.PREEMPTED, drop_stale_output
+        self._free_blocks(request)
+
+    def _free_request(self, request):
+        self._free_blocks(self.requests.pop(request.request_id))
+
+    def _free_blocks(self, request):
         for block in request.blocks:
-            self._pool[block].ref_cnt -= 1
-        request.status, request.blocks = status, []
+            self.pool.blocks[block].ref_cnt -= 1
+        request.blocks = []

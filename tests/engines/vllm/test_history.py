@@ -80,6 +80,7 @@ def worker(tmp_path, monkeypatch, start):
     recorder = history.start_recorder(rank, "name", "id", "s3://me:secret@bucket/model", [])
     worker = Worker()
     rank.batch, duties = None, SimpleNamespace(on_step=do_nothing, on_output=do_nothing)
+    duties.answers_as_early_stage = False
     (writer := StepWriter()).start(recorder, worker.model_runner, Hooks())
     Steps(rank, duties, writer).hook(worker, Hooks())
 

@@ -1,11 +1,11 @@
-import sys
 from types import SimpleNamespace as Fields
 
 import pytest
 
 from guard_telemetry.config import Mode, Settings
-from guard_telemetry.engines.repairs import Action, Outcome, Repair, duties_of
-from guard_telemetry.engines.vllm import link, quarantine
+from guard_telemetry.engines.repairs import WHOLE_STEP, Action, Outcome, Repair, duties_of
+from guard_telemetry.engines.vllm import blocks, link, quarantine
+from tests.engines.conftest import Halted
 from tests.engines.vllm import stand_in
 from tests.engines.vllm.stand_in import Status
 
@@ -14,24 +14,24 @@ from tests.engines.vllm.stand_in import Status
 def guarded(monkeypatch):
     stand_in.install(monkeypatch)
 
-    def new(mode, connector=None):
+    def new(mode="retry", has_connector=False, drafts=0):
         scheduler = stand_in.Scheduler()
-        scheduler.connector = scheduler.vllm_config.kv_transfer_config = connector
+        if has_connector:  # which has every prompt's KV
+            connector = Fields(get_num_new_matched_tokens=lambda request, local: (8, True))
+            scheduler.connector = scheduler.vllm_config.kv_transfer_config = connector
+        scheduler.vllm_config.speculative_config = Fields(num_speculative_tokens=drafts)
         quarantine.attach(scheduler, Settings(Mode(mode)))
         return scheduler
 
     return new
 
 
-def answer(scheduler, step, *hits, of_step=None):
+def answer(scheduler, step, *hits, nan_counts=None):
     """Each hit is (request, first bad token, site). Gives what the clients are sent."""
-    number, output = (
-        of_step or link.read_stamp(step)[0],
-        Fields(req_ids=[0], num_nans_in_logits=None),
-    )
-    link.attach_repairs(output, [Repair(*hit[:2], hit[2:], step=number) for hit in hits])
+    repairs = [Repair(*hit[:2], hit[2:], step=link.read_stamp(step)[0]) for hit in hits]
+    output = link.attach_repairs(Fields(num_nans_in_logits=nan_counts), repairs)
     sent = scheduler.update_from_output(step, output)
-    assert not output.num_nans_in_logits
+    assert output.num_nans_in_logits == (nan_counts or {})
     return [each for outputs in sent.values() for each in outputs.outputs]
 
 
@@ -43,13 +43,24 @@ def next_orders(scheduler):
     return link.read_stamp(scheduler.schedule())[1]
 
 
+def hang_up(scheduler, name):
+    scheduler.finish_requests([name], Status.FINISHED_ERROR)
+
+
+def from_connector(scheduler, block_ids):
+    request = stand_in.Request("waiting", block_ids, 0)
+    request.num_computed_tokens = 0
+    return scheduler.connector.get_num_new_matched_tokens(request, 0)[0]
+
+
 def test_abort_ends_the_request_tells_its_client_and_leaves_the_rest(guarded):
     scheduler = guarded("abort")
-    request, bystander = scheduler.run("a", [1, 2, 3]), scheduler.run("b", [1, 4])
+    request = scheduler.run("a", [1, 2, 3])
+    bystander = scheduler.run("b", [1, 4], cached_blocks=1)
     [sent] = hit(scheduler, ("a", 5, "token_ids"))
     assert (sent.request_id, sent.finish_reason, sent.new_token_ids) == ("a", "error", [])
     assert (request.status, bystander.status) == (Status.FINISHED_ERROR, Status.RUNNING)
-    assert {1, 2, 3, 4} - scheduler.cached == {2, 3}
+    assert scheduler.evicted == {2, 3}
     assert next_orders(scheduler).outcomes == [Outcome("a", Action.END, False)]
 
 
@@ -59,133 +70,226 @@ def test_a_stream_that_has_sent_nothing_is_given_a_chunk_to_carry_its_error(guar
     assert hit(scheduler, ("a", 0, "token_ids"))[0].new_token_ids == [2]
 
 
-@pytest.mark.parametrize("has_field", [False, True], ids=["as in 0.32", "as from 0.33"])
-def test_an_error_gets_a_message_only_where_the_output_has_a_field_for_it(
-    guarded, monkeypatch, has_field
-):
-    sys.modules["vllm.outputs"].RequestError = lambda code, message: code
-    if has_field:
-        monkeypatch.setattr(stand_in.Output, "error", None, raising=False)
-    scheduler = guarded("abort")
-    scheduler.run("a", [1])
-    [sent] = hit(scheduler, ("a", 0, "token_ids"))
-    assert vars(sent).get("error") == ("bounds_guard" if has_field else None)
-
-
-def test_a_request_that_shares_the_bad_blocks_is_computed_again(guarded):
-    scheduler = guarded("abort")
+@pytest.mark.parametrize("mode", ["abort", "retry"])
+@pytest.mark.parametrize("hangs_up", [False, True])
+def test_a_request_that_shares_the_bad_blocks_is_computed_again(guarded, mode, hangs_up):
+    scheduler = guarded(mode)
     scheduler.run("a", [1, 2])
-    sharer = scheduler.run("b", [1, 2, 3])
-    hit(scheduler, ("a", 4, "positions"))
+    sharer, step = scheduler.run("b", [1, 2, 3], cached_blocks=2), scheduler.schedule()
+    if hangs_up:
+        hang_up(scheduler, "a")
+    answer(scheduler, step, ("a", 4, "positions"))
     assert (sharer.status, sharer.drop_stale_output) == (Status.PREEMPTED, True)
-    assert {1, 2, 3} & scheduler.cached == {1}
+    assert scheduler.evicted == {2, 3}
+
+
+def test_what_a_sharer_computed_from_bad_blocks_is_evicted_though_it_has_hung_up(guarded):
+    scheduler = guarded()
+    scheduler.run("a", [1])
+    first = scheduler.schedule()
+    scheduler.run("b", [1, 2], cached_blocks=1)
+    scheduler.schedule()
+    hang_up(scheduler, "b")
+    answer(scheduler, first, ("a", 0, "token_ids"))
+    assert scheduler.evicted == {1, 2}
+
+
+def test_a_request_with_the_same_prompt_and_kv_of_its_own_goes_on(guarded):
+    scheduler = guarded()
+    twin = scheduler.run("twin", [1])
+    scheduler.run("a", [2]).block_hashes = twin.block_hashes.copy()
+    hit(scheduler, ("a", 0, "token_ids"))
+    assert twin.status is Status.RUNNING
 
 
 @pytest.mark.parametrize(
-    ("mode", "last"), [("retry", Status.FINISHED_ERROR), ("warn", Status.RUNNING)]
+    ("mode", "site", "last"),
+    [
+        ("retry", "token_ids", Status.FINISHED_ERROR),
+        ("warn", "token_ids", Status.RUNNING),
+        ("warn", "block_table", Status.FINISHED_ERROR),
+    ],
 )
-def test_a_request_is_healed_once_only(guarded, mode, last):
+def test_a_request_is_healed_once_only(guarded, mode, site, last):
     scheduler = guarded(mode)
-    request = scheduler.run("a", [1], num_output_tokens=3)
-    assert hit(scheduler, ("a", 0, "token_ids")) == []
+    request = scheduler.run("a", [1, 2], num_output_tokens=3)
+    assert hit(scheduler, ("a", 4, site)) == []
     assert (request.status, request.drop_stale_output) == (Status.PREEMPTED, True)
-    assert request.block_hashes == [b"true"]
+    assert request.block_hashes[0] == b"hash of 1", "it keeps the good part of its prefix"
+    assert request.block_hashes[1] != b"hash of 2", "nobody shares what is computed again"
 
-    request = scheduler.run("a", [2], num_output_tokens=3)
-    hit(scheduler, ("a", 0, "token_ids"))
-    assert (request.status, 2 in scheduler.cached) == (last, False)
-    assert request.block_hashes != [b"true"]
-    assert mode == "retry" or request.kv_transfer_params is None
+    scheduler.resume(request, [1, 3])
+    hit(scheduler, ("a", 0, site))
+    assert (request.status, 1 in scheduler.evicted) == (last, True)
+    assert request.block_hashes[0] != b"hash of 1"
+    assert last is not Status.RUNNING or request.kv_transfer_params is None
 
 
-def test_a_step_in_flight_and_another_ranks_word_are_no_second_hit(guarded):
-    scheduler = guarded("retry")
-    scheduler.run("a", [1])
+def test_a_step_in_flight_is_no_second_hit(guarded):
+    scheduler = guarded()
+    request = scheduler.run("a", [1])
     first, in_flight = scheduler.schedule(), scheduler.schedule()
     answer(scheduler, first, ("a", 0, "token_ids"))
-    request = scheduler.run("a", [2])
+    scheduler.resume(request, [2])
     answer(scheduler, in_flight, ("a", 1, "token_ids"))
-    hit(scheduler, ("a", 0, "token_ids"), of_step=1)
     assert request.status is Status.RUNNING
 
 
-@pytest.mark.parametrize("mode", ["retry", "warn"])
-def test_a_hit_that_is_heard_of_after_its_token_went_out_ends_the_request(guarded, mode):
-    scheduler = guarded(mode)
-    request = scheduler.run("a", [1], num_output_tokens=1)
-    hit(scheduler)
-    hit(scheduler, ("a", 0, "token_ids"), of_step=1)
-    assert request.status is Status.FINISHED_ERROR
+def test_bad_kv_from_a_step_in_flight_is_evicted_although_the_first_hit_left_it_clean(guarded):
+    scheduler = guarded()
+    request = scheduler.run("a", [1, 2])
+    first, in_flight = scheduler.schedule(), scheduler.schedule()
+    answer(scheduler, first, ("a", 0, "penalty_ids"))
+    assert scheduler.evicted == set()
+    scheduler.resume(request, [1, 2], cached_blocks=2)
+    scheduler.schedule()
+    answer(scheduler, in_flight, ("a", 4, "token_ids"))
+    assert (scheduler.evicted, request.status) == ({2}, Status.PREEMPTED), "it had read them back"
+
+
+def test_drafts_in_flight_may_have_been_rejected_so_the_eviction_begins_before_them(guarded):
+    scheduler = guarded(drafts=2)
+    scheduler.run("a", [1, 2, 3]).num_prompt_tokens = 2
+    hit(scheduler, ("a", 9, "token_ids"))
+    assert scheduler.evicted == {2, 3}
+
+
+def test_a_lasting_nan_does_not_use_up_the_tries_of_a_request_that_shares_its_prefix(guarded):
+    scheduler = guarded()
+    faulty, sharer = scheduler.run("a", [1, 2]), scheduler.run("b", [1, 3], cached_blocks=1)
+    hit(scheduler, ("b", 0, "logits"), ("a", 0, "logits"))
+    assert scheduler.evicted == {1, 2, 3}
+    assert set(faulty.block_hashes).isdisjoint(sharer.block_hashes)
+    outcomes = next_orders(scheduler).outcomes
+    assert outcomes[1] == Outcome("b", Action.HEAL, False, is_own=False)
+
+
+def test_a_reader_is_not_blamed_for_what_its_dropped_step_met(guarded):
+    scheduler = guarded("abort")
+    scheduler.run("a", [1])
+    reader = scheduler.run("b", [1, 2], cached_blocks=1)
+    first, in_flight = scheduler.schedule(), scheduler.schedule()
+    answer(scheduler, first, ("a", 0, "logits"))
+    assert answer(scheduler, in_flight, ("b", 0, "logits")) == []
+    assert reader.status is Status.PREEMPTED
 
 
 def test_blocks_that_may_hold_nan_are_scrubbed_in_the_next_step(guarded):
-    scheduler = guarded("retry")
+    scheduler = guarded()
     scheduler.run("a", [1, 2])
-    sharer, bystander = scheduler.run("b", [1, 3], 5), scheduler.run("c", [4])
+    sharer, bystander = scheduler.run("b", [1, 3], cached_blocks=1), scheduler.run("c", [4])
     hit(scheduler, ("a", 0, "logits"))
     assert (sharer.status, bystander.status) == (Status.PREEMPTED, Status.RUNNING)
     assert next_orders(scheduler).scrub == [1, 2, 3]
     assert next_orders(scheduler) is None
 
 
+def test_after_nan_in_a_request_that_has_gone_the_blocks_that_nobody_can_find_are_scrubbed(guarded):
+    scheduler = guarded()
+    scheduler.pool.evict_blocks({2, 3})  # as a request's last, partial block is
+    scheduler.run("a", [1, 2]), scheduler.run("b", [3])
+    step = scheduler.schedule()
+    hang_up(scheduler, "a")
+    answer(scheduler, step, ("a", 0, "logits"))
+    hang_up(scheduler, "b")
+    assert (next_orders(scheduler).scrub, scheduler.evicted) == ([1, 2], {1, 2, 3})
+
+
 def test_a_block_is_scrubbed_only_once_it_is_free_and_out_of_the_cache(guarded):
     scheduler = guarded("warn")
-    for blocks in ([1], [2]):
-        scheduler.run("a", blocks)
-        hit(scheduler, ("a", 0, "logits"))
-    assert next_orders(scheduler) is None, "it goes on with the repaired value"
-    scheduler.cached.add(2)
-    scheduler.finish_requests(["a"], Status.FINISHED_ERROR)
-    assert (next_orders(scheduler).scrub, 2 in scheduler.cached) == ([2], False)
-
-
-def test_a_connector_is_given_no_zeros_to_save_and_gives_a_healed_request_nothing_back(guarded):
-    scheduler = guarded("retry", connector="offloading")
     request = scheduler.run("a", [1])
     hit(scheduler, ("a", 0, "logits"))
-    assert (next_orders(scheduler).scrub, request.skip_reading_prefix_cache) == ([], True)
+    scheduler.resume(request, [2])
+    hit(scheduler, ("a", 0, "logits"))
+    assert next_orders(scheduler) is None, "it goes on with the repaired value"
+    hang_up(scheduler, "a")
+    assert (next_orders(scheduler).scrub, 2 in scheduler.evicted) == ([2], True)
 
 
-def test_where_the_bad_blocks_were_given_back_the_whole_cache_goes(guarded):
+@pytest.mark.parametrize(("site", "evicted"), [("masks", set()), ("embeddings", {2})])
+def test_a_clients_error_ends_its_request_and_evicts_nothing_of_anyone_elses(
+    guarded, site, evicted
+):
+    scheduler = guarded()
+    request = scheduler.run("a", [1, 2], cached_blocks=1)
+    sharer = scheduler.run("b", [1, 3], cached_blocks=1)
+    hit(scheduler, ("a", 0, site))
+    assert (request.status, sharer.status) == (Status.FINISHED_ERROR, Status.RUNNING)
+    assert scheduler.evicted == evicted
+
+
+def test_what_a_connector_may_have_saved_of_bad_kv_is_never_read_back(guarded):
+    scheduler = guarded(has_connector=True)
+    request = scheduler.run("a", [1, 2])
+    assert from_connector(scheduler, [1, 2, 3]) == 8
+    hit(scheduler, ("a", 4, "token_ids"))
+    assert (from_connector(scheduler, [1, 2, 3]), from_connector(scheduler, [1, 4])) == (0, 8)
+    assert scheduler.connector.get_num_new_matched_tokens(request, 0) == (0, False)
+
+
+def test_a_connector_is_given_no_zeros_to_save(guarded):
+    scheduler = guarded(has_connector=True)
+    scheduler.run("a", [1])
+    hit(scheduler, ("a", 0, "logits"))
+    assert next_orders(scheduler).scrub == []
+
+
+def test_past_the_most_bad_prefixes_that_are_kept_a_connector_is_not_read(guarded, monkeypatch):
+    monkeypatch.setattr(blocks, "MAX_SUSPECT_PREFIXES", 1)
+    scheduler = guarded(has_connector=True)
+    scheduler.run("a", [1]), scheduler.run("b", [2])
+    hit(scheduler, ("a", 0, "token_ids"), ("b", 0, "token_ids"))
+    assert from_connector(scheduler, [3]) == 0
+
+
+@pytest.mark.parametrize("site", ["logits", WHOLE_STEP])
+def test_an_encoders_output_is_evicted_and_its_other_users_are_computed_again(guarded, site):
+    scheduler = guarded()
+    request, sharer = scheduler.run("a", [1]), scheduler.run("b", [2])
+    request.mm_features = sharer.mm_features = [Fields(identifier="image")]
+    cache = scheduler.encoder_cache_manager
+    cache.cached, cache.freeable = {"image": set(), "other": set()}, {"image": 5, "other": 7}
+    hit(scheduler, ("a", 0, site))
+    scheduler.schedule()
+    assert (cache.freed, [*cache.cached], cache.num_free_slots) == (["image"], ["other"], 5)
+    assert sharer.status is Status.PREEMPTED
+
+
+def test_a_hit_in_a_request_that_nothing_is_known_of_costs_the_whole_cache(guarded):
+    scheduler = guarded()
+    reader = scheduler.run("b", [1], cached_blocks=1)
+    hit(scheduler, ("unknown", 0, "token_ids"))
+    assert (scheduler.evicted, reader.status) == (set(range(1, 10)), Status.PREEMPTED)
+
+
+def test_a_request_is_not_blamed_for_an_earlier_one_of_the_same_id(guarded):
     scheduler = guarded("abort")
-    hit(scheduler, ("cancelled", 0, "token_ids"))
-    assert scheduler.cached == set()
+    scheduler.run("a", [1])
+    step = scheduler.schedule()
+    hang_up(scheduler, "a")
+    later = scheduler.run("a", [2])
+    assert answer(scheduler, step, ("a", 0, "token_ids")) == []
+    assert (later.status, scheduler.evicted) == (Status.RUNNING, {1})
+
+
+def test_vllm_still_counts_the_nan_of_a_step_that_was_dropped(guarded):
+    scheduler = guarded()
+    request = scheduler.run("a", [1])
+    hit(scheduler, ("a", 0, "logits"), nan_counts={"a": 3})
+    scheduler.resume(request, [2])
+    assert hit(scheduler, ("a", 0, "token_ids"))[0].num_nans_in_logits == 3
 
 
 def test_a_hook_that_fails_tells_the_workers_which_duties_are_lost(guarded):
-    scheduler = guarded("retry")
-    scheduler.update_from_output(scheduler.schedule(), None)
+    scheduler = guarded()
+    scheduler.update_from_output(scheduler.schedule(), object())
     lost = next_orders(scheduler).lost
     assert set(lost) == set(duties_of(Mode.RETRY))
     assert "update_from_output failed" in lost["isolate_kv"]
 
 
-def test_bad_kv_from_a_step_in_flight_is_evicted_although_the_first_hit_left_it_clean(guarded):
-    scheduler = guarded("abort")
-    scheduler.run("a", [1, 2])
-    first, in_flight = scheduler.schedule(), scheduler.schedule()
-    answer(scheduler, first, ("a", 0, "penalty_ids"))
-    assert {1, 2} <= scheduler.cached
-    answer(scheduler, in_flight, ("a", 4, "token_ids"))
-    assert 2 not in scheduler.cached
-
-
-def test_two_requests_that_meet_nan_in_one_prefix_cost_only_their_own_blocks(guarded):
-    scheduler = guarded("retry")
-    requests = [scheduler.run("a", [1, 2]), scheduler.run("b", [1, 3])]
-    hit(scheduler, ("a", 0, "logits"), ("b", 0, "logits"))
-    assert [request.status for request in requests] == [Status.PREEMPTED] * 2
-    assert set(range(1, 10)) - scheduler.cached == {1, 2, 3}
-
-
-def test_a_reader_is_not_blamed_for_what_its_dropped_step_met(guarded):
-    scheduler = guarded("abort")
-    scheduler.run("a", [1])
-    reader, first, in_flight = (
-        scheduler.run("b", [1, 2]),
-        scheduler.schedule(),
-        scheduler.schedule(),
-    )
-    answer(scheduler, first, ("a", 0, "logits"))
-    assert answer(scheduler, in_flight, ("b", 0, "logits")) == []
-    assert reader.status is Status.PREEMPTED
+def test_a_failure_of_ours_in_the_middle_of_a_hit_lets_no_token_out(guarded):
+    scheduler = guarded()
+    scheduler.run("a", [1]).block_hashes = None
+    with pytest.raises(Halted, match="cannot be kept from the clients"):
+        hit(scheduler, ("a", 0, "token_ids"))

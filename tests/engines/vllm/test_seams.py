@@ -17,10 +17,3 @@ def test_a_groups_kind_comes_from_the_layers_of_every_pipeline_stage(monkeypatch
     monkeypatch.setattr(Seam, "load", lambda _: vllm)
     group = Fields(manager_config=None, kv_cache_specs={"layer": "own"}, **more)
     assert seams.kind_of(group) == asked
-
-
-def test_a_healed_request_reads_no_cache_in_either_spelling():
-    newer, older = Fields(prefix_cache_hit_limit=None), Fields(skip_reading_prefix_cache=False)
-    seams.read_no_cache(newer)
-    seams.read_no_cache(older)
-    assert (newer.prefix_cache_hit_limit, older.skip_reading_prefix_cache) == (0, True)
