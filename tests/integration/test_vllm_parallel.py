@@ -1,5 +1,6 @@
 """Faults that only a rank other than the output rank can see."""
 
+import json
 import re
 import time
 
@@ -14,8 +15,8 @@ LONG_PROMPT = "A prompt that fills a block of the prefix cache. " * 5
 @pytest.mark.parametrize(
     ("flag", "rank"), [("--tensor-parallel-size", 1), ("--pipeline-parallel-size", 0)]
 )
-def test_a_hit_on_one_rank_ends_its_request_and_a_fatal_one_the_server(launch, flag, rank):
-    settings = {"MODE": "abort", "FATAL_SITES": "positions", "STATS": "1"}
+def test_a_hit_on_one_rank_is_healed_in_time_and_a_fatal_one_ends_the_server(launch, flag, rank):
+    settings = {"FATAL_SITES": "positions", "STATS": "1"}
     env = {f"VLLM_E2_GUARD_{name}": value for name, value in settings.items()}
     with launch(VLLM_V1, env, [flag, "2", "--enable-prompt-tokens-details"]) as server:
         assert server.log.count("bounds-guard sites rank=") == 2
@@ -23,12 +24,17 @@ def test_a_hit_on_one_rank_ends_its_request_and_a_fatal_one_the_server(launch, f
         wait_until_parked(server)
         assert "bounds-guard violation" not in server.log
 
-        fault = f"fault-token_ids-{BAD}-rank{rank}"
-        assert server.complete(LONG_PROMPT, 100, request_id=fault, ignore_eos=True)[0] == 500
-        server.wait_for_log(rf"violation site=token_ids .* rank={rank} request=\S*{fault}")
-        body = {"prompt": LONG_PROMPT, "max_tokens": 1}
-        assert '"cached_tokens":32' not in server.post("/v1/completions", body)[1]
-        assert '"cached_tokens":32' in server.post("/v1/completions", body)[1]
+        # Its one token would leave in the very step of the hit.
+        passing, lasting = (f"fault-token_ids-{BAD}-rank{rank}{end}" for end in ("-once", ""))
+        healed = server.complete(LONG_PROMPT, 1, request_id=passing, logprobs=1)[1]["logprobs"]
+        server.wait_for_log(rf"violation site=token_ids .* rank={rank} request=\S*{passing}")
+        body = {"prompt": LONG_PROMPT, "max_tokens": 1, "temperature": 0, "logprobs": 1}
+        first, second = (json.loads(server.post("/v1/completions", body)[1]) for _ in range(2))
+        details = [each["usage"]["prompt_tokens_details"] for each in (first, second)]
+        assert [each["cached_tokens"] for each in details] == [0, 32]
+        right = first["choices"][0]["logprobs"]["token_logprobs"]
+        assert healed["token_logprobs"] == pytest.approx(right, abs=1e-4)
+        assert server.complete(PROMPTS[2], 1, request_id=lasting)[0] == 500
 
         hit_s = time.monotonic()
         server.complete(PROMPTS[1], max_tokens=1, request_id=f"fault-positions-{BAD}-rank{rank}")

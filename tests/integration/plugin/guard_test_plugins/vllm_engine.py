@@ -24,7 +24,7 @@ class Engine:
             "kv_cache_memory_bytes": 10_000_000,
         }
         self.llm = LLM(model, **defaults | options)
-        core = self.llm.llm_engine.engine_core.engine_core
+        self.core = core = self.llm.llm_engine.engine_core.engine_core
         self.scheduler = core.scheduler
         self.worker = core.model_executor.driver_worker.worker
         self.runner = self.worker.model_runner
