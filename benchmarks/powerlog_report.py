@@ -59,7 +59,14 @@ def write_logs(folder):
     header = header.replace("index,", "index, name,") + ", memory.used [MiB]\n"
     rows = rows.replace(", P", ", NVIDIA GeForce RTX 3090, P").replace("%\n", "%, 20000 MiB\n")
     advised.write_text(header + rows)
-    return recording, smi, bare, advised
+    # Nothing but numbers, which pandas reads quickest.
+    with (own := folder / "own-script.csv").open("w") as file:
+        file.write("timestamp,gpu,power_w,util\n")
+        for unix_s, samples in rounds():
+            file.writelines(
+                f"{unix_s},{s.gpu.number},{s.power_w:.2f},{s.utilization_pct}\n" for s in samples
+            )
+    return recording, smi, bare, advised, own
 
 
 def ten_times(path):

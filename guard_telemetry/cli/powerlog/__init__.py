@@ -12,6 +12,8 @@ exit status: 0 success, 1 a finding, 2 bad usage or input, 3 too little data for
 
 from __future__ import annotations
 
+import atexit
+import gc
 from collections.abc import Sequence
 
 from guard_telemetry.cli.common import dispatch
@@ -29,4 +31,6 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # the process is ours, and collecting pandas at exit takes a tenth of a report
+        atexit.register(gc.freeze)
     return dispatch("powerlog", __doc__, __name__, COMMANDS, argv, default="live")
