@@ -116,8 +116,11 @@ class SleepingSglang:
         assert server.get("/health_generate")[0] == 200
         wait_until(lambda: steps(server) > before, 30, "the probe's step")
 
-    def test_health_fails_for_as_long_as_a_scheduler_hangs(self, server):
-        hung = workers(server)[-1]
+    @pytest.mark.parametrize("process", ["scheduler", "detokenizer"])
+    def test_health_fails_for_as_long_as_a_process_hangs(self, server, process):
+        children = psutil.Process(server.process.pid).children()
+        detokenizers = [each for each in children if "detokenizer" in "".join(each.cmdline())]
+        hung = (workers(server) if process == "scheduler" else detokenizers)[-1]
         hung.suspend()
         try:
             assert [server.get(path)[0] for path in ("/health", "/ready")] == [503, 503]

@@ -61,13 +61,28 @@ def assert_no_hook_failed(server):
     assert not re.search(r"bounds-guard hook on|state is NOT|snapshot failed", server.log)
 
 
-def assert_a_repair_stays_out_of_the_cache(server, status, tokens, suffix=""):
-    prompt, since = new_prompt(f"repaired {tokens} {suffix}", tokens), len(server.log)
-    assert generate(server, prompt, rid=f"fault-positions-{BAD}{suffix}")[0] == status
+def assert_a_repair_stays_out_of_the_cache(server, status, tokens, suffix="", site="positions"):
+    prompt, since = new_prompt(f"repaired {tokens} {suffix} {site}", tokens), len(server.log)
+    assert generate(server, prompt, rid=f"fault-{site}-{BAD}{suffix}")[0] == status
     assert cached_tokens(server, prompt) == 0
     assert cached_tokens(server, prompt) == tokens - 1, "the cache must work for a clean request"
-    assert "will flush" not in server.log[since:]
-    server.wait_for_log("violation site=positions", since=since)
+    assert "emptied" not in server.log[since:]
+    server.wait_for_log(f"violation site={site}", since=since)
+
+
+def assert_overflowing_embeddings_are_a_400(server, width):
+    """SGLang's GPT-2 takes no embeddings, so this needs a server with the tiny model."""
+
+    def score(value):
+        body = {"query": [1, 7, 2], "items": [[3]], "label_token_ids": [4, 5]}
+        overrides = {"embed_override_token_id": 7, "query_embed_overrides": [[value] * width]}
+        return server.post("/v1/score", body | overrides | {"model": server.model})
+
+    since, (status, text) = len(server.log), score(1e39)
+    assert (status, "this request's embeddings" in text) == (400, True), text
+    assert score(0.5)[0] == 200
+    server.wait_for_log("site=embeddings", since=since)
+    assert not re.search("site=logits|evicted|emptied", server.log[since:])
 
 
 def assert_table_hits_spoil_no_other_answer(server, hit_status, suffix="", requests=96):
@@ -104,6 +119,6 @@ def assert_table_hits_spoil_no_other_answer(server, hit_status, suffix="", reque
     ]
     assert wrong == [], f"{len(wrong)} wrong answers"
     assert {status for status, _ in answers[::8]} == {hit_status}
-    assert "flush" not in server.log[since:]
+    assert "emptied" not in server.log[since:]
     settled_record(server)  # SGLang counts its pool when idle, and stops if a slot is missing
     assert ask(0) == (200, pytest.approx(clean[0], abs=1e-3))

@@ -22,6 +22,7 @@ from tests.integration.sglang_cases import (
     LONG,
     assert_a_repair_stays_out_of_the_cache,
     assert_no_hook_failed,
+    assert_overflowing_embeddings_are_a_400,
     assert_table_hits_spoil_no_other_answer,
     generate,
     new_prompt,
@@ -32,6 +33,7 @@ from tests.integration.sglang_server import SGLANG
 
 TWO_RANKS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1", "VLLM_E2_GUARD_STATS": "1"}
 DRILLS = {"VLLM_E2_GUARD_DRILL": "1"}
+WARN = {"VLLM_E2_GUARD_MODE": "warn"}
 TINY_QWEN = {
     "architectures": ["Qwen3ForCausalLM"],
     "model_type": "qwen3",
@@ -82,12 +84,18 @@ class Variant:
 
 
 class TestWarnWithNoOverlap(Variant):
-    env = DRILLS
+    env = DRILLS | WARN
     args = ("--disable-overlap-schedule", "--enable-metrics")
 
     @pytest.mark.parametrize("tokens", [12, LONG], ids=["one chunk", "three chunks"])
     def test_a_request_hit_twice_finishes_and_leaves_nothing_in_the_cache(self, server, tokens):
-        assert_a_repair_stays_out_of_the_cache(server, 200, tokens)
+        assert_a_repair_stays_out_of_the_cache(server, 200, tokens, site="token_ids")
+
+    def test_a_second_hit_ends_a_request_that_would_read_anothers_kv(self, server):
+        assert_a_repair_stays_out_of_the_cache(server, 500, 12)
+
+    def test_embeddings_that_overflow_are_their_clients_error(self, server):
+        assert_overflowing_embeddings_are_a_400(server, TINY_QWEN["hidden_size"])
 
     def test_a_second_bad_sample_gets_sglangs_own_stop_and_both_are_counted(self, server):
         assert_sglang_stops_a_bad_sample(server)
@@ -113,7 +121,7 @@ class TestWarnWithNoOverlap(Variant):
 
 
 class TestTensorParallelWithPages(Variant):
-    env = TWO_RANKS | {"VLLM_E2_GUARD_MODE": "retry", "VLLM_E2_GUARD_FATAL_SITES": "slot_mapping"}
+    env = TWO_RANKS | {"VLLM_E2_GUARD_FATAL_SITES": "slot_mapping"}
     args = ("--tp-size", "2", "--page-size", "16")
 
     def test_both_ranks_are_in_the_record_and_the_metrics(self, server):
@@ -136,7 +144,7 @@ class TestTensorParallelWithPages(Variant):
 
 
 class TestDataParallelAttentionWithRetraction(Variant):
-    env = TWO_RANKS | {"SGLANG_TEST_RETRACT": "1"}
+    env = TWO_RANKS | WARN | {"SGLANG_TEST_RETRACT": "1"}
     args = ("--tp-size", "2", "--attn-dp-size", "2", "--page-size", "16")
 
     def test_empty_steps_and_retractions_are_counted_and_raise_no_alarm(self, server):
@@ -166,18 +174,44 @@ class TestDataParallelAttentionWithRetraction(Variant):
 class TestPipelineParallel(Variant):
     env, args = TWO_RANKS, ("--pp-size", "2")
 
-    def test_the_start_log_says_that_requests_are_not_ended(self, server):
-        assert "will NOT end a repaired request" in server.log
-
     def test_a_chunked_prompt_raises_no_alarm(self, server):
         assert generate(server, new_prompt("stages", LONG))[0] == 200
         wait_until_parked(server)
         assert "bounds-guard violation" not in server.log
         assert settled_record(server)["num_ranks"] == 2
 
-    def test_the_first_stage_repairs_a_token_id(self, server):
-        assert generate(server, [1, 2], rid=f"fault-token_ids-{BAD}")[0] == 200
-        server.wait_for_log("violation site=token_ids .* rank=0")
+    @pytest.mark.parametrize("stage", [0, 1])
+    def test_a_hit_that_one_stage_sees_ends_the_request_on_both(self, server, stage):
+        assert_a_repair_stays_out_of_the_cache(server, 500, 12, suffix=f"-rank{stage}")
 
-    def test_a_bad_sample_gets_sglangs_own_stop(self, server):
-        assert_sglang_stops_a_bad_sample(server)
+    def test_table_hits_on_the_last_stage_spoil_no_other_answer(self, server):
+        assert_table_hits_spoil_no_other_answer(server, 500, suffix="-rank1", requests=32)
+
+    @pytest.mark.parametrize("fault", [f"sampled_ids-{BAD}", "logits-1-decode", "nan_kv-0-rank0"])
+    def test_what_only_the_last_stage_sees_reaches_no_client(self, server, fault):
+        clean = generate(server, [1, 2])[1]["output_ids"]
+        assert generate(server, [1, 2], rid=f"fault-{fault}")[0] == 500
+        assert generate(server, [1, 2])[1]["output_ids"] == clean
+
+    def test_a_hit_in_a_chunk_that_is_cached_already_stops_the_server(self, server):
+        rid = f"chunk-fault-positions-{BAD}-rank1-once"
+        assert generate(server, new_prompt("cached too soon", LONG), rid=rid)[0] != 200
+        server.wait_for_exit(60)
+        assert "bad KV was cached before its hit was known" in server.log
+
+
+class TestEmbeddingModel(Variant):
+    env, args = {}, ("--is-embedding",)
+
+    def embed(self, server, rid=None):
+        status, text = server.post("/encode", {"input_ids": [1, 2, 3], "rid": rid})
+        return status, json.loads(text)["embedding"] if status == 200 else text
+
+    @pytest.mark.parametrize("fault", [f"token_ids-{BAD}", "nan_kv-0"])
+    def test_a_passing_hit_is_healed_and_a_lasting_one_is_an_error(self, server, fault):
+        _, clean = self.embed(server)
+        since = len(server.log)
+        assert self.embed(server, f"fault-{fault}-once") == (200, pytest.approx(clean, abs=1e-4))
+        server.wait_for_log("healed a request", since=since)
+        status, error = self.embed(server, f"fault-token_ids-{BAD}")
+        assert (status, "bounds-guard repaired" in error) == (500, True)

@@ -3,7 +3,8 @@
 from tests.integration.end_to_end import command
 from tests.integration.savings_cases import SleepingSglang, savings_in, worker_variables
 from tests.integration.servers import VLLM_V1
-from tests.integration.sglang_variants import tiny_model  # noqa: F401
+from tests.integration.sglang_cases import assert_overflowing_embeddings_are_a_400
+from tests.integration.sglang_variants import TINY_QWEN, tiny_model  # noqa: F401
 
 
 class TestDataParallelAttention(SleepingSglang):
@@ -16,6 +17,9 @@ class TestDataParallelAttention(SleepingSglang):
         gathers = (server.folder / "gathers").stat().st_size
         assert [server.get("/health")[0] for _ in range(3)] == [200] * 3  # each waits out a nap
         assert (server.folder / "gathers").stat().st_size == gathers > 0
+
+    def test_embeddings_that_overflow_are_their_clients_error(self, server):
+        assert_overflowing_embeddings_are_a_400(server, TINY_QWEN["hidden_size"])
 
     def test_the_doctor_knows_that_health_runs_no_model(self, server):
         assert "/health runs no forward pass" in command("doctor", "--url", server.url).stdout

@@ -75,6 +75,14 @@ def test_a_stream_that_is_hit_in_decode_ends_with_an_error_event(server):
     assert "bounds-guard repaired" in events.split("data: ")[-2]
 
 
+def test_the_token_of_a_hit_in_decode_is_not_sent_with_the_error(server):
+    sampling = {"max_new_tokens": 8, "temperature": 0}
+    body = {"input_ids": [1, 2], "sampling_params": sampling, "stream": True}
+    _, events = server.post("/generate", body | {"rid": f"unsent-fault-token_ids-{BAD}-decode"})
+    last = json.loads(events.split("data: ")[-2])["meta_info"]
+    assert (last["finish_reason"]["status_code"], last["completion_tokens"]) == (500, 1)
+
+
 def test_of_the_read_only_routes_only_health_wakes_the_reader(server):
     wait_until_parked(server)
     steps = next_stats(server, 1)[0][3]

@@ -1,5 +1,7 @@
-"""Real SGLang in mode `retry`, with the overlap scheduler and pages of 16 tokens."""
+"""Real SGLang with no setting of the guard's, the overlap scheduler and pages of 16 tokens."""
 
+import json
+import random
 import re
 import secrets
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +10,7 @@ import openai
 import pytest
 
 from guard_telemetry.state.guard_metrics import parse_guard_states
-from tests.integration.end_to_end import BAD, wait_until_parked
+from tests.integration.end_to_end import BAD
 from tests.integration.servers import wait_until
 from tests.integration.sglang_cases import (
     LONG,
@@ -21,17 +23,37 @@ from tests.integration.sglang_cases import (
 )
 from tests.integration.sglang_server import SGLANG
 
-ENV = {"VLLM_E2_GUARD_MODE": "retry", "VLLM_E2_GUARD_STATS": "1", "VLLM_E2_GUARD_IDLE_TAIL": "1"}
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # this model has no chat template
+
 PROMPT, TOKENS = new_prompt("healing", 20), 4
 
 
 @pytest.fixture(scope="module")
 def server(launch):
-    with launch(SGLANG, ENV, ("--page-size", "16")) as server:
+    with launch(SGLANG, args=("--page-size", "16", "--grammar-backend", "xgrammar")) as server:
         yield server
         settled_record(server)  # SGLang counts its pool when idle, and stops if a slot is missing
         assert server.process.poll() is None
         assert_no_hook_failed(server)
+
+
+@pytest.fixture(scope="module")
+def complete(server):
+    """complete(prompt, rid, **fields) is the text that the `openai` client streams."""
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+
+    def stream(prompt, rid=None, **fields):
+        body = {"max_tokens": 5, "temperature": 0, "rid": rid} | fields
+        chunks = client.completions.create(
+            model=server.model, prompt=prompt, stream=True, extra_body=body
+        )
+        return "".join(chunk.choices[0].text for chunk in chunks)
+
+    return stream
+
+
+def wait_until_parked(server):
+    wait_until(lambda: parse_guard_states(server.get("/metrics")[1])[0].parked, 30, "parking")
 
 
 def answer(server, prompt=PROMPT, tokens=TOKENS, **fields):
@@ -76,7 +98,7 @@ def test_a_passing_fault_changes_neither_its_answer_nor_a_neighbours(server, cle
     assert neighbour.result() == clean
     server.wait_for_log(rf"violation site={at} .* request={rid}", since=since)
     assert re.findall(r"healed a request request=(\S+)", server.log[since:]) == [rid]
-    assert "flush" not in server.log[since:] and "evicted" not in server.log[since:]
+    assert "emptied" not in server.log[since:] and "evicted" not in server.log[since:]
 
 
 def test_a_hit_in_a_first_chunk_is_healed(server):
@@ -85,20 +107,58 @@ def test_a_hit_in_a_first_chunk_is_healed(server):
     assert answer(server, prompt, 1, rid=f"chunks-fault-positions-{BAD}-once") == expected
 
 
-@pytest.mark.filterwarnings("ignore:deprecated")  # this model has no chat template
-def test_a_stream_with_penalties_loses_no_token_and_repeats_none(server):
-    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+@pytest.mark.parametrize(
+    "sampling", [{"frequency_penalty": 1}, {"temperature": 1, "seed": 7}], ids=["penalty", "seed"]
+)
+def test_a_stream_loses_no_token_and_repeats_none(server, complete, sampling):
+    since, rid = len(server.log), f"{len(sampling)}-fault-token_ids-{BAD}-decode-once"
+    assert complete("One, two,", rid, **sampling) == complete("One, two,", **sampling)
+    server.wait_for_log(f"healed a request request={rid}", since=since)
+    with pytest.raises(openai.APIError, match="bounds-guard repaired NaN"):
+        complete("One, two,", "stream-fault-logits-1-decode", **sampling)
 
-    def stream(rid):
-        options = {"max_tokens": 5, "temperature": 0, "frequency_penalty": 1, "stream": True}
-        chunks = client.completions.create(
-            model=server.model, prompt="One, two,", extra_body={"rid": rid}, **options
-        )
-        return "".join(chunk.choices[0].text for chunk in chunks)
 
-    assert stream(f"stream-fault-sampler-{BAD}-decode-once") == stream("clean")
-    with pytest.raises(openai.APIError, match="bounds-guard"):
-        stream("stream-fault-logits-1-decode")
+@pytest.mark.parametrize("fault", ["logits-1", "logits-1-decode", f"sampled_ids-{BAD}-decode"])
+def test_a_request_with_a_json_schema_is_healed(server, complete, fault):
+    schema = json.dumps({"enum": ["yes, it is", "no, it is not"]})
+    since, rid = len(server.log), f"schema-fault-{fault}-once"
+    clean = complete("Is it?", json_schema=schema, max_tokens=12)
+    assert complete("Is it?", rid, json_schema=schema, max_tokens=12) == clean
+    assert json.loads(clean) in json.loads(schema)["enum"]
+    server.wait_for_log(f"healed a request request={rid}", since=since)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("regex", ["b", "ab"], ids=["prefill", "decode"])
+def test_masks_that_leave_no_token_are_a_400(server, clean, regex, temperature):
+    since, b_and_ab = len(server.log), [65, 397]
+    masks = {"regex": regex, "min_tokens": 4, "stop_token_ids": b_and_ab}
+    with ThreadPoolExecutor() as pool:
+        neighbour = pool.submit(answer, server)
+        status, error = server.complete("Say", temperature=temperature, **masks)
+    assert (status, "leave no token to sample" in error) == (400, True), error
+    assert neighbour.result() == clean
+    server.wait_for_log("site=masks", since=since)
+    assert not re.search("healed|evicted|emptied", server.log[since:])
+
+
+def test_under_load_with_hits_each_client_gets_its_answer_unless_its_own_fault_lasts(complete):
+    prompts = [[*new_prompt("shared", 32), last] for last in range(3)]
+    clean, rng = [complete(prompt) for prompt in prompts], random.Random(0)
+    passing = [f"token_ids-{BAD}", f"slot_mapping-{BAD}-decode", "logits-1-decode", "nan_kv-0"]
+    faults = [*(f"{each}-once" for each in passing), "nan_kv-0-decode", None] * 3 + [None] * 14
+    rng.shuffle(faults)
+
+    def ask(number):
+        try:
+            text = complete(prompts[number % 3], f"load-{number}-fault-{faults[number]}")
+        except openai.APIError as error:
+            return "ended" if "bounds-guard" in error.message else error
+        return "right" if text == clean[number % 3] else text
+
+    with ThreadPoolExecutor(8) as clients:
+        answers = list(clients.map(ask, range(len(faults))))
+    assert answers == ["ended" if fault == "nan_kv-0-decode" else "right" for fault in faults]
 
 
 def test_a_second_hit_ends_the_request_and_both_outcomes_are_counted(server):

@@ -6,13 +6,14 @@ unguarded. So this wraps its entrances itself, and each scheduler verifies its o
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import sys
 from typing import Any
 
 from guard_telemetry.config import Mode, Settings
 from guard_telemetry.engines.coverage import REMEDY
-from guard_telemetry.engines.hooks import Function, around_class
+from guard_telemetry.engines.hooks import Function, Hooks, around_class
 from guard_telemetry.engines.seam import Seam
 from guard_telemetry.engines.sglang import prompts, seams
 from guard_telemetry.engines.stop import refuse_or_warn
@@ -36,6 +37,9 @@ def register() -> None:
             around_class(manager, "__init__", _init_tokenizer_manager)
     except (ImportError, AttributeError) as error:
         prompts.say_unchecked(error)
+    with contextlib.suppress(ImportError, AttributeError):  # the doctor names what is missing
+        if detokenizer := _load_if_used(seams.DETOKENIZER):
+            around_class(detokenizer, "__init__", _init_detokenizer)
     server.add_metrics()  # in a further HTTP worker, which launches nothing
 
 
@@ -72,6 +76,13 @@ def _init_scheduler(init: Function, scheduler: Any, *args: Any, **kwargs: Any) -
     with GuardedScheduler(scheduler, settings).starting():
         init(scheduler, *args, **kwargs)
     savings.attach(scheduler, settings)
+
+
+def _init_detokenizer(init: Function, manager: Any, *args: Any, **kwargs: Any) -> None:
+    from guard_telemetry.engines.sglang import health
+
+    init(manager, *args, **kwargs)
+    Hooks().contained("the detokenizer", health.start_detokenizer_heartbeat)(manager)
 
 
 def _init_tokenizer_manager(init: Function, manager: Any, *args: Any, **kwargs: Any) -> None:

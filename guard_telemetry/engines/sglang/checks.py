@@ -17,14 +17,20 @@ from guard_telemetry.engines.sglang import model
 from guard_telemetry.engines.sglang import seams as s
 from guard_telemetry.sites import DRAFT
 
-RECOVER_SLOTS = "recover_slots"  # a duty of this engine alone: see table.py
+# Duties of this engine alone: see table.py, isolation.py and stages.py.
+RECOVER_SLOTS, FLUSH_KV, RELAY_HITS = "recover_slots", "flush_kv", "relay_hits"
 
 _NO_IDS: Reasons = {
     "only the first pipeline stage embeds tokens": lambda _: model.parallel().pp_rank
 }
-_NO_SAMPLING: Reasons = {
-    "only the last pipeline stage samples": lambda _: not model.is_last_stage(),
-    "an embedding model samples nothing": lambda g: not g.scheduler.is_generation,
+_NO_OUTPUT: Reasons = {"only the last pipeline stage samples": lambda _: not model.is_last_stage()}
+_NO_SAMPLING: Reasons = _NO_OUTPUT | {
+    "an embedding model samples nothing": lambda g: not g.scheduler.is_generation
+}
+_NO_LOGITS: Reasons = {
+    "their NaN is found at the site logits, which is not active": lambda g: (
+        "logits" not in g.coverage.live
+    )
 }
 _OWN_WINDOW: Reasons = {
     "this model keeps a KV window of its own": lambda g: g.scheduler.uocr_runtime is not None
@@ -64,6 +70,15 @@ _SAMPLED = (
     ),
 )
 _LOGITS = Hook("after", s.RUNNER.uses(forward="forward_batch"), "check_logits")
+_MASKED = (
+    Hook("after", s.PIPELINE.uses(_adjust_before_watermark="logits sampling_info"), "after_masks"),
+    Hook(
+        "after",
+        s.PIPELINE.uses(_custom_logit_processor_stage="logits sampling_info"),
+        "after_processors",
+    ),
+    Hook("after", s.WORKER.uses(forward_batch_generation=""), "check_masks"),
+)
 
 _IDS = (s.FORWARD_BATCH.uses(contains_mm_inputs=""), s.EMBEDDING.uses("org_vocab_size"))
 _WINDOW = s.SCHEDULER.uses("uocr_runtime")
@@ -86,9 +101,16 @@ _SAMPLES = (
     *(s.RUNNER.uses("sampler"), s.SAMPLER.uses("output_logprob_processor")),
 )
 _LOGIT_ROWS = (
+    s.VARIABLES.uses("SGLANG_ENABLE_ASYNC_ASSERT SGLANG_ENABLE_NAN_LOGITS_CHECK"),
     *(s.RUNNER_OUTPUT.uses("logits_output"), s.RAGGED_LAYOUT.uses("qo_indptr_device")),
-    s.LOGITS.uses("next_token_logits next_token_logits_layout"),
+    *(s.LOGITS.uses("next_token_logits next_token_logits_layout"), s.POOLED.uses("embeddings")),
 )
+_MASKS = (
+    *(s.SAMPLING.uses("facts"), s.FORWARD_BATCH.uses("is_prefill_only")),
+    s.FACTS.uses("custom_logit_processor grammar logit_bias penalties"),
+    s.RESULT.uses("accept_lens next_token_ids"),
+)
+_EMBEDDINGS = (*_LOGIT_ROWS, s.REQUEST.uses("input_embeds positional_embed_overrides"))
 _NO_INDICES: Reasons = {"SGLang's models work them out from the lengths": lambda _: True}
 _NO_LISTS: Reasons = {
     "SGLang checks a request's ids on arrival, and penalizes only sampled ones": lambda _: True
@@ -112,10 +134,12 @@ RUNNER = Part(
         Check("slot_mapping", _STEP, _SLOTS, "read_slot_bound", _UNKNOWN_SLOTS),
         Check("block_table", _STEP, _SLOTS, "read_slot_bound", _UNKNOWN_SLOTS),
         Check("sampled_ids", (*_STEP, *_SAMPLED), _SAMPLES, off=_NO_SAMPLING),
-        Check("logits", (*_STEP, _LOGITS), _LOGIT_ROWS, off=_NO_SAMPLING),
+        Check("logits", (*_STEP, _LOGITS), _LOGIT_ROWS, "read_nan_setting", _NO_OUTPUT),
         Check("seq_lens", _STEP, _LENGTHS, off=_OWN_LENGTHS),
         Check("logits_indices", off=_NO_INDICES),
         Check("penalty_ids", off=_NO_LISTS),
+        Check("masks", (*_STEP, *_MASKED), _MASKS, off=_NO_SAMPLING),
+        Check("embeddings", (*_STEP, _LOGITS), _EMBEDDINGS, off=_NO_LOGITS),
     ),
 )
 
@@ -149,6 +173,7 @@ MEND = Hook("within", _RESULT, "mend_table")
 SCRUB = Hook("within", s.CACHE.uses(claim_kv_row="req"), "scrub")
 KEEP = Hook("within", s.CACHE.uses(checkpoint="req"), "read_running_step")
 READ_EARLY = Hook("within", s.SCHEDULER.uses(should_process_last_batch_early=""), "has_stale_step")
+HOLD_GRAMMARS = Hook("within", s.SCHEDULER.uses(_sampling_barrier=""), "find_hit_grammars")
 _FINDS = (
     Hook("after", s.SCHEDULER.uses(run_batch="batch"), "note_launch"),
     Hook("before", _RESULT, "before_result"),
@@ -161,21 +186,39 @@ _REQUESTS = (
     s.REQUEST_KV.uses("cache_protected_len holds_kv kv_allocated_len req_pool_idx"),
     *(s.SCHEDULE_BATCH.uses("chunked_req req_pool_indices"), s.RESULT.uses("copy_done")),
 )
-_ENDS = (*_REQUESTS, s.ABORT, s.REQUEST.uses(request_discard="reason", request_finish="reason"))
+_ENDS = (
+    *(*_REQUESTS, s.ABORT, s.TARGET_WORKER.uses("sampling_barrier")),
+    s.REQUEST.uses("finished_len grammar", request_discard="reason", request_finish="reason"),
+    *(s.SCHEDULER.uses("inflight_steps"), s.SCHEDULE_BATCH.uses("has_grammar")),
+)
 _HEALS = (
     *(*_REQUESTS, s.RETIRER.uses(retract="req"), s.RESULT.uses("output_emitted output_ids")),
     *(s.REQUEST.uses("beam_group extra_key grammar resumable_by_reprefill session"), s.SESSION),
     s.SCHEDULE_BATCH.uses("batch_is_full", filter_batch="reqs_to_exclude"),
     s.SCHEDULER.uses(
-        "dllm_config enable_hisparse max_queued_requests running_batch uocr_runtime waiting_queue",
+        "dllm_config enable_hisparse max_queued_requests running_batch uocr_runtime",
         _add_request_to_queue="req is_retracted",
     ),
 )
 _ISOLATES = (
-    *_REQUESTS,
+    *(*_REQUESTS, s.REQUEST.uses("multimodal_inputs")),
+    s.ENCODER_CACHE.uses(clear_mm_embedding_cache=""),
     s.MEMORY_SETTINGS.uses("enable_flexkv enable_lmcache enable_unified_cache_external_linker"),
     *(s.SCHEDULER.uses("decode_offload_manager"), s.OFFLOAD.uses(offload_kv_cache="req")),
-    *(s.CACHE.uses(evict="params"), s.EVICTION.uses("num_tokens"), s.ALLOCATOR.uses("size_full")),
+    s.CACHE.uses(evict="params", evict_host="num_tokens"),
+    *(s.EVICTION.uses("num_tokens"), s.ALLOCATOR.uses("page_size size_full")),
+)
+_FLUSHES = (
+    *(*_HEALS, s.ABORT, s.RETIRER.uses(abort="req"), s.CACHE.uses(clear_storage_backend="")),
+    s.SCHEDULER.uses("enable_lmcache", flush_cache="empty_cache pp_all_idle", request_lists=""),
+)
+_RELAYS = (
+    s.VARIABLES.uses("SGLANG_PP_SKIP_PURE_CHUNKED_OUTPUT_COMM"),
+    *(
+        s.SCHEDULE_BATCH.uses("contains_last_prefill_chunk"),
+        s.PARALLEL_SETTINGS.uses("attn_tp_size"),
+    ),
+    s.RESULT.uses("pp_hidden_states_proxy_tensors"),
 )
 _SCRUBS = (
     *(s.REQUEST.uses("discard_output_reason session"), s.SESSION),
@@ -186,20 +229,17 @@ _SCRUBS = (
 )
 _RECOVERS = (
     *(*_REQUESTS, s.REQUEST.uses("beam_group"), s.BEAM_GROUP.uses("member_rows")),
-    s.SCHEDULER.uses(
-        "running_batch", flush_cache="empty_cache", is_fully_idle="", request_lists=""
-    ),
+    s.SCHEDULER.uses("running_batch", request_lists=""),
     s.SCHEDULE_BATCH.uses("seq_lens seq_lens_cpu"),
     s.CACHE.uses(all_values_flatten="", session_records=""),
     s.ALLOCATOR.uses("free_group has_window_pool size", get_all_free_pages=""),
     s.PAGED_ALLOCATOR.uses("free_page_ids_group"),
     s.WINDOW_ALLOCATOR.uses("full_attn_allocator"),
 )
-_STAGES: Reasons = {
-    "its pipeline stages cannot agree on a repair in time": lambda _: model.parallel().pp_size > 1
-}
 _NO_RECOMPUTE: Reasons = {
-    **_STAGES,
+    "a pipeline may have several steps of a request in flight": lambda _: (
+        model.parallel().pp_size > 1
+    ),
     **_OWN_WINDOW,
     "a prefill or decode engine cannot compute it again alone": lambda g: model.role(g.scheduler),
     "diffusion models and HiSparse keep requests in lists of their own": lambda g: (
@@ -207,20 +247,29 @@ _NO_RECOMPUTE: Reasons = {
     ),
 }
 _UNKNOWN_POOL: Reasons = {
-    **_STAGES,
     **_UNKNOWN_SLOTS,
     "this KV pool has a layout of its own": lambda g: model.plain_pool(g.scheduler) is None,
 }
 _UNBATCH = Hook("after", _RESULT, "unbatch_healed")
 _PURGE = Hook("after", _RESULT, "purge_prefixes")
-_FLUSH = Hook("before", s.SCHEDULER.uses(on_idle=""), "flush_if_owed")
+_FLUSH = Hook("after", _RESULT, "flush_if_owed")
+_RELAY = (
+    Hook("before", s.SCHEDULER.uses(run_batch="batch pp_proxy_tensors"), "receive_flags"),
+    Hook("after", s.SCHEDULER.uses(run_batch="batch"), "pass_flags_on"),
+    Hook("after", s.STAGE.uses(_pp_prepare_tensor_dict="result"), "add_flags"),
+    Hook(
+        "before", s.STAGE.uses(_pp_prep_batch_result="batch mb_metadata pp_outputs"), "note_flags"
+    ),
+)
 
 DUTIES = (
-    Check(END_REQUESTS, _ACTS, _ENDS, off=_STAGES),
+    Check(END_REQUESTS, (*_ACTS, HOLD_GRAMMARS), _ENDS),
     Check(HEAL_REQUESTS, (*_ACTS, _UNBATCH, READ_EARLY), _HEALS, off=_NO_RECOMPUTE),
-    Check(ISOLATE_KV, (*_ACTS, KEEP, _PURGE), _ISOLATES, off=_STAGES),
+    Check(ISOLATE_KV, (*_ACTS, KEEP, _PURGE), _ISOLATES),
     Check(SCRUB_KV, (*_ACTS, SCRUB, _PURGE), _SCRUBS, off=_UNKNOWN_POOL),
-    Check(RECOVER_SLOTS, (*_FINDS, MEND, _FLUSH), _RECOVERS),
+    Check(FLUSH_KV, (*_ACTS, READ_EARLY, _FLUSH), _FLUSHES, off=_NO_RECOMPUTE),
+    Check(RECOVER_SLOTS, (*_FINDS, MEND), _RECOVERS),
+    Check(RELAY_HITS, (*_FINDS, *_RELAY), _RELAYS, "join_stages"),
 )
 
 SGLANG = Engine(

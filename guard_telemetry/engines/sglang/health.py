@@ -1,7 +1,8 @@
-"""A /health for SGLang that runs no model, and still fails for a dead or hung scheduler.
+"""A /health for SGLang that runs no model, and still fails for a dead or hung process.
 
-Each scheduler touches a file as its loop turns, also between naps. A probe passes once every such
-file has been touched since the probe came. So it sends the schedulers nothing, and wakes none.
+Each scheduler touches a file as its loop turns, also between naps, and so does each detokenizer
+unless it is stuck. A probe passes once every such file has been touched since the probe came.
+So it sends the schedulers nothing, and wakes none.
 A server that has been marked unhealthy must then also pass SGLang's own check, which clears that.
 """
 
@@ -11,6 +12,7 @@ import asyncio
 import contextlib
 import importlib
 import os
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -19,7 +21,7 @@ from typing import Any
 from guard_telemetry.config import Save, Settings
 from guard_telemetry.engines import savings, telemetry
 from guard_telemetry.engines.coverage import REMEDY
-from guard_telemetry.engines.hooks import Hooks
+from guard_telemetry.engines.hooks import Function, Hooks
 from guard_telemetry.engines.sglang import model, seams
 from guard_telemetry.errors import InputError
 from guard_telemetry.log import log
@@ -30,9 +32,10 @@ PATH = "/health"
 GENERATES = "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"
 RUNS_MODEL = PREFIX + "health_runs_model"
 BEAT_S = 0.05
+DETOKENIZER_BEAT_S = 0.5
 _BYPASS = "SGLANG_DIAG_BYPASS_HEALTH_GENERATE"
 _CHOSEN_BY_USER = (GENERATES, _BYPASS)
-_SUFFIX = ".heartbeat"
+_SUFFIX, _DETOKENIZER_SUFFIX = ".heartbeat", ".detokenizer"
 
 
 def stock_runs_model(env: Mapping[str, str] = os.environ) -> bool:
@@ -108,6 +111,41 @@ class Heartbeat:
         self._file.unlink(missing_ok=True)  # or a healthy scheduler would pass for a hung one
 
 
+def start_detokenizer_heartbeat(manager: Any) -> None:
+    if Settings.from_env().save is not Save.OFF and (folder := telemetry.private_folder()):
+        heartbeat = DetokenizerHeartbeat(manager, folder / f"{os.getpid()}{_DETOKENIZER_SUFFIX}")
+        threading.Thread(target=heartbeat.run, name="guard-heartbeat", daemon=True).start()
+
+
+class DetokenizerHeartbeat:
+    """Its loop blocks until there is output, so a thread beats for it."""
+
+    def __init__(self, manager: Any, file: Path) -> None:
+        self._file = file
+        self._turns = self._turns_at_beat = 0  # odd while it handles a message
+        Hooks().around(manager, "_request_dispatcher", self._dispatch)
+        file.touch()
+
+    def run(self) -> None:
+        with contextlib.suppress(OSError):  # the folder goes when the server ends
+            while True:
+                time.sleep(DETOKENIZER_BEAT_S)
+                self.beat()
+
+    def beat(self) -> None:
+        turns, before = self._turns, self._turns_at_beat
+        self._turns_at_beat = turns
+        if turns % 2 == 0 or turns != before:
+            os.utime(self._file)
+
+    def _dispatch(self, dispatch: Function, /, message: Any) -> Any:
+        self._turns += 1
+        try:
+            return dispatch(message)
+        finally:
+            self._turns += 1
+
+
 class Health:
     """An ASGI app in front of the route in `http_server`, SGLang's module."""
 
@@ -126,7 +164,7 @@ class Health:
             pids = ",".join(sorted(file.stem for file in silent))
             log.error(
                 "bounds-guard fails /health: a scheduler has released its KV cache, "
-                "or is dead or hung",
+                "or it or a detokenizer is dead or hung",
                 pids=pids,
             )
             manager.server_status = self._statuses.UnHealthy
@@ -163,9 +201,12 @@ async def _stay_silent(beats: dict[Path, int], timeout_s: float) -> list[Path]:
 
 
 def _heartbeats() -> dict[Path, int]:
-    """Each scheduler's file, and when it was last touched."""
+    """Each process's file, and when it was last touched. Empty unless the schedulers beat."""
     folder = telemetry.private_folder()
     try:
-        return {f: f.stat().st_mtime_ns for f in folder.glob("*" + _SUFFIX)} if folder else {}
+        if folder and (files := list(folder.glob("*" + _SUFFIX))):
+            files += folder.glob("*" + _DETOKENIZER_SUFFIX)
+            return {file: file.stat().st_mtime_ns for file in files}
     except OSError:
-        return {}
+        pass
+    return {}

@@ -55,15 +55,20 @@ def plain_pool(scheduler: Any) -> Any:
     return pool if type(pool) is seams.LATENT_POOL.load() else None
 
 
-def has_outer_cache(scheduler: Any) -> bool:
-    """Whether cached KV is also written to host memory or to storage."""
+def has_outer_store(scheduler: Any) -> bool:
+    """Whether cached KV is also written where this engine's evictions do not reach."""
     memory = setting_group("memory")
     others = (
         memory.enable_lmcache,
         memory.enable_flexkv,
         memory.enable_unified_cache_external_linker,
     )
-    return bool(scheduler.enable_hierarchical_cache or any(others))
+    return bool(scheduler.enable_hicache_storage or any(others))
+
+
+def shares_memory() -> bool:
+    """Under confidential computing, the host does not see what a kernel writes to pinned memory."""
+    return not seams.DEVICES.load().is_confidential_compute()
 
 
 def input_id_high(runner: Any) -> int:

@@ -23,26 +23,33 @@ class Peers:
     def __init__(self, scheduler: Any) -> None:
         groups = (scheduler.attn_tp_group, scheduler.attn_cp_group)
         self._groups = [group.cpu_group for group in groups if group.world_size > 1]
+        is_pipelined = model.parallel().pp_size > 1
         self._ranks = scheduler.tp_group.ranks
+        if is_pipelined:
+            self._ranks = range(distributed.get_world_size())
         self._largest = torch.zeros(1, dtype=torch.int64, device="cpu")
         self._exchanges: list[Any] = []
-        is_pipelined = model.parallel().pp_size > 1
-        self.agree = not self._groups and not is_pipelined
-        self.are_unmet = bool(self._groups) and not is_pipelined
+        self.are_unmet = bool(self._groups) or is_pipelined
+        self.agree = not self.are_unmet
 
     def announce(self) -> None:
         """Promise to take part in every exchange from now on."""
-        if self._groups:
+        if self.are_unmet:
             store().set(_KEY.format(distributed.get_rank()), "1")
+
+    def have_all_announced(self) -> bool:
+        if not self.are_unmet:
+            return self.agree
+        return bool(store().check([_KEY.format(rank) for rank in self._ranks]))
 
     def meet(self) -> None:
         """Call it once a forward pass has ended: by then every rank has announced, or never will.
 
         A collective that one rank does not join would hang the server, so none is tried before.
         """
-        self.are_unmet = False
-        if store().check([_KEY.format(rank) for rank in self._ranks]):
-            self._exchanges, self.agree = [_exchange_of(group) for group in self._groups], True
+        self.agree, self.are_unmet = self.have_all_announced(), False
+        if self.agree:
+            self._exchanges = [_exchange_of(group) for group in self._groups]
 
     def merge(self, repairs: list[Repair]) -> list[Repair]:
         """Every rank's repairs, in one order. All ranks must call this and `any` alike."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -10,14 +9,23 @@ import torch
 
 from guard_telemetry import sites
 from guard_telemetry.device.arguments import INT64_MAX
-from guard_telemetry.device.launch import NO_GROUPS, Ids, KvGroup, KvLayout, Launch, Logits, Rows
+from guard_telemetry.device.launch import (
+    NO_GROUPS,
+    REPAIRED_LOGIT,
+    Ids,
+    KvGroup,
+    KvLayout,
+    Launch,
+    Logits,
+    Rows,
+)
 from guard_telemetry.engines.batches import Batch
+from guard_telemetry.engines.checks import END_REQUESTS
 from guard_telemetry.engines.coverage import REMEDY
 from guard_telemetry.engines.hooks import Function, around_class
 from guard_telemetry.engines.rank import Rank
 from guard_telemetry.engines.sglang import checks, drafts, model, seams
 from guard_telemetry.engines.sglang.table import PAD_ROW, PAD_SLOT
-from guard_telemetry.log import log
 
 MAX_DRAFT_TOKENS = 64
 BEAM = "(beam)"  # rows that follow the requests' own
@@ -28,31 +36,41 @@ class RunnerGuard:
 
     def __init__(self, scheduler: Any, rank: Rank) -> None:
         self.scheduler, self.runner = scheduler, scheduler.tp_worker.model_runner
-        self._rank, self._config = rank, self.runner.model_config
+        self._rank, self.coverage, self._config = rank, rank.coverage, self.runner.model_config
         self._max_rows = len(self.runner.req_to_token_pool.req_to_token)
         # A prompt past the budget is admitted alone, and decoding requests may be mixed in.
         prefill = model.setting_group("schedule").max_prefill_tokens + self._config.context_len
-        rank.prepare(self._max_rows, prefill + self._max_rows * MAX_DRAFT_TOKENS)
+        max_tokens = prefill + self._max_rows * MAX_DRAFT_TOKENS
+        rank.prepare(self._max_rows, max_tokens, model.shares_memory())
 
         self.batches: list[Batch] = []  # of the latest step
         # The device has passed it once the inputs of every launched step are checked.
         self.inputs_checked = torch.get_device_module(rank.device).Event()
-        # Where nothing can stop the request for us, SGLang has to see a bad sample itself.
-        self.may_repair_samples: Callable[[], bool] = lambda: True
         self._id_high = self._position_high = INT64_MAX
         self._kv = self._verified_kv = NO_GROUPS
-        self._is_in_step = self._has_seen_forward = self._has_seen_shard = False
+        self._is_in_step = self._has_seen_forward = self._samples = self._shows_nan = False
         self._speculates, self._decoding = not scheduler.spec_algorithm.is_none(), 0
         self._rows: Rows | None = None  # of the forward pass, if its requests are known
         self._staged: Any = None  # the verify batch that is checked already
+        self._has_embeddings: list[bool] | None = None  # by request, if any has
+        self._empty_rows: torch.Tensor | None = None  # of the step's logits, after their masks
         self._logit_ends = cache(self._make_logit_ends)
 
+    @property
+    def sampling_pipeline(self) -> Any:
+        return seams.PIPELINE.load()
+
     def install(self) -> None:
-        coverage = self._rank.coverage
+        coverage = self.coverage
         coverage.install(checks.RUNNER.checks, self)
         if coverage.sites and self._speculates:
             stage = partial(_init_forward_batch, coverage.handler(checks.STAGING))
             around_class(seams.FORWARD_BATCH.load(), checks.STAGING.method, stage)
+
+    def read_nan_setting(self) -> None:
+        variables = seams.VARIABLES.load()
+        asserts = (variables.SGLANG_ENABLE_NAN_LOGITS_CHECK, variables.SGLANG_ENABLE_ASYNC_ASSERT)
+        self._shows_nan = any(each.get() for each in asserts)
 
     def read_id_bound(self) -> None:
         self._id_high = model.input_id_high(self.runner)
@@ -77,12 +95,20 @@ class RunnerGuard:
     def begin_step(self, batch: Any, *_: Any, **__: Any) -> None:
         self.batches, self._is_in_step = [], True
         self._decoding = len(batch.decoding_reqs or ())  # they are its last rows
+        self._has_embeddings = self._empty_rows = None
+        # With no way to end the request, its NaN has to count as any other.
+        if self.coverage.live >= {"embeddings", END_REQUESTS}:
+            sent = [
+                request.input_embeds is not None or request.positional_embed_overrides is not None
+                for request in batch.reqs
+            ]
+            self._has_embeddings = sent if any(sent) else None
 
     def end_step(self, _: Any, batch: Any, *__: Any, **___: Any) -> None:
         self._is_in_step, self._rows, self._staged = False, None, None
         if not self._has_seen_forward and batch.reqs and not batch.forward_mode.is_prebuilt():
             reason = f"its steps do not pass through ModelRunner.forward(). {REMEDY}"
-            self._rank.coverage.lose(sites.site_names(self._rank.coverage.sites), reason)
+            self.coverage.lose(sites.site_names(self.coverage.sites), reason)
 
     def before_forward(self, forward_batch: Any, *_: Any, **__: Any) -> None:
         self._has_seen_forward = True
@@ -97,11 +123,19 @@ class RunnerGuard:
 
     def check_logits(self, output: Any, forward_batch: Any, *_: Any, **__: Any) -> None:
         rows, result = self._rows, output.logits_output
-        if rows is None or (logits := result.next_token_logits) is None:
+        if rows is None:
+            return
+        if not self.scheduler.is_generation:
+            self._check_pooled(result.embeddings, rows.count)
+            return
+        if (logits := result.next_token_logits) is None:
             return
         if result.next_token_logits_layout is not None:
-            self._say_shards_are_unchecked()
-        elif not forward_batch.forward_mode.is_target_verify():
+            # This rank's share of the vocabulary may be all padding, so only NaN and +inf count.
+            logits = logits[: rows.tokens].amax(dim=1, keepdim=True).clamp_(min=REPAIRED_LOGIT)
+        elif self._shows_nan:  # the operator has asked SGLang to stop at NaN
+            logits = logits.clone()
+        if not forward_batch.forward_mode.is_target_verify():
             if len(logits) == rows.count:
                 self._rank.check_logits(Logits(logits, rows.count))
         elif len(logits) == rows.tokens:
@@ -121,14 +155,52 @@ class RunnerGuard:
 
     def check_before_logprobs(self, _: Any, __: Any, ___: Any, sampled: torch.Tensor) -> None:
         """The sampler indexes by its ids before it returns them, for logprobs and penalties."""
-        if self.may_repair_samples():
+        if END_REQUESTS in self.coverage.live:
             self.check_sampled(sampled)
 
     def check_before_penalties(
         self, sampled: torch.Tensor, _: Any, sampling_info: Any, *__: Any, **___: Any
     ) -> None:
-        if sampling_info.penalties is not None and self.may_repair_samples():
+        if sampling_info.penalties is not None and END_REQUESTS in self.coverage.live:
             self.check_sampled(sampled)
+
+    def after_masks(self, _: Any, logits: Any, sampling_info: Any, *__: Any, **___: Any) -> None:
+        facts = sampling_info.facts
+        if facts.grammar or facts.penalties or facts.logit_bias:  # a least length is a penalty
+            self._open_empty_rows(logits)
+
+    def after_processors(self, _: Any, logits: Any, sampling_info: Any, **__: Any) -> None:
+        if sampling_info.facts.custom_logit_processor:
+            self._open_empty_rows(logits)
+
+    def check_masks(self, result: Any, *_: Any, **__: Any) -> None:
+        if self._rows is None:
+            return
+        count, is_empty, drills = self._rows.count, self._empty_rows, self.batches[-1].drills
+        if is_empty is None and drills and "masks" in drills.values():
+            is_empty = torch.zeros(count, dtype=torch.bool, device=self._rank.device)
+        if is_empty is None:
+            return
+        rows = Rows(count, count)
+        if (accepted := result.accept_lens) is not None:
+            # A row after a draft that was rejected harms nobody. Any other has given token 0.
+            is_zero = result.next_token_ids.view(count, -1) == 0
+            is_empty = is_zero & is_empty.view(count, -1).any(dim=1, keepdim=True)
+            rows = Rows(count, is_empty.numel(), None, is_empty.shape[1], accepted)
+        self._rank.check(Launch(rows, Ids(is_empty.view(-1).long(), 1, sites.MASKS)))
+
+    def _open_empty_rows(self, logits: torch.Tensor) -> None:
+        """Allow token 0 where none is left, since the softmax of such a row would be NaN."""
+        if self._rows and self._samples and END_REQUESTS in self.coverage.live:
+            is_empty, before = logits.amax(dim=1).isneginf(), self._empty_rows
+            logits[:, 0].masked_fill_(is_empty, 0)
+            self._empty_rows = is_empty if before is None else before | is_empty
+
+    def _check_pooled(self, pooled: torch.Tensor | list[torch.Tensor], count: int) -> None:
+        if isinstance(pooled, list):  # its requests have asked for different sizes
+            pooled = torch.stack([each.amax() for each in pooled])
+        if len(pooled) == count and not pooled.is_sparse:
+            self._rank.check_logits(Logits(pooled.reshape(count, -1).contiguous(), count))
 
     def _check_inputs(self, batch: Any) -> None:
         self._rows = None
@@ -138,10 +210,14 @@ class RunnerGuard:
             drafts.check_unowned(self._rank, batch, self._id_high, self._position_high)
             return
         self._rows, is_verify = rows, batch.forward_mode.is_target_verify()
-        self.batches.append(_describe(batch, rows, self._decoding))
-        self._rank.begin_batch(self.batches[-1])
+        self._samples = "masks" in self.coverage.live and not batch.is_prefill_only
+        self.batches.append(described := _describe(batch, rows, self._decoding))
+        described.scheduler_step = self.scheduler.forward_ct
+        if sent := self._has_embeddings:
+            described.has_embeddings = sent + [False] * (rows.count - len(sent))
+        self._rank.begin_batch(described)
         has_drafting_rows = batch.spec_info is not None or (self._speculates and self._decoding)
-        has_ids = "token_ids" in self._rank.coverage.live
+        has_ids = "token_ids" in self.coverage.live
         launch = Launch(
             rows,
             drafts.ids_of(batch, self._id_high) if has_ids else None,
@@ -159,18 +235,14 @@ class RunnerGuard:
         self.inputs_checked.record()
 
     def _check_output(self, sampled: torch.Tensor, rows: Rows) -> None:
-        if self._rows and "sampled_ids" in self._rank.coverage.live:
-            checked = sampled if self.may_repair_samples() else sampled.clone()
+        if self._rows and "sampled_ids" in self.coverage.live:
+            # Where nothing can end the request for us, SGLang has to see a bad sample itself.
+            checked = sampled if END_REQUESTS in self.coverage.live else sampled.clone()
             ids = Ids(checked, self._config.token_id_vocab_size, sites.SAMPLED_IDS)
             self._rank.check(Launch(rows, ids))
 
     def _make_logit_ends(self, width: int) -> torch.Tensor:
         return torch.arange(1, self._max_rows + 1, device=self._rank.device) * width
-
-    def _say_shards_are_unchecked(self) -> None:
-        if not self._has_seen_shard:
-            self._has_seen_shard = True
-            log.warning("bounds-guard does not check logits that stay split among ranks.")
 
 
 def _init_forward_batch(on_made: Function, init_new: Function, *args: Any, **kwargs: Any) -> Any:

@@ -11,8 +11,10 @@ import torch
 
 from guard_telemetry.engines.sglang import model, seams
 from guard_telemetry.engines.sglang.table import PAD_SLOT
+from guard_telemetry.log import log
 
 ROWS_READ_AT_ONCE = 1024  # the pool leaves little memory free
+_SUB_POOLS = ("full_kv_pool", "swa_kv_pool")
 
 
 class Scrubber:
@@ -82,3 +84,24 @@ class Scrubber:
         _, buffers, rows = self._rows_of(pages)
         for buffer in buffers:
             buffer.index_fill_(0, rows, 0)
+
+
+def zero_pool(scheduler: Any) -> None:
+    """Of any layout, by the addresses that SGLang gives for KV transfer. It must hold nobody's."""
+    whole = scheduler.token_to_kv_pool_allocator.get_kvcache()
+    parts = [getattr(whole, name) for name in _SUB_POOLS if hasattr(whole, name)]
+    device = scheduler.req_to_token_pool.req_to_token.device
+    for pool in parts or [whole]:
+        try:
+            spans = [pool.get_contiguous_buf_infos()]
+        except (AssertionError, AttributeError, NotImplementedError) as error:
+            log.warning("bounds-guard cannot zero this KV pool, so NaN may hit again", error=error)
+            continue
+        if getattr(pool, "k_scale_buffer", None) and hasattr(pool, "get_kv_scale_buf_infos"):
+            spans.append(pool.get_kv_scale_buf_infos())
+        for addresses, sizes_bytes, _ in spans:
+            for address, size_bytes in zip(addresses, sizes_bytes, strict=True):
+                span: Any = torch._C._construct_storage_from_data_pointer(
+                    address, device, size_bytes
+                )
+                span.fill_(0)

@@ -12,7 +12,9 @@ _PARTS, _SETTINGS = f"{_MANAGERS}.scheduler_components", "sglang.srt.arg_groups.
 
 ENGINE = Seam("sglang.srt.entrypoints.engine:Engine")
 TOKENIZER_MANAGER = Seam(f"{_MANAGERS}.tokenizer_manager:TokenizerManager")
+DETOKENIZER = Seam(f"{_MANAGERS}.detokenizer_manager:DetokenizerManager")
 SCHEDULER = Seam(f"{_MANAGERS}.scheduler:Scheduler", at="scheduler")
+STAGE = Seam(f"{_MANAGERS}.scheduler_pp_mixin:SchedulerPPMixin", at="scheduler")
 SCHEDULE_BATCH = Seam(f"{_MANAGERS}.schedule_batch:ScheduleBatch")
 RESULT = Seam(f"{_MANAGERS}.utils:GenerationBatchResult")
 REQUEST = Seam(f"{_MANAGERS}.req:Req")
@@ -24,6 +26,7 @@ SESSION = Seam("sglang.srt.session.session_controller:Session").uses("streaming"
 BEAM_GROUP = Seam("sglang.srt.beam_search.beam_group:BeamGroup")
 
 WORKER = Seam(f"{_MANAGERS}.tp_worker:TpModelWorker", at="scheduler.model_worker")
+TARGET_WORKER = Seam(WORKER.owner, at="scheduler.tp_worker")
 RUNNER = Seam("sglang.srt.model_executor.model_runner:ModelRunner", at="runner")
 RUNNER_OUTPUT = Seam("sglang.srt.model_executor.model_runner:ModelRunnerOutput")
 # Not `recapture_decode_cuda_graph`, which the weight updater has taken before any hook is on.
@@ -37,6 +40,9 @@ ROTARY = Seam("sglang.srt.layers.rotary_embedding.base:RotaryEmbedding")
 LOGITS = Seam("sglang.srt.layers.logits_processor:LogitsProcessorOutput")
 SAMPLER = Seam("sglang.srt.layers.sampler:Sampler", at="runner.sampler")
 SAMPLING = Seam("sglang.srt.sampling.sampling_batch_info:SamplingBatchInfo")
+PIPELINE = Seam("sglang.srt.sampling.sampling_pipeline", at="sampling_pipeline")
+FACTS = Seam("sglang.srt.sampling.sampling_batch_info:SamplingFacts")
+POOLED = Seam("sglang.srt.layers.pooler:EmbeddingPoolerOutput")
 LOGPROBS = Seam(
     "sglang.srt.layers.logprob_processor:OutputLogprobProcessor",
     at="runner.sampler.output_logprob_processor",
@@ -62,10 +68,12 @@ LATENT_POOL = Seam(f"{_MEMORY}.memory_pool:MLATokenToKVPool")
 HYBRID_POOL = Seam(f"{_MEMORY}.memory_pool:HybridLinearKVPool")
 CACHE = Seam(f"{_MEMORY}.unified_radix_cache:UnifiedRadixCache", at="scheduler.tree_cache")
 EVICTION = Seam(f"{_MEMORY}.base_prefix_cache:EvictParams")
+ENCODER_CACHE = Seam(f"{_MANAGERS}.mm_schedule")
 OFFLOAD = Seam(
     "sglang.srt.disaggregation.decode_kvcache_offload_manager:DecodeKVCacheOffloadManager"
 )
 
+DEVICES = Seam("sglang.srt.utils.device")
 SETTINGS = Seam("sglang.srt.runtime_context")
 PARALLEL_SETTINGS = Seam(f"{_SETTINGS}.parallel:Parallel")
 SERVING_SETTINGS = Seam(f"{_SETTINGS}.serving:Serving")
@@ -79,15 +87,15 @@ KERNEL_SETTINGS = Seam(f"{_SETTINGS}.exec_:ExecKernel")
 CORE = (
     SCHEDULER.uses(
         "attn_cp_group attn_tp_group disable_radix_cache disaggregation_mode draft_worker "
-        "enable_hierarchical_cache enable_lora is_generation model_config model_worker "
-        "req_to_token_pool spec_algorithm token_to_kv_pool_allocator tp_group tp_worker tree_cache "
-        "weight_updater",
+        "enable_hicache_storage enable_hierarchical_cache enable_lora forward_ct is_generation "
+        "model_config model_worker req_to_token_pool spec_algorithm token_to_kv_pool_allocator "
+        "tp_group tp_worker tree_cache weight_updater",
         init_model_worker="",
         init_all_cuda_graphs="",
         run_batch="batch",
         release_host_resources="",
     ),
-    Seam(WORKER.owner, at="scheduler.tp_worker").uses("model_runner"),
+    TARGET_WORKER.uses("model_runner"),
     Seam("sglang.srt.distributed.parallel_state:GroupCoordinator").uses(
         "cpu_group ranks world_size"
     ),
@@ -99,6 +107,7 @@ CORE = (
     SCHEDULE_BATCH.uses("decoding_reqs forward_iter forward_mode reqs"),
     FORWARD_MODE.uses(is_prebuilt=""),
     ALGORITHM.uses(is_none=""),
+    DEVICES.uses(is_confidential_compute=""),
     SETTINGS.uses(get_exec="", get_memory="", get_parallel="", get_schedule="", get_spec=""),
     PARALLEL_SETTINGS.uses(
         "attn_cp_size attn_dcp_size attn_dp_size dp_rank dp_size pp_rank pp_size tp_rank tp_size"
@@ -215,4 +224,5 @@ SAVINGS = (
     Seam(f"{_HTTP_SERVER}:_GlobalState").uses("tokenizer_manager"),
     Seam(f"{_HTTP_SERVER}:ServerStatus").uses("Starting UnHealthy"),
     TOKENIZER_MANAGER.uses("gracefully_exit server_status"),
+    DETOKENIZER.uses("_request_dispatcher"),
 )

@@ -9,7 +9,7 @@ stay equal to the other ranks'.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -28,7 +28,10 @@ class Step:
     requests: list[Any]
     table_rows: torch.Tensor
     are_inputs_read: bool = False
-    released: dict[Any, torch.Tensor] | None = None  # the slots of those that left meanwhile
+    repairs: list[Repair] = field(default_factory=list)  # all that any rank has found so far
+    # The slots of the requests that have left meanwhile.
+    released: dict[Any, torch.Tensor] = field(default_factory=dict)
+    held: Sequence[Any] = ()  # the requests whose grammar was not given the step's token
 
 
 class Table:

@@ -11,24 +11,21 @@ from guard_telemetry.log import log
 
 
 def say(scheduler: Any, coverage: Coverage) -> None:
-    if reason := coverage.off.get(ISOLATE_KV):
-        say_nothing_is_ended(reason)
+    if reason := coverage.lost.get(ISOLATE_KV):
+        say_a_hit_stops(reason)
         return
     if HEAL_REQUESTS in coverage.live:
         log.info(
-            "bounds-guard ends, and does not heal, a hit request with beam search, a streaming "
-            "session or, under the overlap scheduler, a grammar."
+            "bounds-guard ends, and does not heal, a hit request with beam search or a streaming "
+            "session."
         )
-    if ISOLATE_KV in coverage.live and model.has_outer_cache(scheduler):
+    if model.has_outer_store(scheduler):
         log.warning(
-            "bounds-guard keeps repaired KV out of the host and storage caches, but cannot take "
-            "back NaN that SGLang has written there before a step's logits were known. If one "
-            "prefix is hit at site logits again and again, flush the cache and clear its storage."
+            "bounds-guard keeps repaired KV out of the storage cache, but leaves NaN that SGLang "
+            "wrote there before a step's logits were known. If one prefix is hit at site logits "
+            "again and again, clear that storage."
         )
 
 
-def say_nothing_is_ended(reason: str) -> None:
-    log.warning(
-        "bounds-guard repairs and reports, but will NOT end a repaired request or keep it "
-        f"out of this engine's prefix cache: {reason}."
-    )
+def say_a_hit_stops(reason: str) -> None:
+    log.warning(f"bounds-guard cannot end a hit request, so a hit will stop the server: {reason}.")

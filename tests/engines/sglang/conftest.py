@@ -1,17 +1,20 @@
 import sys
 from types import ModuleType, SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
+import torch.distributed as distributed
 
 from guard_telemetry.config import Mode, Settings
 from guard_telemetry.device.batch import BatchChecker
-from guard_telemetry.engines.sglang import model, seams
+from guard_telemetry.engines.sglang import model, peers, seams
 from guard_telemetry.engines.sglang.checks import SGLANG
 from guard_telemetry.engines.sglang.scheduler import GuardedScheduler
 from tests.engines.sglang.stand_in import Scheduler
 from tests.engines.sglang.stand_in_parts import (
     CONTEXT,
+    Abort,
     HeadsPool,
     TokenToKVPoolAllocator,
     forward_batch_class,
@@ -45,7 +48,7 @@ def parallel(monkeypatch):
 def modules(monkeypatch):
     """SGLang's modules, with every name that the table of checks lists. A test may delete one."""
     working = {
-        seams.ABORT.owner: lambda *words: words,
+        seams.ABORT.owner: Abort,
         seams.EVICTION.owner: type("EvictParams", (SimpleNamespace,), {}),
         seams.FORWARD_BATCH.owner: forward_batch_class(),
         seams.EMBEDDING.owner: type("Embedding", (torch.nn.Module,), {}),
@@ -62,6 +65,12 @@ def modules(monkeypatch):
             if not hasattr(seam.load(), each):
                 setattr(seam.load(), each, None)
     seams.HF_CONFIGS.load().get_context_length = int
+    seams.DEVICES.load().is_confidential_compute = bool
+    seams.ENCODER_CACHE.load().clear_mm_embedding_cache = Mock()
+    for name in filter(str.isupper, dir(variables := seams.VARIABLES.load())):
+        setattr(variables, name, SimpleNamespace(get=bool))
+    for stage in ("_adjust_before_watermark", "_custom_logit_processor_stage"):
+        setattr(seams.PIPELINE.load(), stage, lambda logits, sampling_info: None)
 
 
 @pytest.fixture
@@ -80,6 +89,16 @@ def guarded(start, parallel, modules):
     yield guard
     for scheduler in started:
         scheduler.release_host_resources()
+
+
+@pytest.fixture
+def store(monkeypatch):
+    """That of two ranks, of which this is the first."""
+    store = distributed.HashStore()
+    monkeypatch.setattr(peers, "store", lambda: store)
+    monkeypatch.setattr(distributed, "get_rank", lambda: 0)
+    monkeypatch.setattr(distributed, "get_world_size", lambda: 2)
+    return store
 
 
 @pytest.fixture

@@ -4,7 +4,9 @@ That is: images, speculation, pipeline stages, a device that runs late, and a re
 seam. The guard inside is real. tests/integration runs the real scheduler.
 """
 
+import math
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 
@@ -45,6 +47,7 @@ class Runner:
         return SimpleNamespace(logits_output=forward_batch)
 
     def sample(self, logits_output, forward_batch):
+        apply_masks(logits_output, forward_batch)
         sampled = self.sampler.forward(logits_output, forward_batch)
         if forward_batch.penalties is not None:
             forward_batch.penalties[sampled] += 1
@@ -59,6 +62,13 @@ class Runner:
         return wait_for_state("suspended")
 
 
+def apply_masks(logits, batch):
+    if batch.banned is not None:
+        logits.masked_fill_(batch.banned, -math.inf)
+        seams.PIPELINE.load()._adjust_before_watermark(logits, batch)
+        seams.PIPELINE.load()._custom_logit_processor_stage(logits, batch)
+
+
 def wait_for_state(state):
     return wait_until(lambda: gt.stats().state == state, 5, f"the reader to be {state}")
 
@@ -66,6 +76,7 @@ def wait_for_state(state):
 class Scheduler:
     forward_ct, flushes, is_generation = 0, 0, True
     enable_hierarchical_cache = enable_lora = disable_radix_cache = enable_hisparse = False
+    enable_hicache_storage = enable_lmcache = False
     uocr_runtime = dllm_config = max_queued_requests = None
     disaggregation_mode = SimpleNamespace(value="null")
 
@@ -74,7 +85,10 @@ class Scheduler:
         self.req_to_token_pool = pool = SimpleNamespace(req_to_token=table)
         self.runner, self.drafter = Runner(pool), Runner(pool, torch.zeros(8, 2))
         self.model_config = self.runner.model_config
-        self.tp_worker = SimpleNamespace(model_runner=self.runner)
+        self.tp_worker = SimpleNamespace(
+            model_runner=self.runner, sampling_barrier=self._sampling_barrier
+        )
+        self.inflight_steps = []
         self.model_worker = Worker(self)
         self.draft_worker = self.model_worker if speculative else None
         self.spec_algorithm = SimpleNamespace(
@@ -83,20 +97,32 @@ class Scheduler:
         self.token_to_kv_pool_allocator = TokenToKVPoolAllocator(page_size)
         self.tree_cache, self.decode_offload_manager = Cache(self.token_to_kv_pool_allocator), None
         self.running_batch, self.waiting_queue = ScheduleBatch(reqs=[], seq_lens_cpu=None), []
-        self.request_retirer = SimpleNamespace(retract=self._retract)
+        self.request_retirer = SimpleNamespace(retract=self._retract, abort=self._abort)
         ranks = list(range(tp_size))
         self.tp_group = SimpleNamespace(world_size=tp_size, cpu_group=None, ranks=ranks)
         self.attn_tp_group, self.attn_cp_group = self.tp_group, SimpleNamespace(world_size=1)
         memory = SimpleNamespace(pause=lambda tag: None, resume=lambda tag: None)
         self.weight_updater = SimpleNamespace(memory_saver_adapter=memory, offload_tags=set())
 
-    def run_batch(self, batch):
+    def run_batch(self, batch, pp_proxy_tensors=None):
         self.forward_ct = batch.forward_iter = self.forward_ct + 1
         return self.model_worker.forward_batch_generation(batch)
 
-    def flush_cache(self, empty_cache):
+    def _sampling_barrier(self):
+        for step in self.inflight_steps:
+            step.result.output_ids = [[token] for token in step.result.next_token_ids.tolist()]
+            for request, tokens in zip(step.batch.reqs, step.result.output_ids, strict=True):
+                if request.grammar is not None:
+                    request.grammar += tokens
+
+    def _pp_prepare_tensor_dict(self, result, batch):
+        return {}
+
+    def _pp_prep_batch_result(self, batch, mb_metadata, pp_outputs): ...
+
+    def flush_cache(self, empty_cache, *, pp_all_idle):
+        assert not any(request.kv.holds_kv for request in self.running_batch.reqs)
         self.flushes += 1
-        return True
 
     def is_fully_idle(self):
         return True
@@ -114,8 +140,13 @@ class Scheduler:
         self.tree_cache.claim_kv_row(req)
         req.kv.holds_kv = False
 
+    def _abort(self, req, *, reason, finished_reason):
+        self._retract(req)
+        req.is_finished, req.to_finish = True, reason
+
     def _add_request_to_queue(self, req, is_retracted):
-        self.waiting_queue.append(req)
+        if self.max_queued_requests is None or len(self.waiting_queue) < self.max_queued_requests:
+            self.waiting_queue.append(req)
 
     def should_process_last_batch_early(self, last_batch):
         return False
@@ -171,7 +202,20 @@ class Worker:
         self._scheduler.runner.forward(batch)
         if batch.accept_lens is None:
             self._scheduler.runner.sample(batch.next_token_logits, batch)
+        else:
+            apply_masks(batch.next_token_logits, batch)
         return batch
+
+
+class Tensors(NamedTuple):
+    """What pipeline stages send each other."""
+
+    tensors: dict
+
+
+def facts(*true):
+    names = ("custom_logit_processor", "grammar", "logit_bias", "penalties")
+    return SimpleNamespace(**{name: name in true for name in names})
 
 
 def batch_of(ids, mode="EXTEND", **fields):
@@ -191,6 +235,10 @@ def batch_of(ids, mode="EXTEND", **fields):
         "prefix_lens": [0] * len(ids),
         "req_pool_indices": torch.arange(1, len(ids) + 1),
         "next_token_ids": torch.ones_like(lengths),
+        "facts": facts(),
+        "contains_last_prefill_chunk": True,
+        "pp_hidden_states_proxy_tensors": Tensors({}),
+        **dict.fromkeys(("banned", "has_grammar", "is_prefill_only")),
         "contains_mm_inputs": lambda: False,
         "extend_prefix_lens_cpu": [0] * len(ids),
         "extend_seq_lens_cpu": lengths.tolist(),

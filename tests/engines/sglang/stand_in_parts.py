@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 
@@ -41,6 +42,10 @@ class Request:
     grammar: object = None
     session: object = None
     extra_key: str | None = None
+    finished_len: int | None = None
+    input_embeds: object = None
+    positional_embed_overrides: object = None
+    multimodal_inputs: object = None
     resumable_by_reprefill: bool = True
     is_finished: bool = False
     output_ids: list = field(default_factory=list)
@@ -60,6 +65,14 @@ class Request:
         self.discard_output_reason = reason
 
 
+class Abort(NamedTuple):
+    message: str
+    status_code: int
+
+    def to_json(self):
+        return self._asdict()
+
+
 class HeadsPool:
     dtype, is_quantized_kv_cache = torch.float32, False
 
@@ -68,6 +81,10 @@ class HeadsPool:
 
     def _kv_tokens_per_row(self):
         return 1
+
+    def get_contiguous_buf_infos(self):
+        buffers = [*self.k_buffer, *self.v_buffer]
+        return [each.data_ptr() for each in buffers], [each.nbytes for each in buffers], None
 
 
 class TokenToKVPoolAllocator:
@@ -89,6 +106,8 @@ class TokenToKVPoolAllocator:
 class Cache:
     def __init__(self, allocator):
         self.kept, self.slots, self.sessions, self._allocator = [], [], {}, allocator
+        self.on_host, self.in_storage = ["a prefix"], ["a prefix"]
+        self.cache_controller = SimpleNamespace(mem_pool_host=SimpleNamespace(size=SLOTS))
 
     def supports_mamba(self):
         return False
@@ -97,8 +116,15 @@ class Cache:
         self._allocator.free_pages += {slot // self._allocator.page_size for slot in self.slots}
         self.slots = []
 
-    def checkpoint(self, req, *, up_to=None):
+    def evict_host(self, num_tokens):
+        self.on_host = self.on_host[num_tokens:]
+
+    def clear_storage_backend(self):
+        self.in_storage = []
+
+    def checkpoint(self, req, *, up_to=0):
         self.kept.append(req.rid)
+        req.kv.cache_protected_len = max(req.kv.cache_protected_len, up_to)
 
     def claim_kv_row(self, req):
         return False

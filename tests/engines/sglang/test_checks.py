@@ -16,7 +16,7 @@ from tests.engines.sglang.stand_in_parts import TokenToKVPoolAllocator
 
 SITES = (
     *("token_ids", "positions", "slot_mapping", "block_table", "sampled_ids"),
-    *("logits", "seq_lens"),
+    *("logits", "seq_lens", "masks", "embeddings"),
 )
 
 

@@ -1,3 +1,4 @@
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -77,8 +78,35 @@ def test_a_decode_engine_ends_the_request_and_says_so_at_the_start(guarded, capl
     assert request.to_finish and not scheduler.waiting_queue
 
 
-def test_a_full_queue_turns_nobody_away_for_a_healed_request(guarded):
+def test_a_full_queue_turns_away_neither_a_healed_request_nor_another_for_it(guarded):
     scheduler, request = guarded(mode=Mode.RETRY), Request("a")
     scheduler.max_queued_requests, scheduler.waiting_queue = 1, ["healthy"]
     hit_again(scheduler, request)
-    assert request.to_finish and scheduler.waiting_queue == ["healthy"]
+    assert (scheduler.waiting_queue, scheduler.max_queued_requests) == (["healthy", request], 1)
+
+
+def test_warn_ends_a_second_hit_after_which_the_request_would_read_anothers_kv(guarded):
+    scheduler, request = guarded(mode=Mode.WARN), Request("a")
+    hit_again(scheduler, request), hit_again(scheduler, request, positions=torch.tensor([-1]))
+    assert request.to_finish
+
+
+def test_a_grammar_never_sees_a_bad_token_and_so_its_request_is_healed(guarded):
+    scheduler = guarded(mode=Mode.RETRY)
+    batch = batch_of({"hit": [-1], "clean": [1]}, "DECODE", has_grammar=True)
+    hit, clean = batch.reqs
+    hit.grammar, clean.grammar = [], []
+    scheduler.inflight_steps.append(SimpleNamespace(batch=batch, result=scheduler.run_batch(batch)))
+    scheduler.tp_worker.sampling_barrier()
+    scheduler.process_batch_result(batch, batch)
+    assert (hit.grammar, clean.grammar, scheduler.waiting_queue) == ([], [1], [hit])
+
+
+def test_nan_that_may_be_anothers_costs_no_second_try_and_the_two_are_parted(guarded):
+    scheduler, culprit, healthy = guarded(mode=Mode.RETRY), Request("culprit"), Request("healthy")
+    both = batch_of({"culprit": [1], "healthy": [1]}, reqs=[culprit, healthy])
+    both.next_token_logits[:] = math.nan
+    scheduler.step(both)
+    assert len({None, healthy.extra_key, culprit.extra_key}) == 3
+    hit_again(scheduler, healthy)
+    assert not healthy.to_finish and scheduler.waiting_queue.count(healthy) == 2

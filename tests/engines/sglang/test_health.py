@@ -91,6 +91,19 @@ def test_one_hung_scheduler_of_two_fails_every_probe(probe, tmp_path, caplog):
     assert "dead or hung" in caplog.text
 
 
+def test_it_fails_while_the_detokenizer_is_stopped_or_stuck(probe, manager, tmp_path):
+    detokenizer = SimpleNamespace(_request_dispatcher=lambda handle: handle())
+    heartbeat = health.DetokenizerHeartbeat(detokenizer, tmp_path / "43.detokenizer")
+    assert (probe(heartbeat.beat), probe(timeout_s=0.1)) == (200, 503)
+    manager.server_status = STATUS.Up
+
+    def stuck():
+        heartbeat.beat()
+        return probe(heartbeat.beat, timeout_s=0.1)
+
+    assert detokenizer._request_dispatcher(stuck) == 503
+
+
 def test_a_heartbeat_that_fails_leaves_the_route_to_sglang(scheduler, probe):
     scheduler.kv_release_gate = object()
     assert probe() == STOCK

@@ -1,3 +1,4 @@
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -6,7 +7,8 @@ import torch.distributed as distributed
 
 import guard_telemetry as gt
 from guard_telemetry.config import Mode
-from guard_telemetry.engines.sglang import peers
+from guard_telemetry.engines.sglang import seams
+from tests.engines.conftest import Halted
 from tests.engines.sglang.stand_in import Scheduler, batch_of
 
 
@@ -80,21 +82,66 @@ def test_an_abort_of_sglangs_own_keeps_its_reason(guarded):
     assert (request.to_finish, request.skip_radix_cache_insert) == ("timed out", True)
 
 
-def test_a_pipeline_stage_changes_no_schedule_and_leaves_sglang_its_stop(guarded, parallel, caplog):
-    parallel.pp_size, parallel.pp_rank = 2, 1
-    batch = batch_of({"a": [1]}, positions=torch.tensor([-1]), next_token_ids=torch.tensor([777]))
-    (request,) = guarded().step(batch).reqs
-    assert "will NOT end a repaired request" in caplog.text
-    assert not request.to_finish and not request.skip_radix_cache_insert
-    assert (batch.positions.tolist(), batch.next_token_ids.tolist()) == ([0], [777])
-    assert gt.stats().violations == {"positions": 1, "sampled_ids": 1}
-
-
-def test_no_collective_is_tried_where_a_rank_is_unguarded(guarded, monkeypatch, caplog):
-    store = distributed.HashStore()
-    monkeypatch.setattr(peers, "store", lambda: store)
-    monkeypatch.setattr(distributed, "get_rank", lambda: 0)
+def test_a_hit_stops_the_engine_where_a_rank_is_unguarded(guarded, store, monkeypatch):
     monkeypatch.setattr(distributed, "all_reduce", lambda *_: pytest.fail("it would hang"))
-    (request,) = guarded(Scheduler(tp_size=2)).step(batch_of({"a": [-1]})).reqs
-    assert "not every rank is guarded" in caplog.text
-    assert not request.to_finish and not request.skip_radix_cache_insert
+    scheduler, batch = guarded(Scheduler(tp_size=2)), batch_of({"a": [-1]})
+    with pytest.raises(Halted, match="not every rank is guarded"):
+        scheduler.step(batch)
+    assert not batch.reqs[0].output_ids
+
+
+@pytest.mark.parametrize("reason", [None, "its client hung up"])
+def test_the_token_of_a_repaired_decode_step_is_not_sent_with_the_error(guarded, reason):
+    batch = batch_of({"a": [-1]}, "DECODE")
+    batch.reqs[0].output_ids, batch.reqs[0].to_finish = [5, 6], reason
+    assert guarded().step(batch).reqs[0].finished_len == 2
+
+
+def test_the_client_is_told_whether_it_was_nan_or_an_index(guarded):
+    batch = batch_of({"index": [-1], "nan": [1]})
+    batch.next_token_logits[1] = math.nan
+    index, nan = (request.to_finish for request in guarded().step(batch).reqs)
+    assert ("index" in index.message, "NaN" in nan.message, nan.status_code) == (True, True, 500)
+
+
+def test_a_hit_that_names_no_request_heals_its_whole_step_and_keeps_the_cache(guarded):
+    scheduler, batch = guarded(mode=Mode.RETRY), batch_of({"a": [1], "b": [1]})
+    requests = batch.reqs[:]
+    scheduler.run_batch(batch)
+    gt.check("own_kernel", torch.tensor([99]), 0, 10)
+    scheduler.process_batch_result(batch, batch)
+    assert (scheduler.waiting_queue, scheduler.flushes) == (requests, 0)
+    assert not any(request.output_ids for request in requests)
+
+
+def cache_a_chunk_before_its_hit(scheduler):
+    chunk = batch_of({"chunked": [1, 2]})
+    scheduler.run_batch(chunk)
+    scheduler.tree_cache.checkpoint(chunk.reqs[0], up_to=2)
+    gt.check("own_kernel", torch.tensor([99]), 0, 10)
+    scheduler.process_batch_result(chunk, chunk)
+
+
+def test_wrong_kv_that_was_cached_too_soon_empties_the_pool_and_its_storage(guarded):
+    scheduler = guarded(mode=Mode.RETRY)
+    reader, beam = scheduler.admit("reader", 3), scheduler.admit("beam", 3)
+    scheduler.enable_hicache_storage, beam.beam_group = True, SimpleNamespace(member_rows=None)
+    cache_a_chunk_before_its_hit(scheduler)
+    assert (scheduler.flushes, scheduler.tree_cache.in_storage) == (1, [])
+    assert reader in scheduler.waiting_queue and beam.to_finish.status_code == 500
+
+
+def test_an_engine_that_cannot_empty_its_pool_stops_instead(guarded):
+    scheduler = Scheduler()
+    scheduler.disaggregation_mode = SimpleNamespace(value="prefill")
+    with pytest.raises(Halted, match="cached before its hit was known"):
+        cache_a_chunk_before_its_hit(guarded(scheduler))
+
+
+def test_nan_in_a_request_with_an_image_drops_the_cached_encoder_outputs(guarded):
+    scheduler, clear = guarded(), seams.ENCODER_CACHE.load().clear_mm_embedding_cache
+    for images, calls in ((None, 0), (["a cat"], 1)):
+        batch = batch_of({"a": [1]})
+        batch.next_token_logits[0], batch.reqs[0].multimodal_inputs = math.nan, images
+        scheduler.step(batch)
+        assert clear.call_count == calls

@@ -1,13 +1,16 @@
 import math
 from types import SimpleNamespace
+from unittest.mock import create_autospec
 
 import pytest
 import torch
 
 import guard_telemetry as gt
+from guard_telemetry.config import Mode
 from guard_telemetry.device.counters import Counters
+from guard_telemetry.engines.rank import Rank
 from guard_telemetry.engines.sglang import seams
-from tests.engines.sglang.stand_in import Scheduler, batch_of, decode_of
+from tests.engines.sglang.stand_in import Scheduler, batch_of, decode_of, facts
 from tests.engines.sglang.stand_in_parts import (
     CONTEXT,
     SLOTS,
@@ -161,11 +164,72 @@ def test_nan_among_a_verify_steps_logits_names_its_request(guarded):
     assert not batch.next_token_logits.isnan().any()
 
 
-def test_logits_that_stay_split_are_left_alone_and_the_log_says_so(guarded, caplog):
-    batch = batch_of({"a": [1]}, next_token_logits_layout="vocab")
-    batch.next_token_logits[:] = -math.inf  # a shard may hold only the vocabulary's padding
-    assert ended(guarded().step(batch)) == []
-    assert "does not check logits that stay split" in caplog.text
+@pytest.mark.parametrize("name", ["SGLANG_ENABLE_NAN_LOGITS_CHECK", "SGLANG_ENABLE_ASYNC_ASSERT"])
+def test_nan_is_left_for_sglangs_own_check_where_that_is_on(guarded, name):
+    setattr(seams.VARIABLES.load(), name, SimpleNamespace(get=lambda: True))
+    batch = batch_of({"a": [1]})
+    batch.next_token_logits[0, 7] = math.nan
+    assert ended(guarded().step(batch)) == ["a"] and batch.next_token_logits[0, 7].isnan()
+
+
+def test_logits_that_stay_split_are_checked_but_may_be_all_padding(guarded):
+    ids = {"padding": [1, 2], "nan": [1, 2]}
+    batch = batch_of(ids, "TARGET_VERIFY", next_token_logits_layout="vocab")
+    batch.next_token_logits[:2], batch.next_token_logits[3, 7] = -math.inf, math.nan
+    assert ended(guarded(Scheduler(speculative=True)).step(batch)) == ["nan"]
+
+
+@pytest.mark.parametrize("form", [torch.clone, list, lambda pooled: pooled[:, 0]])
+def test_nan_in_what_a_model_pools_ends_its_request(guarded, form):
+    scheduler, pooled = Scheduler(), torch.tensor([[1.0, 2.0], [math.nan, 2.0]])
+    scheduler.is_generation = False
+    batch = batch_of({"a": [1], "b": [1]}, embeddings=form(pooled))
+    assert ended(guarded(scheduler).step(batch)) == ["b"]
+
+
+@pytest.mark.parametrize("mode", [Mode.WARN, Mode.RETRY, Mode.RAISE])
+@pytest.mark.parametrize("field", ["input_embeds", "positional_embed_overrides"])
+def test_nan_from_a_clients_embeddings_is_its_400_in_every_mode(guarded, stops, mode, field):
+    batch = batch_of({"other": [1], "sender": [1]})
+    setattr(sender := batch.reqs[1], field, [[1e39]])
+    batch.next_token_logits[1] = math.nan
+    assert ended(guarded(mode=mode).step(batch)) == ["sender"]
+    assert (sender.to_finish.status_code, "embeddings" in sender.to_finish.message) == (400, True)
+    assert (gt.stats().violations, stops) == ({"embeddings": 1}, [])
+
+
+@pytest.mark.parametrize("stage", ["grammar", "penalties", "logit_bias", "custom_logit_processor"])
+def test_masks_that_leave_no_token_are_that_clients_400_and_spoil_no_kv(guarded, stage):
+    banned = torch.ones(2, VOCABULARY, dtype=torch.bool)
+    banned[0, 7] = False
+    batch = batch_of({"one left": [1], "none": [1]}, banned=banned, facts=facts(stage))
+    assert ended(guarded(mode=Mode.RETRY).step(batch)) == ["none"]
+    assert batch.next_token_logits.softmax(dim=1).argmax(dim=1).tolist() == [7, 0]
+    assert (batch.reqs[1].to_finish.status_code, gt.stats().violations) == (400, {"masks": 1})
+    assert not batch.reqs[1].skip_radix_cache_insert
+
+
+def test_an_empty_mask_after_a_rejected_draft_is_no_hit(guarded):
+    batch = batch_of(
+        {"rejected": [1, 2], "accepted": [1, 2]},
+        "TARGET_VERIFY",
+        banned=torch.tensor([False, True, False, True])[:, None],
+        facts=facts("grammar"),
+        next_token_ids=torch.tensor([5, 0, 2, 0]),
+        accept_lens=torch.tensor([1, 2]),
+    )
+    assert ended(guarded(Scheduler(speculative=True)).step(batch)) == ["accepted"]
+
+
+@pytest.mark.parametrize("is_confidential", [False, True])
+def test_flags_stay_on_the_device_under_confidential_computing(
+    guarded, monkeypatch, is_confidential
+):
+    seams.DEVICES.load().is_confidential_compute = lambda: is_confidential
+    prepare = create_autospec(Rank.prepare, side_effect=Rank.prepare)
+    monkeypatch.setattr(Rank, "prepare", prepare)
+    guarded()
+    assert prepare.call_args.args[-1] is not is_confidential
 
 
 @pytest.mark.parametrize("use", [{"return_logprob": True}, {"penalties": torch.zeros(VOCABULARY)}])

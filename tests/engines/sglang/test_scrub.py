@@ -50,23 +50,53 @@ def test_an_ended_request_is_scrubbed_when_sglang_releases_it(meet_nan):
     assert not scheduler.tree_cache.slots and not keys.isnan().any()
 
 
-def test_a_pool_of_an_unknown_layout_is_never_written_and_the_log_says_so(guarded, caplog):
-    scheduler = Scheduler()
+@pytest.mark.parametrize(("page_size", "flushes"), [(1, 0), (PAGE, 1)])
+def test_a_paged_pool_of_an_unknown_layout_is_emptied_and_zeroed_whole(guarded, page_size, flushes):
+    scheduler = Scheduler(page_size=page_size)
     pool = scheduler.token_to_kv_pool_allocator.pool
     pool.is_quantized_kv_cache = True
+    guarded(scheduler, Mode.RETRY).admit("hit", 3), scheduler.admit("clean", 3)
+    batch = decode_of(scheduler)
+    batch.next_token_logits[0] = math.nan
+    scheduler.step(batch)
+    assert (scheduler.flushes, len(scheduler.waiting_queue)) == (flushes, 1 + flushes)
+    assert [buffer.unique().tolist() for buffer in (*pool.k_buffer, *pool.v_buffer)] == [
+        [1 - flushes]
+    ] * 2
+
+
+def test_a_prefix_that_cannot_be_looked_at_is_evicted_from_the_host_too(guarded):
+    scheduler = Scheduler()
+    scheduler.token_to_kv_pool_allocator.pool.is_quantized_kv_cache = True
+    scheduler.enable_hierarchical_cache = True
     guarded(scheduler, Mode.RETRY).admit("hit", 3).kv.cache_protected_len = 1
     scheduler.tree_cache.slots, batch = [1], decode_of(scheduler)
     batch.next_token_logits[0] = math.nan
     scheduler.step(batch)
-    assert "duty=scrub_kv" in caplog.text and pool.k_buffer[0].all()
-    assert not scheduler.tree_cache.slots, "a prefix that cannot be looked at is not trusted"
+    assert not scheduler.tree_cache.slots and not scheduler.tree_cache.on_host
 
 
-def test_an_outer_cache_is_warned_of(guarded, caplog):
+def test_a_storage_cache_is_warned_of(guarded, caplog):
     scheduler = Scheduler()
-    scheduler.enable_hierarchical_cache = True
+    scheduler.enable_hicache_storage = True
     guarded(scheduler)
-    assert "cannot take back NaN" in caplog.text
+    assert "clear that storage" in caplog.text
+
+
+def test_pages_are_zeroed_only_after_the_running_step_has_written_to_them(guarded):
+    scheduler = guarded(Scheduler(page_size=PAGE), Mode.RETRY)
+    hit, pool = scheduler.admit("hit", PAGE + 1), scheduler.token_to_kv_pool_allocator.pool
+    batch, running_writes = decode_of(scheduler), [scheduler.slots_of(hit)[-1] + 1]
+
+    def finish_the_running_step():
+        while running_writes:
+            pool.k_buffer[0][running_writes.pop()] = math.nan
+
+    scheduler.wait_for_launched_forward = finish_the_running_step
+    batch.next_token_logits[0] = math.nan
+    scheduler.step(batch)
+    finish_the_running_step()
+    assert not pool.k_buffer[0].isnan().any()
 
 
 def test_pages_that_were_freed_before_their_nan_was_known_are_scrubbed(guarded, monkeypatch):

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from guard_telemetry.config import Mode
 from guard_telemetry.engines.sglang.table import Table
-from tests.engines.sglang.stand_in import Scheduler, decode_of
+from tests.engines.conftest import Halted
+from tests.engines.sglang.stand_in import Scheduler, batch_of, decode_of
 from tests.engines.sglang.stand_in_parts import CONTEXT
 
 
@@ -89,35 +90,38 @@ def test_a_lost_row_is_found_again_with_the_slot_that_went_to_the_padding_row(gu
     assert scheduler.release(hit) == true_slots
 
 
-def test_a_pipeline_stage_mends_its_table_too(guarded, parallel):
-    parallel.pp_size = 2
-    scheduler = guarded()
-    hit = scheduler.admit("hit", 5)
-    true_slots = scheduler.slots_of(hit).tolist()
-    scheduler.slots_of(hit)[0] = -1
-    scheduler.step(decode_of(scheduler))
-    assert scheduler.release(hit) == true_slots
-
-
-def test_no_slot_is_guessed_where_the_pool_does_not_add_up(guarded, caplog):
-    scheduler = guarded()
-    hit = scheduler.admit("hit", 5)
+def lose_a_slot(scheduler):
+    clean, hit = scheduler.admit("clean", 5), scheduler.admit("hit", 5)
     scheduler.token_to_kv_pool_allocator.free_pages.pop()
     scheduler.slots_of(hit)[2] = -1
-    scheduler.step(decode_of(scheduler))
+    return clean, hit
+
+
+def test_no_slot_is_guessed_where_the_pool_does_not_add_up_and_it_is_emptied_at_once(guarded):
+    scheduler = guarded(mode=Mode.RETRY)
+    clean, hit = lose_a_slot(scheduler)
+    first, second = decode_of(scheduler), decode_of(scheduler)
+    scheduler.run_batch(first), scheduler.run_batch(second)
+    scheduler.process_batch_result(first, first)
     assert scheduler.slots_of(hit)[2] == 0
-    assert "will flush the prefix cache once the engine is idle" in caplog.text
-    scheduler.on_idle(), scheduler.on_idle()
-    assert scheduler.flushes == 1
-    assert "bounds-guard flushed the prefix cache" in caplog.text
+    assert scheduler.should_process_last_batch_early(second) and not scheduler.flushes
+    scheduler.process_batch_result(second, second)
+    assert (scheduler.waiting_queue, scheduler.flushes) == ([hit, clean], 1)
 
 
-def test_a_pipeline_stage_that_cannot_find_the_slot_leaves_the_flush_to_the_operator(
-    guarded, parallel, caplog
-):
-    parallel.pp_size = 2
-    scheduler = guarded()
-    scheduler.slots_of(scheduler.admit("hit", 5))[2] = -1
-    scheduler.token_to_kv_pool_allocator.free_pages.pop()
-    scheduler.step(decode_of(scheduler)), scheduler.on_idle()
-    assert "call /flush_cache" in caplog.text and not scheduler.flushes
+def test_a_step_that_may_have_been_given_the_padding_slot_is_computed_again(guarded):
+    scheduler = guarded(mode=Mode.RETRY)
+    _, hit = lose_a_slot(scheduler)
+    first, second = decode_of(scheduler), batch_of({"new": [1]})
+    (new,) = second.reqs
+    scheduler.run_batch(first), scheduler.release(hit), scheduler.run_batch(second)
+    scheduler.process_batch_result(first, first), scheduler.process_batch_result(second, second)
+    assert new in scheduler.waiting_queue and not new.output_ids
+
+
+def test_an_engine_that_can_neither_find_the_slot_nor_empty_its_pool_stops(guarded):
+    scheduler = Scheduler()
+    scheduler.disaggregation_mode = SimpleNamespace(value="decode")
+    lose_a_slot(guarded(scheduler))
+    with pytest.raises(Halted, match="has cost the KV pool a slot"):
+        scheduler.step(decode_of(scheduler))

@@ -37,6 +37,15 @@ def corrupt_tables(batch, table, pool):
         batch.req_pool_indices[row] = value
 
 
+def seeded_bits(seeds, positions, columns):
+    """For SGLang's hash of each seed, position and column, a kernel that is not built here."""
+    import torch
+
+    keys = zip(seeds.tolist(), positions.tolist(), strict=True)
+    generators = (torch.Generator().manual_seed(hash(key) % 2**32) for key in keys)
+    return torch.stack([torch.randint(2**32, columns.shape, generator=g) for g in generators])
+
+
 def patch_scheduler():
     from sglang.srt.layers import sampler
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
@@ -77,7 +86,7 @@ def patch_scheduler():
             token_ids[row] = value
 
     ForwardBatch.init_new = classmethod(corrupted)
-    sampler.sampler_argmax = inside_sampler
+    sampler.sampler_argmax, sampler.murmur_hash32 = inside_sampler, seeded_bits
     after(ModelRunner, "forward", logits)
     after(ModelRunner, "sample", sampled)
     # Data-parallel attention asks for this, and the CPU's backend lacks it.
