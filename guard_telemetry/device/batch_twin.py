@@ -19,15 +19,15 @@ from guard_telemetry.violations import NO_ROW, NO_STEP
 class BatchTwin:
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
+        workspace.counters.twin_flags = workspace.flags
         self.voided_step = -1  # on a CPU, no other step has a voided token
 
     def run(self, launch: Launch, layout: KvLayout, step: int, on: int, drill: bool) -> None:
         with torch.inference_mode():
             if step != NO_STEP:
                 counters = self.workspace.counters
-                counters.step_flags = self.workspace.flags_of(step)
                 counters.step_word.fill_(step)
-                counters.buffer[FLAGS_WORD].fill_(counters.step_flags.data_ptr())
+                counters.buffer[FLAGS_WORD].fill_(self.workspace.flags_of(step).data_ptr())
             hits = Hits(self.workspace, launch.rows.count, step, drill, launch.draft)
             _Pass(self, launch, layout, step, hits).run(on)
             hits.flag()

@@ -53,7 +53,7 @@ class Counters:
             self.slots = self.buffer[:STEP_WORD].view(SLOT_COUNT, SLOT_WORDS)
             self.step_word = self.buffer[STEP_WORD:FLAGS_WORD]
         self.flag_tables: list[torch.Tensor] = []  # kept for good, since FLAGS_WORD points into one
-        self.step_flags: torch.Tensor | None = None  # FLAGS_WORD, as the twin needs it
+        self.twin_flags: torch.Tensor | None = None  # the twin cannot follow an address
 
     def check(
         self, slot: int, tensor: torch.Tensor, low: int, high: int, fill: int, step: int

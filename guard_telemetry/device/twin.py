@@ -17,7 +17,7 @@ from guard_telemetry.sites import OTHER
 class Counters(Protocol):
     slots: torch.Tensor
     step_word: torch.Tensor
-    step_flags: torch.Tensor | None
+    twin_flags: torch.Tensor | None
     twin_lock: threading.Lock
 
 
@@ -48,8 +48,11 @@ def check(
         bad = outside(tensor, low, last)
         record(counters, slot, bad, tensor, low, last, step)
         tensor.masked_fill_(bad, fill)
-        if (flags := counters.step_flags) is not None:
-            flag(flags, words.NO_ROW, counters.step_word, bad.any().long().view(1) << OTHER)
+        if (table := counters.twin_flags) is not None:
+            # Found on the device, since a captured check runs in later steps than this one.
+            flags = table.index_select(0, place := counters.step_word % len(table))
+            flag(flags[0], words.NO_ROW, counters.step_word, bad.any().long().view(1) << OTHER)
+            table.index_copy_(0, place, flags)
 
 
 def flag(

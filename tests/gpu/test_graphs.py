@@ -10,7 +10,7 @@ from guard_telemetry.demo import model
 from guard_telemetry.demo.engine import Engine
 from guard_telemetry.device.launch import KvGroup, Launch, Rows
 from guard_telemetry.runtime import guard
-from guard_telemetry.violations import NO_STEP
+from guard_telemetry.violations import NO_ROW, NO_STEP
 from tests.gpu.support import new_checker, sized, wait_until
 
 
@@ -103,3 +103,26 @@ def test_a_kernel_of_ones_own_counts_inside_a_graph(device):
         graph.replay()
     assert gt.drain()
     assert (found.tolist(), gt.stats().violations) == ([11, 10, 11], {"lookup": 1})
+
+
+@pytest.mark.parametrize("shares_memory", [True, False])
+@pytest.mark.parametrize("kind", ["guarded", "check", "twin"])
+def test_a_hit_inside_a_graph_flags_the_step_that_replays_it(
+    device, monkeypatch, kind, shares_memory
+):
+    from tests.device.example_kernel import lookup
+
+    counters, graph = guard.counters_on(device), torch.cuda.CUDAGraph()
+    monkeypatch.setattr(counters, "uses_kernel", kind != "twin")
+    checker = new_checker(counters, shares_memory=shares_memory)
+    table, ids = torch.ones(2, device=device), torch.ones(3, dtype=torch.int32, device=device)
+    lookup(table, ids)
+    with torch.cuda.graph(graph):
+        lookup(table, ids) if kind == "guarded" else gt.check("lookup", ids, 0, 2)
+    for step, row in [(1, 1), (2, 2**30), (3, 1), (4, -1)]:
+        ids[1] = row
+        checker.check(Launch(Rows(3, 3)), step)
+        graph.replay()
+    torch.cuda.synchronize()
+    assert [list(checker.flagged(step)) for step in (1, 2, 3, 4)] == [[], [NO_ROW], [], [NO_ROW]]
+    counters.read_now()

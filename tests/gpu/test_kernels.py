@@ -6,7 +6,7 @@ import torch
 from guard_telemetry import sites
 from guard_telemetry.device import twin
 from guard_telemetry.device.launch import REPAIRED_LOGIT, Ids, KvGroup, Launch, Logits, Rows
-from guard_telemetry.violations import COUNT, INDEX, ROW, SERIAL, VALUE, checksum
+from guard_telemetry.violations import COUNT, INDEX, NO_ROW, ROW, SERIAL, VALUE, checksum
 from tests.device.batch_oracle import assert_batch_matches_oracle
 from tests.device.check_oracle import assert_check_matches_oracle, witness_of
 from tests.gpu.support import keep_busy, new_checker, sized, wait_until
@@ -106,6 +106,24 @@ def test_racing_threads_void_every_slot_of_a_request_whose_length_is_wrong(count
         launch.exact_lengths = True
         checker.check(launch, step)
         assert slots.eq(-1).all() and launch.seq_lens.eq(2).all()
+
+
+@pytest.mark.parametrize("kernel", [True, False], ids=["kernel", "twin"])
+def test_racing_programs_report_bad_row_starts_once_and_void_every_slot(counters, device, kernel):
+    counters.uses_kernel = kernel
+    count, width = sized(1024, 12), 3
+    checker, tokens = new_checker(counters, count, count * width), count * width
+    even = torch.arange(0, tokens + 1, width, device=device).int()
+    for step in range(1, sized(200, 25)):
+        starts, slots, bad_row = even.clone(), torch.ones(tokens, device=device).int(), step % count
+        starts[bad_row] = value = tokens + step if step % 2 else -step
+        launch = Launch(Rows(count, tokens, starts), groups=[KvGroup(slots=slots, slot_high=9)])
+        checker.check(launch, step)
+        assert torch.equal(starts, even) and slots.eq(-1).all()
+        assert checker.flagged(step) == {NO_ROW: 1 << sites.SEQ_LENS}
+        [report] = counters.read_now()
+        assert (report.site, report.index, report.value) == ("seq_lens", bad_row, value)
+        assert witness_of(counters, sites.SEQ_LENS)[0] == step
 
 
 def test_with_no_shared_memory_flags_are_fetched_past_the_work_that_is_queued(counters, device):
