@@ -375,7 +375,8 @@ WORKER_DUTIES = (
         SCRUB_KV,
         (TAKE_ORDERS, SEND_REPAIRS, SCRUB),
         (*_LINK, s.RUNNER_V2.uses("kv_caches"), s.TORCH_UTILS.uses(async_tensor_h2d="data")),
-        off=_NO_SCRUB,
+        "read_splits",
+        _NO_SCRUB,
     ),
 )
 

@@ -79,12 +79,20 @@ class Duties:
 
     def scrub(self, block_ids: Sequence[int]) -> None:
         """Attention multiplies a block's unused part by zero, so NaN there spoils its next user."""
-        caches, blocks = seams.caches_by_block(self.runner), self.runner.kv_cache_config.num_blocks
-        if not caches:
+        if not (caches := seams.caches_by_block(self.runner)):
             return
         to_device = seams.TORCH_UTILS.load().async_tensor_h2d
         with torch.inference_mode():
             ids = to_device(list(block_ids), device=self._rank.device, dtype=torch.int64)
-            for cache in caches:
+            for cache, split in zip(caches, self._splits, strict=True):
                 as_numbers = cache.view(torch.uint8) if cache.element_size() == 1 else cache
-                as_numbers.unflatten(0, (blocks, -1)).index_fill_(0, ids, 0)
+                as_numbers.unflatten(0, (-1, split)).index_fill_(0, ids, 0)
+
+    def read_splits(self) -> None:
+        """How many of each cache's blocks make one of the scheduler's.
+
+        It can be told only now. An extensible cache gets fewer blocks after warm-up, and in some
+        layouts its tensors keep their length.
+        """
+        blocks = self.kv_cache_config.num_blocks
+        self._splits = [len(cache) // blocks for cache in seams.caches_by_block(self.runner)]

@@ -46,6 +46,17 @@ def test_the_null_block_is_scrubbed_first_and_other_blocks_only_when_ordered(wor
     assert clean_blocks(worker) == [True, False, True, False]
 
 
+@pytest.mark.parametrize("blocks_after_warm_up", [2, 3, 4])
+@pytest.mark.parametrize("layout", ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"])
+def test_a_block_is_scrubbed_whole_and_alone_in_any_layout(worker, layout, blocks_after_warm_up):
+    sizes = {"L": 1, "B": 8, "H": 2, "N": 3, "C": 5}
+    memory = torch.full([sizes[dim] for dim in layout], math.nan)
+    [cache] = worker.model_runner.kv_caches = list(memory.permute(*map(layout.index, sizes)))
+    worker.model_runner.kv_cache_config.num_blocks = blocks_after_warm_up
+    step(worker, link.Orders([1], [], {}))
+    assert cache[:4].eq(0).all() and cache[4:].isnan().all()
+
+
 def test_a_duty_that_the_scheduler_has_lost_shows_in_the_ranks_status(worker):
     step(worker, link.Orders([], [], {"end_requests": "its hook failed"}))
     assert worker.rank.status().lost == {"end_requests": "in the scheduler, its hook failed"}
