@@ -205,11 +205,11 @@ _ISOLATES = (
     s.ENCODER_CACHE.uses(clear_mm_embedding_cache=""),
     s.MEMORY_SETTINGS.uses("enable_flexkv enable_lmcache enable_unified_cache_external_linker"),
     *(s.SCHEDULER.uses("decode_offload_manager"), s.OFFLOAD.uses(offload_kv_cache="req")),
-    s.CACHE.uses(evict="params", evict_host="num_tokens"),
+    *(s.CACHE.uses(evict="params"), s.TIERED_CACHE.uses("cache_controller", evict_host="")),
     *(s.EVICTION.uses("num_tokens"), s.ALLOCATOR.uses("page_size size_full")),
 )
 _FLUSHES = (
-    *(*_HEALS, s.ABORT, s.RETIRER.uses(abort="req"), s.CACHE.uses(clear_storage_backend="")),
+    *(*_HEALS, s.ABORT, s.RETIRER.uses(abort="req"), s.TIERED_CACHE.uses(clear_storage_backend="")),
     s.SCHEDULER.uses("enable_lmcache", flush_cache="empty_cache pp_all_idle", request_lists=""),
 )
 _RELAYS = (

@@ -28,7 +28,7 @@ class Isolation:
         self.flush_reason: str | None = None  # why the whole pool is to be emptied
         self._with_nan: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # is its prefix clean?
         self._bad_prefix_readers: list[Any] = []
-        self._must_zero_pool = False
+        self._must_zero_pool = self._must_clear_storage = False
 
     def narrowed(self, repair: Repair, request: Any) -> Repair:
         """NaN is seldom in the cached prefix, and a look there spares everyone else's."""
@@ -65,6 +65,7 @@ class Isolation:
             cause = why_not.get(checks.FLUSH_KV, "this engine has become a prefill or decode one")
             stop.halt(f"{reason}, and the pool cannot be emptied: {cause}")
         self.flush_reason = reason
+        self._must_clear_storage |= reason == CACHED_TOO_SOON  # only then: other servers share it
 
     def before_release(self, request: Any, running_steps: list[Step]) -> None:
         if request in self._with_nan:
@@ -95,11 +96,11 @@ class Isolation:
         self._bad_prefix_readers.clear()
         log.warning(f"bounds-guard emptied the KV pool, and computes all requests again: {reason}")
         has_storage = scheduler.enable_hicache_storage or scheduler.enable_lmcache
-        if has_storage and reason != _UNKNOWN_PAGES:  # others share it, and NaN there is noticed
+        if has_storage and self._must_clear_storage:
             scheduler.tree_cache.clear_storage_backend()
         if self._must_zero_pool:
-            self._must_zero_pool = False
             scrub.zero_pool(scheduler)
+        self._must_zero_pool = self._must_clear_storage = False
 
     def _isolate_nan(self, request: Any, repair: Repair) -> None:
         self._with_nan[request] = repair.first_bad_token >= request.kv.cache_protected_len

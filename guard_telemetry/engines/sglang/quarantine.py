@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from guard_telemetry.engines import stop
 from guard_telemetry.engines.checks import END_REQUESTS, HEAL_REQUESTS, ISOLATE_KV
 from guard_telemetry.engines.hooks import Function, Hooks
 from guard_telemetry.engines.rank import Rank
@@ -22,6 +23,7 @@ from guard_telemetry.engines.repairs import (
     Repair,
     duties_of,
     log_outcome,
+    must_stop,
 )
 from guard_telemetry.engines.sglang import checks, model, seams, uncovered
 from guard_telemetry.engines.sglang.healing import Healer
@@ -232,6 +234,8 @@ class Quarantine:
             self._isolation.flush_or_halt(LOST_SLOT)
         if step.repairs:
             handler(checks.ACT)(step, batch, result)
+            if any(must_stop(self._coverage.live, repair) for repair in step.repairs):
+                stop.halt("the hook that ends a hit request has failed")
 
     def _needs_the_step(self, request: Any) -> bool:
         """A retracted request is computed again anyway, except on a decode engine."""

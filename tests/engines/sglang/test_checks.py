@@ -11,8 +11,9 @@ from guard_telemetry.config import Mode, Settings
 from guard_telemetry.engines.drill import drill_request_id
 from guard_telemetry.engines.sglang import seams
 from guard_telemetry.engines.sglang.scheduler import GuardedScheduler
+from tests.engines.conftest import Halted
 from tests.engines.sglang.stand_in import Scheduler, batch_of
-from tests.engines.sglang.stand_in_parts import TokenToKVPoolAllocator
+from tests.engines.sglang.stand_in_parts import Cache, TokenToKVPoolAllocator
 
 SITES = (
     *("token_ids", "positions", "slot_mapping", "block_table", "sampled_ids"),
@@ -26,10 +27,12 @@ def test_a_whole_engine_is_guarded_and_says_which_sites_it_has_not(guarded):
     assert set(status.off) == {"logits_indices", "penalty_ids"}
 
 
-def test_a_failed_hook_of_the_quarantine_shows_and_costs_no_step(guarded):
+def test_a_hook_that_fails_to_end_a_hit_request_shows_and_lets_no_token_out(guarded):
     scheduler, batch = guarded(), batch_of({"a": [-1]})
     batch.reqs[0].request_discard = None
-    assert scheduler.step(batch).input_ids.tolist() == [0]
+    with pytest.raises(Halted):
+        scheduler.step(batch)
+    assert not batch.reqs[0].output_ids
     status = scheduler.status()
     assert not status.guarded and {"end_requests", "isolate_kv"} <= set(status.lost)
     assert status.sites == SITES
@@ -59,6 +62,11 @@ def test_a_renamed_name_turns_its_checks_off_loudly(
     status = guarded().status()
     assert set(SITES).difference(status.sites) == lost
     assert not status.guarded and name in caplog.text
+
+
+def test_a_cache_with_no_host_or_storage_tier_loses_no_duty(guarded, monkeypatch):
+    monkeypatch.delattr(Cache, "evict_host"), monkeypatch.delattr(Cache, "clear_storage_backend")
+    assert guarded(mode=Mode.RETRY).status().lost == {}
 
 
 def test_a_renamed_allocator_is_a_loss_and_not_a_configuration(guarded, monkeypatch):

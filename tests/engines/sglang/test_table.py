@@ -99,7 +99,7 @@ def lose_a_slot(scheduler):
 
 def test_no_slot_is_guessed_where_the_pool_does_not_add_up_and_it_is_emptied_at_once(guarded):
     scheduler = guarded(mode=Mode.RETRY)
-    clean, hit = lose_a_slot(scheduler)
+    (clean, hit), scheduler.enable_hicache_storage = lose_a_slot(scheduler), True
     first, second = decode_of(scheduler), decode_of(scheduler)
     scheduler.run_batch(first), scheduler.run_batch(second)
     scheduler.process_batch_result(first, first)
@@ -107,6 +107,7 @@ def test_no_slot_is_guessed_where_the_pool_does_not_add_up_and_it_is_emptied_at_
     assert scheduler.should_process_last_batch_early(second) and not scheduler.flushes
     scheduler.process_batch_result(second, second)
     assert (scheduler.waiting_queue, scheduler.flushes) == ([hit, clean], 1)
+    assert scheduler.tree_cache.in_storage
 
 
 def test_a_step_that_may_have_been_given_the_padding_slot_is_computed_again(guarded):
