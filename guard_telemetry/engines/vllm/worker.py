@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from guard_telemetry.runtime import guard
 from guard_telemetry.sites import ENGINE_SITES
 
 SLEEP_TAGS = frozenset({"weights", "kv_cache"})
+_CHECKPOINT = "checkpoint"  # ours, beside vLLM's tags: neither a sleep nor a wake-up ends it
 
 
 class GuardedWorker:
@@ -112,8 +114,10 @@ class GuardedWorker:
         Steps(rank, duties, history.attach(worker, rank, self._hooks)).hook(worker, self._hooks)
         wrappers: dict[str, Function] = {
             **dict.fromkeys(seams.WORKER_MOVES_MEMORY, self._off_device),
-            **dict.fromkeys(("sleep", "checkpoint_prepare"), self._sleep),
-            **dict.fromkeys(("wake_up", "checkpoint_restore"), self._wake_up),
+            "sleep": partial(self._sleep, SLEEP_TAGS),
+            "wake_up": self._wake_up,
+            "checkpoint_prepare": partial(self._sleep, {_CHECKPOINT}),
+            "checkpoint_restore": self._restore,
         }
         for name, wrapper in wrappers.items():
             if hasattr(worker, name):
@@ -124,18 +128,24 @@ class GuardedWorker:
         with guard.suspended(), self.rank.warming_up():
             return run(*args, **kwargs)
 
-    def _sleep(self, sleep: Function, /, *args: Any, **kwargs: Any) -> Any:
-        self._set_asleep(set(SLEEP_TAGS))
+    def _sleep(self, tags: Set[str], sleep: Function, /, *args: Any, **kwargs: Any) -> Any:
+        before = self._asleep
+        self._set_asleep(before | tags)
         try:
             return sleep(*args, **kwargs)
         except BaseException:
-            self._set_asleep(set())
+            self._set_asleep(before)
             raise
 
     def _wake_up(self, wake_up: Function, /, *args: Any, **kwargs: Any) -> Any:
         result = wake_up(*args, **kwargs)
         tags = args[0] if args else kwargs.get("tags")
-        self._set_asleep(set() if tags is None else self._asleep - set(tags))
+        self._set_asleep(self._asleep.difference(SLEEP_TAGS if tags is None else tags))
+        return result
+
+    def _restore(self, restore: Function, /, *args: Any, **kwargs: Any) -> Any:
+        result = restore(*args, **kwargs)
+        self._set_asleep(self._asleep - {_CHECKPOINT})
         return result
 
     def _set_asleep(self, tags: set[str]) -> None:

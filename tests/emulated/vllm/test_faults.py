@@ -95,6 +95,51 @@ def test_sampled_ids_that_are_not_contiguous_are_checked(dense):
     assert answers[hit] == ("error", [])
 
 
+@pytest.mark.parametrize("order", [1, -1], ids=["first", "last"])
+@pytest.mark.parametrize("others_logprobs", [None, 2])
+def test_a_request_with_logprobs_is_ended_alone(dense, order, others_logprobs):
+    def serve(name):
+        wishes = [(3, name, 2), (9, "other", others_logprobs)][::order]
+        requests = [dense.submit(length, 4, name, logprobs=top) for length, name, top in wishes]
+        choices = {}
+        while dense.front.has_unfinished_requests():
+            choices |= {output.request_id: output.outputs[0] for output in dense.front.step()}
+        return [choices[request] for request in requests][::order]
+
+    (_, undisturbed), (hit, other) = serve("healthy"), serve("guard-drill-token_ids")
+    assert (hit.finish_reason, list(hit.token_ids)) == ("error", [])
+    assert (other.finish_reason, other.token_ids) == ("length", undisturbed.token_ids)
+    assert other.cumulative_logprob == pytest.approx(undisturbed.cumulative_logprob, abs=1e-4)
+
+
+@pytest.mark.since("0.36")
+@pytest.mark.parametrize("arguments", [(), ("a-new-engine-id",)], ids=["alone", "connector"])
+def test_the_reader_is_back_after_a_checkpoint(dense, arguments):
+    dense.worker.checkpoint_prepare()
+    assert not gt.drain()
+    with mock.patch.object(dense.worker.vllm_config, "kv_transfer_config"):
+        dense.worker.checkpoint_restore(*arguments)
+    assert gt.drain()
+    before = dense.violations().get("drill", 0)
+    dense.submit(3, 4, name="guard-drill-token_ids")
+    dense.finish()
+    assert dense.violations()["drill"] == before + 1
+
+
+@pytest.mark.since("0.36")
+def test_after_a_checkpoint_the_reader_waits_for_the_memory_to_wake(dense):
+    worker = dense.worker
+    with mock.patch.object(type(worker), "sleep_mode_backend"):  # the weights stay where they are
+        worker.sleep(2)
+        worker.checkpoint_prepare()
+        worker.checkpoint_restore()
+        worker.wake_up(["weights"])
+        is_read_too_soon = gt.drain()
+        worker.wake_up(["kv_cache"])
+    assert dense.front.reset_prefix_cache()
+    assert (is_read_too_soon, gt.drain()) == (False, True)
+
+
 def as_under_wsl():
     _without_mapped_memory(is_pin_memory_available=False)
 
@@ -138,7 +183,7 @@ def test_without_mapped_memory_a_request_is_still_named_and_ended(unmapped):
 
 @pytest.fixture
 def strict_drafter(shared_engine):
-    return shared_engine(replace(SCENARIOS["drafter"], env={"VLLM_E2_GUARD_MODE": "raise"}))
+    return shared_engine(replace(SCENARIOS["drafter"], mode="raise"))
 
 
 @pytest.mark.runner("v2")
