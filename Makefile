@@ -39,7 +39,7 @@ test-emulated: emulator
 	$(MAKE) -j2 --keep-going --output-sync emulated-vllm emulated-device
 
 emulated-vllm:
-	$(EMULATED) -m pytest tests/emulated/vllm --vllm 0.35.0 --durations=5
+	$(EMULATED) -m pytest tests/emulated/vllm --vllm 0.36.0 --durations=5
 	$(EMULATED) -m pytest tests/emulated/vllm --vllm 0.31.0 --durations=5
 
 emulated-device:

@@ -31,7 +31,7 @@ from tests.emulated.vllm import platform
 from tests.emulated.vllm.engine import Engine
 from tests.emulated.vllm.scenarios import DENSE, SLIDING, Scenario
 
-VLLM = "0.35.0"
+VLLM = "0.36.0"
 STEPS = 8  # each with objects of its own, so that no cache is flattered
 LAYERS = 20
 STEP_TARGET, FIVE_SITES_TARGET = 2.5, 2
@@ -78,7 +78,8 @@ def start_engine(scenario, folder):
         for owner in vars(module).values()
         if inspect.isclass(owner) and owner.__module__ == name
     )
-    engine = Engine(replace(scenario, blocks=500, env=scenario.env | AS_IN_PRODUCTION), folder)
+    scenario = replace(scenario, mode=None, blocks=500, env=scenario.env | AS_IN_PRODUCTION)
+    engine = Engine(scenario, folder)
     engine.tape = tape
     return engine
 

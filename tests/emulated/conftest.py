@@ -6,7 +6,7 @@ from tests.emulated.forked import Forked
 
 
 def pytest_addoption(parser):
-    parser.addoption("--vllm", default="0.35.0", help="a release in vllm/platform.py")
+    parser.addoption("--vllm", default="0.36.0", help="a release in vllm/platform.py")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -84,6 +84,13 @@ def keep_busy(cycles):
     _driver.emulated_keep_busy(_stream(), ctypes.c_long(cycles // 1000))
 
 
+def zero(tensor):
+    """For a contiguous one. The driver keeps no memory for pages of zeros."""
+    address, size = ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.nbytes)
+    _driver.cudaMemsetAsync(address, 0, size, _stream())
+    return tensor
+
+
 def is_capturing():
     return _driver.emulated_is_capturing(_stream())
 

@@ -26,6 +26,7 @@ _NATIVE = {
 }
 # The host needs their result, or its size, so on a card they wait for the stream.
 _WAITING = {"_unique2", "bincount", "equal", "masked_select", "nonzero", "unique_consecutive"}
+_LARGE_BYTES = 2**21
 _libraries = []  # a registration lasts as long as its library
 
 
@@ -78,6 +79,8 @@ def _copy(native, keys, target, source, non_blocking=False):
 
 def _run(name, *args, **kwargs):
     """An operator writes into its arguments, or else its results are copied to the device."""
+    if name == "zero_" and args[0].nbytes >= _LARGE_BYTES and args[0].is_contiguous():
+        return device.zero(args[0])
     operator = _operator(name)
     schema = operator._schema
     given = dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs

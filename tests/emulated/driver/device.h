@@ -29,6 +29,7 @@ struct Allocation {
   }
 };
 Allocation allocation_at(const void *address);  // empty for pageable memory
+size_t used_device_bytes();                     // by this process, on all cards together
 
 // streams.cc
 using Work = std::function<void()>;

@@ -1,6 +1,7 @@
 // What the device says of itself: two small cards with the instructions of an H100.
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "device.h"
@@ -55,7 +56,8 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *out, int device) {
 }
 
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
-  *free_bytes = *total_bytes = MEMORY_BYTES;
+  *total_bytes = MEMORY_BYTES;
+  *free_bytes = MEMORY_BYTES - std::min(used_device_bytes(), MEMORY_BYTES);
   return cudaSuccess;
 }
 

@@ -5,13 +5,7 @@ constexpr int NOT_SUPPORTED = 801;
   extern "C" int name() { return NOT_SUPPORTED; }
 
 UNSUPPORTED(cuGetProcAddress_v2)
-UNSUPPORTED(cuMemAddressFree)
-UNSUPPORTED(cuMemAddressReserve)
-UNSUPPORTED(cuMemCreate)
-UNSUPPORTED(cuMemGetAllocationGranularity)
-UNSUPPORTED(cuMemMap)
-UNSUPPORTED(cuMemRelease)
-UNSUPPORTED(cuMemSetAccess)
-UNSUPPORTED(cuMemUnmap)
+UNSUPPORTED(cuMemExportToShareableHandle)
+UNSUPPORTED(cuMemImportFromShareableHandle)
 UNSUPPORTED(cuTensorMapEncodeIm2col)
 UNSUPPORTED(cuTensorMapEncodeTiled)

@@ -14,7 +14,6 @@ from tests.emulated.vllm.scenarios import DENSE, VOCABULARY
 
 BLOCK_TOKENS, DRAFT_TOKENS = 16, 3
 GUARD_SETTINGS = {
-    "VLLM_E2_GUARD_MODE": "abort",
     "VLLM_E2_GUARD_REQUIRE": "1",
     "VLLM_E2_GUARD_DRILL": "1",
     "VLLM_E2_GUARD_IDLE_TAIL": "0.2",
@@ -31,6 +30,8 @@ class Engine:
         from vllm import LLM
 
         os.environ.update(GUARD_SETTINGS | scenario.env, VLLM_E2_GUARD_HISTORY_DIR=str(folder))
+        if scenario.mode:
+            os.environ["VLLM_E2_GUARD_MODE"] = scenario.mode
         scenario.prepare()
         self.scenario, self._folder, self._numbers = scenario, folder, itertools.count()
         self.front = LLM(**_arguments(scenario, folder)).llm_engine
@@ -108,8 +109,7 @@ def _arguments(scenario, folder):
         "block_size": BLOCK_TOKENS,
         "max_num_seqs": 8,
         "max_num_batched_tokens": 64,
-        "kv_cache_memory_bytes": 2**30,
-        "num_gpu_blocks_override": scenario.blocks,
+        **_cache_size(scenario),
         "async_scheduling": True,
         "attention_backend": "TRITON_ATTN",
         "speculative_config": speculation,
@@ -121,6 +121,15 @@ def _arguments(scenario, folder):
             "cudagraph_capture_sizes": [4, 32] if scenario.drafter else [1, 4, 8],
         },
     } | scenario.options
+
+
+def _cache_size(scenario):
+    """Either option turns off the extensible cache, which is vLLM's default where it has one."""
+    from vllm.config import CacheConfig
+
+    if scenario.blocks is None and hasattr(CacheConfig, "enable_extensible_kv_cache"):
+        return {}
+    return {"kv_cache_memory_bytes": 2**30, "num_gpu_blocks_override": scenario.blocks or 9000}
 
 
 def _save_a_tokenizer_of_bytes(folder):

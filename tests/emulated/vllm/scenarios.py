@@ -25,6 +25,9 @@ SLIDING = DENSE | {
 HYBRID = DENSE | {
     "architectures": ["Lfm2ForCausalLM"],
     "model_type": "lfm2",
+    # vLLM sizes its cache on steps that leave the convolution's output unwritten. If that holds
+    # NaN, its sampler can pick any id of a block of 1,024, and the next step embeds it.
+    "vocab_size": 1024,
     "layer_types": ["conv", "full_attention"],
     "block_multiple_of": 16,
     "conv_dim": 64,
@@ -37,11 +40,12 @@ HYBRID = DENSE | {
 @dataclass(frozen=True)
 class Scenario:
     model: dict
+    mode: str | None = "abort"  # in which a hit shows in the answer. None is the default mode.
     drafter: str | None = None  # vLLM's name of the method
     graphs: str = "FULL_DECODE_ONLY"
     compiled: bool = False  # by inductor, as vLLM does by default
     tokenizer: bool = False
-    blocks: int = 9000
+    blocks: int | None = None  # else as many as fit on the device
     free_blocks: int = 500  # the others are held, as by other requests, so ids are large
     options: dict = field(default_factory=dict)
     env: dict = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""The mode for production: odd but legal requests are left alone, and passing faults are healed."""
+"""The default mode: odd but legal requests are left alone, and passing faults are healed."""
 
 import math
 from dataclasses import replace
@@ -7,18 +7,15 @@ from unittest import mock
 import pytest
 
 import guard_telemetry as gt
-from guard_telemetry.sites import ENGINE_SITES
+from guard_telemetry.sites import CLIENT_SITES, ENGINE_SITES
 from tests.emulated.vllm.faults import once_around
-from tests.emulated.vllm.scenarios import DENSE, Scenario
+from tests.emulated.vllm.scenarios import DENSE, HYBRID, Scenario
 
 VOCABULARY = 300  # which vLLM pads to 320
 LAST = VOCABULARY - 1
-RETRYING = Scenario(
-    DENSE | {"vocab_size": VOCABULARY},
-    tokenizer=True,
-    free_blocks=10,
-    env={"VLLM_E2_GUARD_MODE": "retry"},
-)
+RETRYING = Scenario(DENSE | {"vocab_size": VOCABULARY}, mode=None, tokenizer=True, free_blocks=10)
+# In this layout a block lies in pieces, and vLLM's views of it outreach an extensible cache.
+HEADS_FIRST = {"VLLM_KV_CACHE_LAYOUT": "LHBNC"}
 ODD_BUT_LEGAL = {
     "allowed ids": {"allowed_token_ids": [LAST]},
     "least tokens": {"min_tokens": 4, "stop_token_ids": [LAST]},
@@ -31,7 +28,8 @@ ODD_BUT_LEGAL = {
 
 @pytest.fixture(params=[None, "eagle"], ids=["plain", "eagle"])
 def engine(request, shared_engine):
-    return shared_engine(replace(RETRYING, drafter=request.param))
+    drafter = request.param
+    return shared_engine(replace(RETRYING, drafter=drafter, env={} if drafter else HEADS_FIRST))
 
 
 def assert_no_alarm(engine, serve):
@@ -97,17 +95,19 @@ def test_preemption_raises_no_alarm(engine):
 
 
 @pytest.mark.parametrize("site", ENGINE_SITES)
-def test_a_drill_is_healed(engine, site):
-    undisturbed, before = engine.generate(5, 3, 20), engine.violations().get("drill", 0)
+def test_a_drill_is_healed_unless_it_is_the_clients_error(engine, site):
+    expected, before = engine.generate(5, 3, 20), engine.violations().get("drill", 0)
+    if site in CLIENT_SITES:
+        expected[1] = ("error", [])
     requests = [
         engine.submit(5, 4),
         engine.submit(3, 4, name=f"guard-drill-{site}"),
         engine.submit(20, 4),
     ]
     answers = engine.finish()
-    assert [answers[request] for request in requests] == undisturbed
-    assert engine.violations()["drill"] > before
-    assert gt.recent_violations()[-1].action == "heal"
+    assert [answers[request] for request in requests] == expected
+    assert engine.violations()["drill"] == before + 1
+    assert gt.recent_violations()[-1].action == ("end" if site in CLIENT_SITES else "heal")
 
 
 def test_nan_in_a_block_is_healed_and_scrubbed(engine):
@@ -122,4 +122,35 @@ def test_nan_in_a_block_is_healed_and_scrubbed(engine):
     answers = engine.finish()
     assert [answers[request] for request in requests] == undisturbed
     assert engine.violations()["logits"] > before.get("logits", 0)
-    assert not any(cache.isnan().any() for cache in engine.runner.kv_caches)
+    assert "scrub_kv" not in engine.log
+    blocks = engine.runner.kv_cache_config.num_blocks
+    assert not any(cache[:blocks].isnan().any() for cache in engine.runner.kv_caches)
+
+
+@pytest.fixture
+def copying(shared_engine):
+    """A prefix can end inside a block, which vLLM then copies for the request that shares it."""
+    model = HYBRID | {"max_position_embeddings": 128}
+    options = {"block_size": 64, "prefix_match_unit": 16, "enable_prefix_caching": True}
+    return shared_engine(Scenario(model, mode=None, graphs="NONE", options=options))
+
+
+@pytest.mark.since("0.35")
+@pytest.mark.parametrize("site", ["token_ids", "positions", "slot_mapping"])
+def test_no_copy_of_a_bad_block_reaches_an_answer(copying, site):
+    def keep_copies(*args, **kwargs):
+        output = schedule(*args, **kwargs)
+        copies.extend(output.kv_cache_block_copies or ())
+        return output
+
+    schedule, copies = copying.scheduler.schedule, []
+    assert copying.front.reset_prefix_cache()
+    [right] = copying.generate(49, tokens=8)
+    assert copying.front.reset_prefix_cache()
+    with mock.patch.object(copying.scheduler, "schedule", keep_copies):
+        hit = copying.submit(49, 8, name=f"guard-drill-{site}")
+        copying.front.step()
+        sharer = copying.submit(49, 8)
+        answers = copying.finish()
+    assert copies
+    assert [answers[hit], answers[sharer], *copying.generate(49, tokens=8)] == [right] * 3

@@ -9,6 +9,7 @@ import torch
 import guard_telemetry as gt
 from guard_telemetry.sites import ENGINE_SITES
 from tests.emulated import device
+from tests.emulated.vllm.faults import once_around
 from tests.emulated.vllm.scenarios import SCENARIOS
 from tests.integration.servers import wait_until
 
@@ -55,6 +56,24 @@ def test_block_ids_are_past_where_a_long_contexts_slots_overflow(engine):
     assert min(max(blocks) for blocks in groups) >= 8192
 
 
+@pytest.mark.since("0.36")
+def test_the_cache_is_extensible_and_the_bound_is_what_it_has_mapped(engine):
+    def spoil_the_first_block(schedule, *args, **kwargs):
+        output = schedule(*args, **kwargs)
+        request = output.scheduled_new_reqs[0]
+        request.block_ids = tuple([unmapped, *blocks[1:]] for blocks in request.block_ids)
+        return output
+
+    cache = engine.runner.extensible_kv_cache
+    unmapped = cache.num_committed_blocks
+    assert unmapped < cache.capacity_blocks
+    with once_around(engine.scheduler, "schedule", spoil_the_first_block):
+        assert engine.generate(5) == [("error", [])]
+    assert engine.violations()["block_table"]
+    report = gt.recent_violations()[-1]
+    assert (report.site, report.value) == ("block_table", unmapped)
+
+
 def test_healthy_traffic_raises_no_alarm(engine):
     before, log_length = engine.violations(), len(engine.log)
     device.take_calls()
@@ -78,7 +97,7 @@ def test_a_drill_ends_only_its_request(engine, site):
     answers = engine.finish()
     assert answers[drilled] == ("error", [])
     assert [answers[first], answers[last]] == undisturbed
-    assert engine.violations()["drill"] > before  # the step in flight is drilled too
+    assert engine.violations()["drill"] == before + 1
     report = gt.recent_violations()[-1]
     assert (report.site, report.request_id) == (site, drilled)
 
