@@ -25,6 +25,7 @@ from support.targets import Figure, show
 from support.timing import seconds_per_call
 
 import guard_telemetry as gt
+from guard_telemetry.sites import ENGINE_SITES
 from tests.emulated import device
 from tests.emulated.forked import Forked
 from tests.emulated.vllm import platform
@@ -35,7 +36,7 @@ VLLM = "0.36.0"
 STEPS = 8  # each with objects of its own, so that no cache is flattered
 LAYERS = 20
 STEP_TARGET, FIVE_SITES_TARGET = 2.5, 2
-FIVE_SITES = {"VLLM_E2_GUARD_SKIP_SITES": "logits,seq_lens,logits_indices,penalty_ids"}
+FIVE_SITES = {"VLLM_E2_GUARD_SKIP_SITES": ",".join(ENGINE_SITES[5:])}
 AS_IN_PRODUCTION = {"VLLM_E2_GUARD_DRILL": "0", "VLLM_E2_GUARD_IDLE_TAIL": "2"}
 TAPPED = ("vllm.v1.worker", "vllm.model_executor.models")
 
