@@ -29,6 +29,8 @@ def test_the_guard_holds_in_the_scenario(engine, mode, scenario, site, tmp_path)
     env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_E2_GUARD_MODE": mode}
     if scenario == "scheduling":
         env |= {"GUARD_TEST_ASYNC": "1", "VLLM_E2_GUARD_DRILL": "1"}
+    if scenario == "ngram":
+        env["VLLM_COMPUTE_NANS_IN_LOGITS"] = "1"
     python = engine.home / "bin" / "python"
     done = subprocess.run(
         [python, "-m", "guard_test_plugins.vllm_scenarios", *scenario.split()],

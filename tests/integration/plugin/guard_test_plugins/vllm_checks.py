@@ -5,10 +5,15 @@ from unittest import mock
 
 from guard_telemetry.config import Mode
 from guard_telemetry.runtime import guard
-from guard_telemetry.sites import ENGINE_SITES
 from guard_telemetry.violations import NO_STEP
 from guard_test_plugins.tiny_models import VOCAB
-from guard_test_plugins.vllm_engine import BAD, assert_no_false_alarm, new_reports, prompt
+from guard_test_plugins.vllm_engine import (
+    BAD,
+    FAULT_SITES,
+    assert_no_false_alarm,
+    new_reports,
+    prompt,
+)
 
 
 def check_every_site(engine):
@@ -17,7 +22,7 @@ def check_every_site(engine):
     ends = mode is not Mode.WARN
     bystander = prompt(9, "bystander")
     clean = engine.answer(bystander)
-    for site in ENGINE_SITES:
+    for site in FAULT_SITES:
         for suffix, phase in (("", "prefill"), ("-decode", "decode")):
             value = 3 if site == "logits" else BAD
             name = f"fault-{site}-{value}{suffix}"

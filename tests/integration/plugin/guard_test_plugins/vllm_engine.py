@@ -6,9 +6,11 @@ import random
 from vllm import LLM, SamplingParams
 
 import guard_telemetry as gt
+from guard_telemetry.sites import CLIENT_SITES, ENGINE_SITES
 from guard_test_plugins.tiny_models import POSITIONS, VOCAB
 
 BAD = 2**30
+FAULT_SITES = tuple(site for site in ENGINE_SITES if site not in CLIENT_SITES)
 Answer = collections.namedtuple("Answer", "tokens finish_reason cached_tokens")
 
 
@@ -36,8 +38,8 @@ class Engine:
         engine, answers = self.llm.llm_engine, {}
         for request_id, prompt in prompts.items():
             prompt = {"prompt_token_ids": prompt} if isinstance(prompt, list) else prompt
-            given = {"max_tokens": max_tokens} | (sampling or {}).get(request_id, {})
-            params = SamplingParams(temperature=0, ignore_eos=True, **given)
+            given = {"max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+            params = SamplingParams(**given | (sampling or {}).get(request_id, {}))
             engine.add_request(request_id, prompt, params, **options)
         while engine.has_unfinished_requests() or self.scheduler.has_requests():
             for output in engine.step():

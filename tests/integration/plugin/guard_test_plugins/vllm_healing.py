@@ -1,12 +1,11 @@
 """Checks that a request which met a passing fault gets its right answer, and so does the next."""
 
 from guard_telemetry.engines.drill import drill_request_id
-from guard_telemetry.sites import ENGINE_SITES
 from guard_test_plugins.tiny_models import VOCAB
-from guard_test_plugins.vllm_engine import BAD, new_reports, prompt
+from guard_test_plugins.vllm_engine import BAD, FAULT_SITES, new_reports, prompt
 
 PASSING = (
-    *(f"{site}-{BAD}-decode" for site in ENGINE_SITES if site != "logits"),
+    *(f"{site}-{BAD}-decode" for site in FAULT_SITES if site != "logits"),
     *(f"logits-{VOCAB}", "infinite_logit-9-decode", "masked_logits-0-decode"),
     *("seq_lens-8-decode", "seq_lens-0", "neighbours_token-0-decode", "token_ids-m1"),
 )
@@ -63,10 +62,10 @@ def check_ids_that_the_sampler_indexes_by(engine):
 def check_drills(engine):
     """Several in one batch, and each is healed."""
     clean = engine.answer(prompt(5, 0), max_tokens=2)
-    for first in range(0, len(ENGINE_SITES), 3):
-        sites = ENGINE_SITES[first : first + 3]
+    for first in range(0, len(FAULT_SITES), 3):
+        sites = FAULT_SITES[first : first + 3]
         names = [drill_request_id(site, "x") for site in sites]
         answers = engine.run(dict.fromkeys(names, prompt(5, 0)), 2)
         assert [answers[name][:2] for name in names] == [clean[:2]] * len(names), answers
         assert {(r.site, r.drill) for r in new_reports()} == {(site, True) for site in sites}
-    assert engine.rank.status().drills_healed == len(ENGINE_SITES)
+    assert engine.rank.status().drills_healed == len(FAULT_SITES)

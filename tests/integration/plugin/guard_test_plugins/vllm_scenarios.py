@@ -11,6 +11,7 @@ from guard_test_plugins import tiny_models, vllm_faults
 from guard_test_plugins import vllm_checks as checks
 from guard_test_plugins import vllm_healing as healing
 from guard_test_plugins import vllm_lifecycle as lifecycle
+from guard_test_plugins import vllm_sampling as sampling
 from guard_test_plugins.tiny_models import HIDDEN, POSITIONS
 from guard_test_plugins.vllm_engine import BAD, Engine, assert_no_false_alarm, new_reports, prompt
 
@@ -33,6 +34,9 @@ def scheduling():
     healing.check_that_nan_does_not_spread(engine)
     healing.check_ids_that_the_sampler_indexes_by(engine)
     healing.check_drills(engine)
+    sampling.check_drills_of_a_clients_errors(engine)
+    sampling.check_masks(engine)
+    sampling.check_seeds(engine)
     checks.check_launches_per_step(engine)
     lifecycle.check_the_worker_signals(engine)
     lifecycle.check_a_failing_scheduler_hook(engine)
@@ -41,6 +45,7 @@ def scheduling():
 
 
 def ngram():
+    sampling.let_the_interpreter_count_nan()
     config = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
     engine = Engine(tiny_models.llama(), speculative_config=config | {"prompt_lookup_min": 1})
     drafted = []
@@ -56,6 +61,10 @@ def ngram():
     checks.check_every_site(engine)
     checks.check_two_offenders_of_one_token(engine)
     checks.check_the_prefix_cache(engine)
+    sampling.check_masks(engine)
+    if "runner=v2" in engine.rank.features:
+        sampling.check_masks_when_drafts_are_verified_in_parts(engine)
+    sampling.check_that_vllm_counts_nan(engine)
 
 
 def drafter(method):
@@ -101,6 +110,7 @@ def groups_lora_and_embeddings():
         sampling={"ids": {"repetition_penalty": 1.2}},
     )
     assert_no_false_alarm()
+    sampling.check_embeddings(engine)
     checks.check_every_site(engine)
 
 
