@@ -15,11 +15,13 @@ from dataclasses import asdict
 
 from guard_telemetry.cli.common import Exit, print_json
 from guard_telemetry.doctor.drill import run_drill
+from guard_telemetry.doctor.server import is_rust_front_end
 from guard_telemetry.inputs.client import Client
 from guard_telemetry.sites import ENGINE_SITES
 
 EXITS = {"passed": Exit.OK, "failed": Exit.FINDING, "inconclusive": Exit.INCONCLUSIVE}
 ADVICE = "Start the server with VLLM_E2_GUARD_DRILL=1, and run 'guard-telemetry doctor --url URL'."
+RUST_ADVICE = "vLLM's Rust front end shows no counts. Search the server's log for this request."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    drill = run_drill(Client(args.url), args.site)
+    drill = run_drill(client := Client(args.url), args.site)
     if args.json:
         print_json(asdict(drill) | {"verdict": drill.verdict})
         return EXITS[drill.verdict]
@@ -41,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     if drill.verdict == "passed":
         print("passed: the server's log has the report, marked drill=true.")
     elif drill.server_survived:
-        print(f"{drill.verdict}: {ADVICE}")
+        print(f"{drill.verdict}: {RUST_ADVICE if is_rust_front_end(client) else ADVICE}")
     else:
         print(f"{drill.verdict}: the server stopped answering. Read its log.")
     return EXITS[drill.verdict]

@@ -14,7 +14,7 @@ from guard_telemetry.doctor.survey import survey
 from guard_telemetry.engines.checks import Engine
 from guard_telemetry.engines.sglang import health
 from guard_telemetry.engines.sglang.checks import SGLANG
-from guard_telemetry.engines.vllm import seams
+from guard_telemetry.engines.vllm import front_end, seams
 from guard_telemetry.engines.vllm.checks import VLLM
 from guard_telemetry.engines.vllm.patching import patcher
 from guard_telemetry.errors import InputError
@@ -78,6 +78,8 @@ def _check_vllm(section: Section, source: Source, env: Mapping[str, str]) -> dic
         section.problem(obstacle[0], f"{obstacle[1]}, or run 'guard-telemetry patch --apply'")
     else:
         section.ok("the plugin will load")
+    if (patched or not obstacle) and (loss := front_end.loss(env, is_plugin=not obstacle)):
+        section.warning(*loss)
 
     if has_own_reader := source.file_of(seams.FORK_READER) is not None:
         section.problem(

@@ -7,6 +7,7 @@ import re
 
 from guard_telemetry.doctor.report import Report, Section
 from guard_telemetry.engines.sglang import health
+from guard_telemetry.engines.vllm import front_end
 from guard_telemetry.inputs.client import Client, ServerError
 from guard_telemetry.sites import CLIENT_SITES
 from guard_telemetry.state.guard import Guarding, GuardState
@@ -28,11 +29,17 @@ def check_server(report: Report, url: str) -> None:
         metrics = None
     ranks = parse_guard_states(metrics or "")
     is_sglang = _is_sglang(client, metrics or "")
+    is_loaded = bool(ranks) or has_plugin(metrics or "")
     if metrics is None and not is_sglang:  # there the plugin would have added the route
         section.unknown(
             f"{client.url} has no /metrics", "give the engine's address, not a router's"
         )
-    elif not ranks and not has_plugin(metrics or ""):
+    elif not is_loaded and not is_sglang and is_rust_front_end(client):
+        section.unknown(
+            f"{client.url} is vLLM's Rust front end, which cannot show whether the guard is loaded",
+            front_end.RUST.remedy,
+        )
+    elif not is_loaded:
         section.problem(
             f"{client.url} has not loaded the guard: it serves none of the guard's metrics",
             "install guard-telemetry beside the engine, run doctor there, and restart the server",
@@ -93,6 +100,13 @@ def _is_sglang(client: Client, metrics: str) -> bool:
         return sample.name.startswith("sglang")
     try:
         return re.search(r'"owned_by":\s*"sglang"', client.get("/v1/models")) is not None
+    except ServerError:
+        return False
+
+
+def is_rust_front_end(client: Client) -> bool:
+    try:
+        return '"rust_frontend_version"' in client.get("/version")
     except ServerError:
         return False
 

@@ -18,7 +18,7 @@ class Diagnosis:
 
 @pytest.fixture
 def doctor(capsys, monkeypatch):
-    for name in ("VLLM_PLUGINS", "SGLANG_PLUGINS", health.GENERATES):
+    for name in ("VLLM_PLUGINS", "SGLANG_PLUGINS", "VLLM_USE_RUST_FRONTEND", health.GENERATES):
         monkeypatch.delenv(name, raising=False)
 
     def run(*words, **env):

@@ -80,6 +80,15 @@ def test_a_stock_server_is_unguarded_and_a_silent_one_is_unknown(doctor, server)
     assert doctor("--url", server.url).json["guarded"] is False
 
 
+def test_vllms_rust_front_end_does_not_tell_and_is_not_called_unguarded(doctor, server):
+    server.pages["/metrics"] = "vllm:num_requests_running 0\n# EOF\n"
+    server.pages["/version"] = '{"version":"0.31.0","rust_frontend_version":"0.31.0"}'
+    found = doctor("--url", server.url)
+    assert (found.status, found.json["guarded"]) == (3, None)
+    cause, _, remedy = found.at("unknown").partition("|")
+    assert "Rust front end" in cause and "guard-telemetry state" in remedy
+
+
 def test_sglangs_health_is_pointed_out_and_never_called(doctor, server):
     server.pages["/v1/models"] = '{"data":[{"owned_by":"sglang"}]}'
     found = doctor("--url", server.url)

@@ -117,6 +117,5 @@ def test_a_missing_redis_client_is_a_problem(doctor, monkeypatch):
 
 
 def test_a_fatal_site_that_any_client_can_hit_is_pointed_out(doctor):
-    assert "any client can stop the server" in doctor(VLLM_E2_GUARD_FATAL_SITES="masks").at(
-        "warning"
-    )
+    found = doctor(VLLM_E2_GUARD_FATAL_SITES="masks")
+    assert "any client can stop the server" in found.at("warning")

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from guard_telemetry.sites import ENGINE_SITES
+from guard_telemetry.sites import CLIENT_SITES, ENGINE_SITES
 from tests.integration.servers import START_TIMEOUT_S, wait_until
 
 STATS = (
@@ -53,7 +53,7 @@ class EndToEnd:
 
     def pytest_generate_tests(self, metafunc):
         if "at" in metafunc.fixturenames:
-            metafunc.parametrize("at", self.SITES)
+            metafunc.parametrize("at", [site for site in self.SITES if site not in CLIENT_SITES])
 
     @pytest.fixture
     def server(self, guarded, engine):
@@ -111,8 +111,9 @@ class EndToEnd:
         since, request_id = len(server.log), f"fault-{at}-{value}"
         with ThreadPoolExecutor() as pool:
             bystander = pool.submit(server.complete, PROMPTS[1], max_tokens=3)
-            status, _ = server.complete(f"A {at} fault", max_tokens=1, request_id=request_id)
-        assert status == 500
+            status, error = server.complete(f"A {at} fault", max_tokens=1, request_id=request_id)
+        found = "NaN or infinity" if at == "logits" else "an out-of-range index"
+        assert status == 500 and f"bounds-guard repaired {found} in this request" in error
         assert bystander.result() == clean
         server.wait_for_log(
             rf"bounds-guard violation site={at} count=1 index=\d+ value={value} low=-?\d+ "

@@ -20,7 +20,14 @@ _WARNED = "_GUARD_TELEMETRY_WARNED"
 
 def register() -> None:
     """vLLM calls this in each of its processes, some short-lived: so it starts nothing."""
-    from guard_telemetry.engines.vllm import history_server, ranks, seams, state
+    from guard_telemetry.engines.vllm import (
+        client_errors,
+        history_server,
+        prompts,
+        ranks,
+        seams,
+        state,
+    )
 
     before_cuda(settings := _settings())
     register_variables()
@@ -35,9 +42,12 @@ def register() -> None:
     around_class(worker_base, "__init__", _init_worker)
     around_class(scheduler, "__init__", _init_scheduler)
     state.register()
+    history_server.register()
     if settings.mode is not Mode.OFF:
         ranks.register()
-    history_server.register()
+        client_errors.register()
+        if "token_ids" not in settings.skip_sites:
+            prompts.register()
 
 
 def register_variables() -> None:

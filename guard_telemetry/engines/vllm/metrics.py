@@ -9,7 +9,7 @@ from typing import Any
 
 from guard_telemetry.engines import telemetry, traffic
 from guard_telemetry.engines.hooks import Function, Hooks, around_class
-from guard_telemetry.engines.vllm import seams
+from guard_telemetry.engines.vllm import front_end, seams
 from guard_telemetry.log import log
 from guard_telemetry.state.death import reason_of_exit
 
@@ -39,6 +39,8 @@ def _announce(args: Any) -> None:
         telemetry.announce_server(given.get("host"), port, bool(given.get("ssl_certfile")))
         traffic.watch(telemetry.private_folder())
         _watch_engine_cores()
+    if given.get("subparser") == "serve":  # vLLM's other commands have no Rust front end
+        front_end.say_what_is_lost()
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from guard_test_plugins import tiny_models, vllm_faults
 from guard_test_plugins import vllm_checks as checks
+from guard_test_plugins import vllm_errors as errors
 from guard_test_plugins import vllm_healing as healing
 from guard_test_plugins import vllm_lifecycle as lifecycle
 from guard_test_plugins import vllm_sampling as sampling
@@ -111,6 +112,9 @@ def groups_lora_and_embeddings():
     )
     assert_no_false_alarm()
     sampling.check_embeddings(engine)
+    errors.check_ids_past_the_vocabulary(engine)
+    errors.check_the_other_choices_of_an_ended_request(engine)
+    errors.check_logprobs_beside_an_ended_request(engine)
     checks.check_every_site(engine)
 
 
@@ -130,12 +134,12 @@ def pooling():
     while not (outputs := core.step()):
         assert core.has_unfinished_requests()
     [ended] = outputs
-    assert ended.finished
-    assert ended.outputs.data.numel() == 0
+    errors.assert_has_no_result(ended)
     # As it crosses from the engine to a server's front end.
     arrived = MsgpackDecoder(type(sent[0])).decode(MsgpackEncoder().encode(sent[0]))
     assert arrived.outputs[0].pooling_output.numel() == 0
     assert [(r.site, r.request_id) for r in new_reports()] == [("token_ids", name)]
+    errors.check_pooling(engine)
 
 
 def multimodal():
