@@ -12,6 +12,10 @@ from tests.integration.servers import VLLM_V1, VLLM_V2, engine_env
     [
         (VLLM_V1, "retry", "scheduling"),
         (VLLM_V2, "retry", "scheduling"),
+        (VLLM_V1, "retry", "shared_prefixes"),
+        (VLLM_V2, "retry", "shared_prefixes"),
+        (VLLM_V2, "retry", "shared_windows"),
+        (VLLM_V1, "retry", "connector"),
         (VLLM_V1, "warn", "ngram"),
         (VLLM_V2, "warn", "ngram"),
         (VLLM_V1, "retry", "drafter eagle"),
@@ -27,7 +31,7 @@ from tests.integration.servers import VLLM_V1, VLLM_V2, engine_env
 )
 def test_the_guard_holds_in_the_scenario(engine, mode, scenario, site, tmp_path):
     env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_E2_GUARD_MODE": mode}
-    if scenario == "scheduling":
+    if scenario == "scheduling" or scenario.startswith("shared"):
         env |= {"GUARD_TEST_ASYNC": "1", "VLLM_E2_GUARD_DRILL": "1"}
     if scenario == "ngram":
         env["VLLM_COMPUTE_NANS_IN_LOGITS"] = "1"

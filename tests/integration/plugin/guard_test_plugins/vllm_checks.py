@@ -4,6 +4,7 @@ import collections
 from unittest import mock
 
 from guard_telemetry.config import Mode
+from guard_telemetry.engines.repairs import LEAK_SITES
 from guard_telemetry.runtime import guard
 from guard_telemetry.violations import NO_STEP
 from guard_test_plugins.tiny_models import VOCAB
@@ -19,7 +20,6 @@ from guard_test_plugins.vllm_engine import (
 def check_every_site(engine):
     """With faults that come again when the request is computed again."""
     mode, features = guard.settings.mode, engine.rank.features
-    ends = mode is not Mode.WARN
     bystander = prompt(9, "bystander")
     clean = engine.answer(bystander)
     for site in FAULT_SITES:
@@ -35,6 +35,7 @@ def check_every_site(engine):
                 continue
             # The V1 runner keeps a request's parameters, from which the bad id has been dropped.
             is_cured = is_v1_penalty and phase == "prefill"
+            ends = mode is not Mode.WARN or site in LEAK_SITES
             expected = "error" if mode is Mode.ABORT or (ends and not is_cured) else "length"
             assert answers[name].finish_reason == expected, name
             seen = {(r.site, r.value, r.phase, r.request_id) for r in new_reports()}

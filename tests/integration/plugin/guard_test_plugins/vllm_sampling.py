@@ -87,7 +87,11 @@ def check_drills_of_a_clients_errors(engine):
 def check_seeds(engine):
     """The second request shares the first one's prefix. At 150 tokens a prefill takes two steps."""
     seeded = [{"temperature": 1, "seed": seed} for seed in (1, 2)]
-    for fault, length in ((f"token_ids-{BAD}", 40), ("logits-3-decode", 150), ("nan_kv-0-decode", 40)):
+    for fault, length in (
+        (f"token_ids-{BAD}", 40),
+        ("logits-3-decode", 150),
+        ("nan_kv-0-decode", 40),
+    ):
         answers, shared = [], prompt(length, fault)
         for first in ("seeded", f"seeded-fault-{fault}-once"):
             assert engine.llm.reset_prefix_cache()

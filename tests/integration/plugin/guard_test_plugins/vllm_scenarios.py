@@ -1,6 +1,7 @@
 """Runs one scenario on a real vLLM in this process, where a test controls each step's batch."""
 
 import sys
+import tempfile
 from unittest import mock
 
 import torch
@@ -13,8 +14,12 @@ from guard_test_plugins import vllm_errors as errors
 from guard_test_plugins import vllm_healing as healing
 from guard_test_plugins import vllm_lifecycle as lifecycle
 from guard_test_plugins import vllm_sampling as sampling
+from guard_test_plugins import vllm_sharing as sharing
+from guard_test_plugins import vllm_simulation as simulation
 from guard_test_plugins.tiny_models import HIDDEN, POSITIONS
 from guard_test_plugins.vllm_engine import BAD, Engine, assert_no_false_alarm, new_reports, prompt
+
+CROWDED = {"scheduling_policy": "priority", "max_num_batched_tokens": 128}
 
 
 def scheduling():
@@ -43,6 +48,33 @@ def scheduling():
     lifecycle.check_a_failing_scheduler_hook(engine)
     lifecycle.check_a_failing_hook(engine)
     lifecycle.check_a_vllm_that_cannot_be_guarded(engine)
+
+
+def shared_prefixes():
+    """Priorities, asynchronous scheduling and a cache that is often full."""
+    engine = Engine(tiny_models.llama(), **CROWDED, num_gpu_blocks_override=14)
+    assert type(engine.scheduler).__name__ == "AsyncScheduler"
+    sharing.check_a_hang_up_in_the_step_of_the_hit(engine)
+    sharing.check_a_lasting_nan_beside_a_sharer(engine)
+    simulation.check_random_traffic(engine)
+
+
+def shared_windows():
+    """A sliding layer gives blocks back while its request runs."""
+    model = tiny_models.sliding_and_full_attention()
+    simulation.check_random_traffic(Engine(model, **CROWDED, num_gpu_blocks_override=24))
+
+
+def connector():
+    from vllm.config import KVTransferConfig
+
+    with tempfile.TemporaryDirectory() as store:
+        config = KVTransferConfig(
+            kv_connector="ExampleConnector",
+            kv_role="kv_both",
+            kv_connector_extra_config={"shared_storage_path": store},
+        )
+        sharing.check_a_connector(Engine(tiny_models.llama(), kv_transfer_config=config))
 
 
 def ngram():
