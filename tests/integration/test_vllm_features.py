@@ -16,6 +16,8 @@ from tests.integration.servers import VLLM_V1, VLLM_V2, engine_env
         (VLLM_V2, "retry", "shared_prefixes"),
         (VLLM_V2, "retry", "shared_windows"),
         (VLLM_V1, "retry", "connector"),
+        (VLLM_V1, "retry", "images"),
+        (VLLM_V2, "retry", "images"),
         (VLLM_V1, "warn", "ngram"),
         (VLLM_V2, "warn", "ngram"),
         (VLLM_V1, "retry", "drafter eagle"),

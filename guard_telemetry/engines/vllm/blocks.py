@@ -97,8 +97,17 @@ class Blocks:
             for block_hash in hashes:
                 while found := pool.get_cached_block(block_hash, group):  # there may be copies
                     pool.evict_blocks({found[0].block_id})
-        if self._scheduler.connector is not None:
-            self._distrust(request, max(first_bad_token, self.first_own_token(request)))
+
+    def distrust(self, request: Any, first_bad_token: int) -> None:
+        """A connector may have saved the request's bad KV."""
+        if self._scheduler.connector is None:
+            return
+        self._skips_connector.add(request)
+        if hashes := request.block_hashes:  # some connectors save a last, partial block too
+            first = max(first_bad_token, self.first_own_token(request)) // self._hash_tokens
+            self._suspect_prefixes.add(hashes[min(first, len(hashes) - 1)])
+        if len(self._suspect_prefixes) > MAX_SUSPECT_PREFIXES:
+            self._distrust_all()
 
     def evict_all(self) -> list[Reader]:
         """For bad KV whose hashes are not known. Gives all who may have read it."""
@@ -117,13 +126,13 @@ class Blocks:
     def held_by(self, request: Any) -> set[int]:
         return {block for group in self._cache.get_block_ids(request.request_id) for block in group}
 
-    def mark_dirty(self, held: set[int]) -> None:
+    def mark_dirty(self, held: set[int], spares_cached: bool) -> None:
         """Call it after `evict`, with the blocks that the request held when it was hit."""
+        blocks = self._cache.block_pool.blocks
         if not held or NULL_BLOCK in held:  # it gave blocks back, and nothing says which
             in_use = {block for other in self._scheduler.running for block in self.held_by(other)}
-            blocks = self._cache.block_pool.blocks
             self.dirty |= {each.block_id for each in blocks if each.block_hash is None} - in_use
-        self.dirty |= held
+        self.dirty |= {n for n in held if not (spares_cached and blocks[n].block_hash)}
         self.dirty.discard(NULL_BLOCK)
 
     def take_scrubbable(self) -> set[int]:
@@ -134,36 +143,32 @@ class Blocks:
         self.dirty -= free
         return free
 
-    def evict_encodings(self) -> None:
+    def evict_encodings(self) -> set[str]:
         """vLLM cannot be asked to evict one, so this is what it does when it needs the room."""
         if not self._bad_encodings:
-            return
+            return set()
         cache = self._scheduler.encoder_cache_manager
-        for name in self._bad_encodings.intersection(getattr(cache, "freeable", ())):
+        evicted = self._bad_encodings.intersection(getattr(cache, "freeable", ()))
+        for name in evicted:
             cache.num_free_slots += cache.freeable.pop(name)
             del cache.cached[name]
-            cache.freed.append(name)
+            getattr(cache, "num_embeds_by_hash", {}).pop(name, None)  # from 0.31
         # An encoder-decoder model's manager keeps nothing from one request to the next.
         self._bad_encodings.intersection_update(getattr(cache, "cached", ()))
+        return evicted
 
     def _spoil_encodings(self, request: Any) -> list[Reader]:
         bad = {feature.identifier for feature in request.mm_features}
         self._bad_encodings |= bad
+        cached = getattr(self._scheduler.encoder_cache_manager, "cached", {})
+        holders = {holder for name in bad for holder in cached.get(name, ())}
         return [
             Reader(self.step - 1, other, 0)
             for other in (self._scheduler.running if bad else ())
             if other is not request
-            and not other.num_output_tokens
+            and (not other.num_output_tokens or other.request_id in holders)
             and any(feature.identifier in bad for feature in other.mm_features)
         ]
-
-    def _distrust(self, request: Any, first_token: int) -> None:
-        self._skips_connector.add(request)
-        if hashes := request.block_hashes:  # some connectors save a last, partial block too
-            first = min(first_token // self._hash_tokens, len(hashes) - 1)
-            self._suspect_prefixes.add(hashes[first])
-        if len(self._suspect_prefixes) > MAX_SUSPECT_PREFIXES:
-            self._distrust_all()
 
     def _distrust_all(self) -> None:
         if self._scheduler.connector is not None and self._trusts_connector:

@@ -416,7 +416,8 @@ SCHEDULER = Part(
             get_cached_block="block_hash kv_cache_group_ids",
         ),
         s.BLOCK.uses("block_hash block_id ref_cnt"),
-        s.ENCODER_CACHE.uses("cached freeable freed num_free_slots"),
+        s.ENCODER_CACHE.uses("cached freeable num_free_slots"),
+        s.STEP.uses("free_encoder_mm_hashes scheduled_cached_reqs"),
         s.CONNECTOR.uses(get_num_new_matched_tokens="request num_computed_tokens"),
         s.CORE_OUTPUT.uses("num_nans_in_logits"),
         s.COORDINATOR.uses("single_type_managers"),
@@ -435,7 +436,7 @@ SCHEDULER = Part(
         Check(
             HEAL_REQUESTS,
             _READS_REPAIRS,
-            (s.SAMPLING.uses("prompt_logprobs"),),
+            (s.SAMPLING.uses("prompt_logprobs"), s.POOLING.uses("late_interaction_params task")),
             off=_EACH_RANK_SCHEDULES,
         ),
         Check(ISOLATE_KV, _READS_REPAIRS),

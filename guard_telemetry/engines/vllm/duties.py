@@ -59,10 +59,17 @@ class Duties:
                 self._rank.coverage.lose([name], f"in the scheduler, {reason}")
             for outcome in orders.outcomes:
                 self._rank.note_outcome(outcome)
+            for name, items in orders.media.items():
+                self._restore_media(self.runner.requests[name].mm_features, items)
         # An empty step uses no block, and may come while the cache's memory is given back.
         if self._unscrubbed and scheduler_output.total_num_scheduled_tokens:
             self._scrub(self._unscrubbed)
             self._unscrubbed = []
+
+    def _restore_media(self, held: list[Any], whole: Sequence[Any]) -> None:
+        for place, item in enumerate(whole):
+            if "address" not in (item.data or ()):  # in shared memory, and the worker has it
+                held[place] = item
 
     def _note_gathering(self, is_gathered: bool) -> None:
         self._is_gathered = is_gathered

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from guard_telemetry.engines.repairs import Outcome, Repair
@@ -17,6 +17,7 @@ class Orders(NamedTuple):
     scrub: Sequence[int]  # blocks to fill with zeros before the step
     outcomes: Sequence[Outcome]
     lost: dict[str, str]  # duty: why the scheduler cannot do it
+    media: Mapping[str, Any] = {}  # by request, the images and sounds that may be encoded again
 
 
 def stamp(scheduler_output: Any, step: int, orders: Orders | None) -> None:

@@ -40,9 +40,14 @@ def bypasses_worker(config: Any) -> bool:
     return uses_ray and not getattr(vllm.envs, "VLLM_USE_RAY_V2_EXECUTOR_BACKEND", True)
 
 
-def gives_prompt_logprobs_once(config: Any) -> bool:
-    """The V1 runner does, so they would be lost with a step that is dropped."""
-    return not getattr(config, "use_v2_model_runner", True)
+def can_run_again(config: Any, request: Any) -> bool:
+    """Not if the worker has kept, or used up, something of the step that is dropped."""
+    is_v1 = not getattr(config, "use_v2_model_runner", True)
+    if pooling := request.pooling_params:
+        keeps_rows = is_v1 and pooling.task not in ("embed", "classify")  # one for each token
+        return not (keeps_rows or pooling.late_interaction_params)
+    gave_logprobs = is_v1 and request.sampling_params.prompt_logprobs is not None
+    return not gave_logprobs or bool(request.num_output_tokens)
 
 
 def features(config: Any) -> list[str]:

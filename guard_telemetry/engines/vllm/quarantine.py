@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 
 from guard_telemetry.config import Mode, Settings
 from guard_telemetry.engines import stop
-from guard_telemetry.engines.checks import HEAL_REQUESTS, SCRUB_KV
+from guard_telemetry.engines.checks import SCRUB_KV
 from guard_telemetry.engines.coverage import REMEDY, Coverage
 from guard_telemetry.engines.hooks import Hooks
 from guard_telemetry.engines.repairs import (
@@ -58,6 +58,7 @@ class Quarantine:
         self._nan_counts: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._outcomes: list[Outcome] = []
         self._scrub: set[int] = set()
+        self._encodings: set[str] = set()  # that the workers are to drop
         self._unsaid: dict[str, str] = {}
 
     def start(self, settings: Settings) -> None:
@@ -82,14 +83,9 @@ class Quarantine:
         self._hooks.before(scheduler, "shutdown", self._close)
         if (connector := scheduler.connector) is not None:
             self._hooks.around(connector, "get_num_new_matched_tokens", self._blocks.ask_connector)
-        if HEAL_REQUESTS in self.coverage.live and model.gives_prompt_logprobs_once(self.config):
-            log.info(
-                "bounds-guard cannot heal a prompt whose logprobs are asked for on this runner, "
-                "so a hit before its first token ends the request."
-            )
 
     def before_schedule(self, *_: Any, **__: Any) -> None:
-        self._blocks.evict_encodings()
+        self._encodings = self._blocks.evict_encodings()
         if self._blocks.dirty and SCRUB_KV in self.coverage.live:
             self._scrub = self._blocks.take_scrubbable()
 
@@ -99,9 +95,11 @@ class Quarantine:
     def after_schedule(self, step: Any, *_: Any, **__: Any) -> None:
         self._step += 1
         self._blocks.step = self._step + 1
-        orders = None
-        if self._scrub or self._outcomes or self._unsaid:
-            orders = link.Orders(sorted(self._scrub), self._outcomes, self._unsaid)
+        # vLLM itself would let the workers keep one that is scheduled again in this step.
+        step.free_encoder_mm_hashes.extend(self._encodings)
+        orders, media = None, self._media_of_resumed(step)
+        if self._scrub or self._outcomes or self._unsaid or media:
+            orders = link.Orders(sorted(self._scrub), self._outcomes, self._unsaid, media)
             self._scrub, self._outcomes, self._unsaid = set(), [], {}
         link.stamp(step, self._step, orders)
 
@@ -169,10 +167,12 @@ class Quarantine:
         if first_bad < case.first_bad_token or is_new_nan:
             case.first_bad_token, case.met_nan = first_bad, case.met_nan or is_new_nan
             self._blocks.evict(request, first_bad)
+            if not repair.is_clients_error:  # only the same input leads to that KV
+                self._blocks.distrust(request, first_bad)
             if not has_only_read:
                 readers = self._blocks.readers(request, repair)
         if repair.may_hold_nan and (held or is_new_nan):
-            self._blocks.mark_dirty(held)
+            self._blocks.mark_dirty(held, spares_cached=repair.is_clients_error)
         if action is Action.HEAL and not has_only_read:
             # If the fault follows it, nobody will be reading its blocks the next time.
             self._blocks.make_private(request, first_bad)
@@ -220,10 +220,8 @@ class Quarantine:
         return max(in_prompt, repair.first_bad_token - self._drafts_in_flight)
 
     def _can_recompute(self, request: Any) -> bool:
-        params = request.sampling_params
-        awaits = params and params.prompt_logprobs is not None and not request.num_output_tokens
-        loses_logprobs = awaits and model.gives_prompt_logprobs_once(self.config)
-        return request.status.name in ("RUNNING", "PREEMPTED") and not loses_logprobs
+        is_started = request.status.name in ("RUNNING", "PREEMPTED")
+        return is_started and model.can_run_again(self.config, request)
 
     def _recompute(self, request: Any) -> None:
         scheduler = self.scheduler
@@ -233,6 +231,12 @@ class Quarantine:
         scheduler.running.remove(request)
         scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
         getattr(scheduler, "prev_step_scheduled_req_ids", set()).discard(request.request_id)
+
+    def _media_of_resumed(self, step: Any) -> dict[str, Any]:
+        """The V1 runner was never sent an image that lay in a cached prefix, and dies without."""
+        resumed = getattr(step.scheduled_cached_reqs, "resumed_req_ids", ())
+        requests = self.scheduler.requests
+        return {name: requests[name].mm_features for name in resumed if requests[name].mm_features}
 
     def _pass_on_nan_counts(self, outputs: dict[int, Any]) -> None:
         """VLLM_COMPUTE_NANS_IN_LOGITS counts from an output, and the hit's own was dropped."""

@@ -25,6 +25,7 @@ EMBEDDING = Seam("vllm.model_executor.layers.vocab_parallel_embedding:VocabParal
 ROTARY = Seam("vllm.model_executor.layers.rotary_embedding.base:RotaryEmbeddingBase")
 KV_CONFIG = Seam("vllm.v1.kv_cache_interface:KVCacheConfig", at="runner.kv_cache_config")
 SAMPLING = Seam("vllm.sampling_params:SamplingParams")
+POOLING = Seam("vllm.pooling_params:PoolingParams")
 STEP = Seam(f"{_CORE}.sched.output:SchedulerOutput")
 NEW_REQUEST = Seam(f"{_CORE}.sched.output:NewRequestData")
 OUTPUT = Seam("vllm.v1.outputs:ModelRunnerOutput")

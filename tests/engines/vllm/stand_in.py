@@ -84,7 +84,7 @@ class Pool:
 
 
 class Scheduler:
-    connector = None
+    connector, resumed = None, ()
 
     def __init__(self):
         self.requests, self.running, self.pool = {}, [], Pool()
@@ -105,7 +105,7 @@ class Scheduler:
             coordinator=Fields(single_type_managers=[group]),
             get_block_ids=lambda name: (self.requests[name].blocks,),
         )
-        self.encoder_cache_manager = Fields(cached={}, freeable={}, freed=[], num_free_slots=0)
+        self.encoder_cache_manager = Fields(cached={}, freeable={}, num_free_slots=0)
 
     @property
     def evicted(self):
@@ -127,7 +127,10 @@ class Scheduler:
         return request
 
     def schedule(self):
-        return Fields(total_num_scheduled_tokens=1)
+        resumed = Fields(resumed_req_ids=self.resumed)
+        return Fields(
+            total_num_scheduled_tokens=1, free_encoder_mm_hashes=[], scheduled_cached_reqs=resumed
+        )
 
     def update_from_output(self, scheduler_output, model_runner_output):
         return {}

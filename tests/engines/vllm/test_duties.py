@@ -57,6 +57,13 @@ def test_a_block_is_scrubbed_whole_and_alone_in_any_layout(worker, layout, block
     assert cache[:4].eq(0).all() and cache[4:].isnan().all()
 
 
+def test_a_resumed_request_gets_back_the_images_that_are_not_in_shared_memory(worker):
+    whole, held = [Fields(data={"pixels": 1}), Fields(data={"address": 8})], ["stripped", "read"]
+    worker.model_runner.requests = {"a": Fields(mm_features=held)}
+    step(worker, link.Orders([], [], {}, {"a": whole}))
+    assert held == [whole[0], "read"]
+
+
 def test_a_duty_that_the_scheduler_has_lost_shows_in_the_ranks_status(worker):
     step(worker, link.Orders([], [], {"end_requests": "its hook failed"}))
     assert worker.rank.status().lost == {"end_requests": "in the scheduler, its hook failed"}

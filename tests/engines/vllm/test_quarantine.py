@@ -215,7 +215,43 @@ def test_a_clients_error_ends_its_request_and_evicts_nothing_of_anyone_elses(
     sharer = scheduler.run("b", [1, 3], cached_blocks=1)
     hit(scheduler, ("a", 0, site))
     assert (request.status, sharer.status) == (Status.FINISHED_ERROR, Status.RUNNING)
+    hang_up(scheduler, "b")
+    scheduler.schedule()
     assert scheduler.evicted == evicted
+
+
+def test_a_clients_error_keeps_nobody_from_a_connector(guarded):
+    scheduler = guarded(has_connector=True)
+    scheduler.run("a", [1, 2])
+    hit(scheduler, ("a", 0, "embeddings"))
+    assert from_connector(scheduler, [1, 3]) == 8
+
+
+@pytest.mark.parametrize(
+    ("is_v2", "task", "late_interaction", "status"),
+    [
+        (False, "embed", None, Status.PREEMPTED),
+        (False, "token_embed", None, Status.FINISHED_ERROR),
+        (True, "token_embed", None, Status.PREEMPTED),
+        (True, "token_embed", "a document", Status.FINISHED_ERROR),
+    ],
+)
+def test_a_request_is_ended_if_its_worker_cannot_forget_the_step(
+    guarded, is_v2, task, late_interaction, status
+):
+    scheduler = guarded()
+    scheduler.vllm_config.use_v2_model_runner = is_v2
+    request = scheduler.run("a", [1])
+    request.pooling_params = Fields(task=task, late_interaction_params=late_interaction)
+    hit(scheduler, ("a", 0, "token_ids"))
+    assert request.status is status
+
+
+def test_the_v1_runner_is_sent_the_images_of_a_request_that_it_resumes(guarded):
+    scheduler = guarded()
+    scheduler.run("text", [1]), scheduler.run("a", [2])
+    scheduler.resumed, scheduler.requests["a"].mm_features = ["text", "a"], ["image"]
+    assert next_orders(scheduler).media == {"a": ["image"]}
 
 
 def test_what_a_connector_may_have_saved_of_bad_kv_is_never_read_back(guarded):
@@ -242,6 +278,15 @@ def test_past_the_most_bad_prefixes_that_are_kept_a_connector_is_not_read(guarde
     assert from_connector(scheduler, [3]) == 0
 
 
+def test_a_later_holder_of_a_bad_encoder_output_is_made_to_give_it_up(guarded):
+    scheduler = guarded()
+    request, resumed = scheduler.run("a", [1]), scheduler.run("b", [2], num_output_tokens=3)
+    request.mm_features = resumed.mm_features = [Fields(identifier="image")]
+    scheduler.encoder_cache_manager.cached = {"image": {"b"}}
+    hit(scheduler, ("a", 0, "logits"))
+    assert resumed.status is Status.PREEMPTED
+
+
 @pytest.mark.parametrize("site", ["logits", WHOLE_STEP])
 def test_an_encoders_output_is_evicted_and_its_other_users_are_computed_again(guarded, site):
     scheduler = guarded()
@@ -250,8 +295,8 @@ def test_an_encoders_output_is_evicted_and_its_other_users_are_computed_again(gu
     cache = scheduler.encoder_cache_manager
     cache.cached, cache.freeable = {"image": set(), "other": set()}, {"image": 5, "other": 7}
     hit(scheduler, ("a", 0, site))
-    scheduler.schedule()
-    assert (cache.freed, [*cache.cached], cache.num_free_slots) == (["image"], ["other"], 5)
+    freed = scheduler.schedule().free_encoder_mm_hashes
+    assert (freed, [*cache.cached], cache.num_free_slots) == (["image"], ["other"], 5)
     assert sharer.status is Status.PREEMPTED
 
 

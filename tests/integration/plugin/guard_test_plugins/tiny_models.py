@@ -3,11 +3,13 @@
 import json
 from pathlib import Path
 
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import save_file
 
 VOCAB, HIDDEN, POSITIONS = 512, 64, 256
+IMAGE_ID, IMAGE_PIXELS = 2, 32
 SHAPE = {
     "vocab_size": VOCAB,
     "hidden_size": HIDDEN,
@@ -35,6 +37,32 @@ def sliding_and_full_attention():
     layers = ["sliding_attention", "full_attention"]
     config = transformers.Gemma3TextConfig(**SHAPE, sliding_window=32, layer_types=layers)
     return save("gemma", config)
+
+
+def llava():
+    """An image takes 16 tokens."""
+    vision = transformers.CLIPVisionConfig(
+        **{name: SHAPE[name] for name in ("hidden_size", "intermediate_size", "num_hidden_layers")},
+        num_attention_heads=2,
+        image_size=IMAGE_PIXELS,
+        patch_size=8,
+    )
+    text = transformers.LlamaConfig(**SHAPE, architectures=["LlamaForCausalLM"])
+    config = transformers.LlavaConfig(
+        vision_config=vision, text_config=text, image_token_index=IMAGE_ID, initializer_range=0.2
+    )
+    torch.manual_seed(0)
+    transformers.LlavaForConditionalGeneration(config).save_pretrained("llava")
+    words = {"<image>" if n == IMAGE_ID else f"w{n}": n for n in range(VOCAB)}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0")),
+        additional_special_tokens=["<image>"],
+    )
+    images = transformers.CLIPImageProcessor(size=IMAGE_PIXELS, crop_size=IMAGE_PIXELS)
+    transformers.LlavaProcessor(
+        images, tokenizer, 8, "default", num_additional_image_tokens=1
+    ).save_pretrained("llava")
+    return str(Path("llava").resolve())
 
 
 def eagle():

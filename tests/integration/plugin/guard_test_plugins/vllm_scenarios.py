@@ -174,6 +174,10 @@ def pooling():
     errors.check_pooling(engine)
 
 
+def images():
+    sharing.check_images(Engine(tiny_models.llava(), skip_tokenizer_init=False))
+
+
 def multimodal():
     """Audio placeholders, an encoder, and a cross-attention KV group."""
     engine = Engine(

@@ -1,7 +1,11 @@
 """Checks that bad KV reaches no request that shares its prefix, by any way that vLLM has."""
 
+import math
 from unittest import mock
 
+from PIL import Image
+
+from guard_test_plugins.tiny_models import IMAGE_ID
 from guard_test_plugins.vllm_engine import BAD, new_reports, prompt
 
 
@@ -53,3 +57,25 @@ def check_a_connector(engine):
     later = engine.answer(spoiled)
     assert (later.tokens, later.cached_tokens) == (healed.tokens, 0)
     assert engine.answer(healthy).cached_tokens == 64
+
+
+def check_images(engine):
+    picture = {"image": Image.radial_gradient("L").convert("RGB")}
+    asked = {"prompt_token_ids": [IMAGE_ID, *prompt(30, "image")], "multi_modal_data": picture}
+    clean, faulty = engine.answer(asked), "fault-logits-3-decode-once"
+    assert engine.answer(asked) == clean._replace(cached_tokens=32), "its image is in the prefix"
+    assert engine.run({faulty: asked})[faulty][:2] == clean[:2]
+
+    assert engine.llm.reset_prefix_cache()
+    engine.core.reset_encoder_cache()
+    model, scales = engine.runner.get_model(), [math.nan]
+    embed = model.embed_multimodal
+
+    def spoil_once(**inputs):
+        scale = scales.pop() if scales else 1
+        return [each * scale for each in embed(**inputs)]
+
+    with mock.patch.object(model, "embed_multimodal", spoil_once):
+        answers = engine.run({"first": asked, "sharer": asked})
+    assert [each[:2] for each in (*answers.values(), engine.answer(asked))] == [clean[:2]] * 3
+    assert not scales and {report.site for report in new_reports()} == {"logits"}
