@@ -27,8 +27,8 @@ NAN_REACH_STEPS = 16
 _CLIENT_MESSAGES = {
     "masks": "bounds-guard found that this request's grammar, allowed ids, banned words and "
     "least length together leave no token to sample; loosen one of them",
-    "embeddings": "bounds-guard found that this request's embeddings make the model compute NaN "
-    "or infinity; send finite values on the scale of the model's own",
+    "embeddings": "bounds-guard found that this request's sound or embeddings make the model "
+    "compute NaN or infinity; send finite values on the scale of the model's own",
 }
 
 

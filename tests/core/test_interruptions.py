@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import gc
 import itertools
 import queue
 import signal
@@ -112,6 +113,7 @@ def press_ctrl_c(at, block):
         return trace
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.disable()  # Python drops an exception that lands in a library's collection callback
     try:
         sys.settrace(trace)
         block()
@@ -119,6 +121,7 @@ def press_ctrl_c(at, block):
     except KeyboardInterrupt as error:
         return error
     finally:
+        gc.enable()
         signal.signal(signal.SIGINT, handler)
     assert next(bytecodes) <= at, "Ctrl-C was swallowed"
 

@@ -15,7 +15,7 @@ from guard_telemetry.engines.repairs import WHOLE_STEP, Repair
 from guard_telemetry.log import log
 
 NULL_BLOCK = 0
-MAX_SUSPECT_PREFIXES = 4096
+MAX_SUSPECTS = 4096
 
 
 class _Read(NamedTuple):
@@ -42,7 +42,7 @@ class Blocks:
         self._cached_tokens: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._bad_encodings: set[str] = set()
         # A connector cannot be told to forget, so what it may have saved is never read back.
-        self._suspect_prefixes: set[bytes] = set()
+        self._suspects: set[bytes | str] = set()  # blocks' hashes, and encoder outputs' names
         self._skips_connector: WeakSet[Any] = WeakSet()
         self._trusts_connector = True
 
@@ -52,14 +52,15 @@ class Blocks:
 
     def ask_connector(self, ask: Function, /, request: Any, local_tokens: int) -> Any:
         tokens, is_async = ask(request, local_tokens)
-        is_suspect = self._suspect_prefixes and not self._suspect_prefixes.isdisjoint(
-            request.block_hashes
-        )
+        is_suspect = self._suspects and not self._suspects.isdisjoint(request.block_hashes)
         if is_suspect or request in self._skips_connector or not self._trusts_connector:
             return 0, False
         if tokens:
             self._reads.append(_Read(self.step, request, local_tokens + tokens))
         return tokens, is_async
+
+    def ask_for_encoding(self, ask: Function, /, identifier: str) -> bool:
+        return self._trusts_connector and identifier not in self._suspects and ask(identifier)
 
     def forget_reads(self, through_step: int) -> None:
         if self._reads:
@@ -105,9 +106,7 @@ class Blocks:
         self._skips_connector.add(request)
         if hashes := request.block_hashes:  # some connectors save a last, partial block too
             first = max(first_bad_token, self.first_own_token(request)) // self._hash_tokens
-            self._suspect_prefixes.add(hashes[min(first, len(hashes) - 1)])
-        if len(self._suspect_prefixes) > MAX_SUSPECT_PREFIXES:
-            self._distrust_all()
+            self._suspect({hashes[min(first, len(hashes) - 1)]})
 
     def evict_all(self) -> list[Reader]:
         """For bad KV whose hashes are not known. Gives all who may have read it."""
@@ -160,6 +159,8 @@ class Blocks:
     def _spoil_encodings(self, request: Any) -> list[Reader]:
         bad = {feature.identifier for feature in request.mm_features}
         self._bad_encodings |= bad
+        if self._scheduler.ec_connector is not None:
+            self._suspect(bad)
         cached = getattr(self._scheduler.encoder_cache_manager, "cached", {})
         holders = {holder for name in bad for holder in cached.get(name, ())}
         return [
@@ -170,10 +171,15 @@ class Blocks:
             and any(feature.identifier in bad for feature in other.mm_features)
         ]
 
+    def _suspect(self, names: set[Any]) -> None:
+        self._suspects |= names
+        if len(self._suspects) > MAX_SUSPECTS:
+            self._distrust_all()
+
     def _distrust_all(self) -> None:
-        if self._scheduler.connector is not None and self._trusts_connector:
+        if (self._scheduler.connector or self._scheduler.ec_connector) and self._trusts_connector:
             log.error(
-                "bounds-guard can no longer tell which of the KV connector's blocks are bad, so "
+                "bounds-guard can no longer tell which of its connector's entries are bad, so "
                 "this engine reads none. Empty the connector's store, and restart the engine."
             )
-        self._suspect_prefixes, self._trusts_connector = set(), False
+        self._suspects, self._trusts_connector = set(), False

@@ -404,8 +404,8 @@ SCHEDULER = Part(
     "scheduler",
     (
         s.SCHEDULER.uses(
-            "connector encoder_cache_manager kv_cache_config kv_cache_manager requests running "
-            "vllm_config",
+            "connector ec_connector encoder_cache_manager kv_cache_config kv_cache_manager "
+            "requests running vllm_config",
             _preempt_request="request timestamp drop_stale_output",
             shutdown="",
         ),
@@ -419,6 +419,8 @@ SCHEDULER = Part(
         s.ENCODER_CACHE.uses("cached freeable num_free_slots"),
         s.STEP.uses("free_encoder_mm_hashes scheduled_cached_reqs"),
         s.CONNECTOR.uses(get_num_new_matched_tokens="request num_computed_tokens"),
+        s.ENCODER_CONNECTOR.uses("is_producer", has_cache_item="identifier"),
+        s.CONFIG.uses("max_concurrent_batches"),
         s.CORE_OUTPUT.uses("num_nans_in_logits"),
         s.COORDINATOR.uses("single_type_managers"),
         s.GROUP_MANAGER.uses("block_pool kv_cache_group_id"),

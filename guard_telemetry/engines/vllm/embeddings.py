@@ -1,9 +1,11 @@
-"""Which requests hold embeddings from their client, whose NaN is that client's own error."""
+"""Which requests hold embeddings or a broken sound, whose NaN is their client's own error."""
 
 from __future__ import annotations
 
 from collections import deque
 from typing import Any
+
+import torch
 
 REMEMBERED_ITEMS = 1024
 
@@ -20,11 +22,19 @@ class ClientEmbeddings:
         return request.prompt_embeds is not None or any(items)
 
     def _is_embedding(self, item: Any) -> bool:
-        if item.modality == "prompt_embeds" or not self._takes_items:
-            return bool(item.modality == "prompt_embeds")
         # An item that lies in a cached prefix comes without its data.
-        if item.identifier in self._items:
+        if item.modality == "prompt_embeds" or item.identifier in self._items:
             return True
-        if is_embedding := f"{item.modality}_embeds" in (item.data or ()):
+        data = item.data or {}
+        is_sent = self._takes_items and f"{item.modality}_embeds" in data
+        # Unlike a picture, a sound file can hold NaN.
+        if is_sent or (item.modality == "audio" and not all(map(_is_finite, data.values()))):
             self._items.append(item.identifier)
-        return is_embedding
+            return True
+        return False
+
+
+def _is_finite(field: Any) -> bool:
+    """One on the device is not waited for."""
+    is_on_host = torch.is_tensor(field.data) and field.data.is_cpu
+    return not is_on_host or bool(field.data.isfinite().all())

@@ -40,9 +40,9 @@ def drop_bad_ids(request: Any, vocab_size: int, prompt: Sequence[int] = ()) -> i
         if params.min_tokens:
             changes["_all_stop_token_ids"] = set(filter(is_legal, params._all_stop_token_ids))
         if words := params._bad_words_token_ids:
-            # Only a word's last id is indexed by. With a bad one before it, it can never match.
-            kept = [word for word in words if not word or is_legal(word[-1])]
-            changes["_bad_words_token_ids"] = [w for w in kept if max(w, default=0) < vocab_size]
+            # vLLM bounds these by the tokenizer. Such a word is never sampled, so it is no hit.
+            kept = [word for word in words if all(0 <= token < vocab_size for token in word)]
+            changes["_bad_words_token_ids"] = kept
     if (
         len(prompt)
         and _has_penalties(params)

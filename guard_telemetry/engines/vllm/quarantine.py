@@ -74,7 +74,7 @@ class Quarantine:
         self._blocks, self._policy = Blocks(scheduler), Policy(settings.mode)
         # A worker counts drafts as accepted until it hears otherwise.
         drafts = getattr(self.config.speculative_config, "num_speculative_tokens", 0)
-        self._drafts_in_flight = drafts * (self.config.parallel_config.pipeline_parallel_size + 1)
+        self._drafts_in_flight = drafts * (self.config.max_concurrent_batches + 1)
         duties = duties_of(settings.mode)
         self.coverage.install([row for row in checks.SCHEDULER.checks if row.name in duties], self)
         if self.coverage.lost:
@@ -83,6 +83,8 @@ class Quarantine:
         self._hooks.before(scheduler, "shutdown", self._close)
         if (connector := scheduler.connector) is not None:
             self._hooks.around(connector, "get_num_new_matched_tokens", self._blocks.ask_connector)
+        if (connector := scheduler.ec_connector) is not None and connector.is_producer:
+            self._hooks.around(connector, "has_cache_item", self._blocks.ask_for_encoding)
 
     def before_schedule(self, *_: Any, **__: Any) -> None:
         self._encodings = self._blocks.evict_encodings()
@@ -159,10 +161,16 @@ class Quarantine:
                 case.dropped_through = self._step
             elif action is Action.END:
                 self._to_end[request], case.dropped_through = repair, math.inf
-        if not repair.spoils_kv:
-            return
+        if repair.spoils_kv:
+            readers = self._evict(request, repair, held, has_only_read)
+            self._hide(request, repair, action, has_only_read)
+            self._handle_readers(readers, repair)
 
-        readers, first_bad = [], repair.first_bad_token
+    def _evict(
+        self, request: Any, repair: Repair, held: set[int], has_only_read: bool
+    ) -> list[Reader]:
+        """Take the bad KV that there is out of every cache. Gives those who have read it."""
+        case, readers, first_bad = self._cases[request], [], repair.first_bad_token
         is_new_nan = repair.may_hold_nan and not case.met_nan
         if first_bad < case.first_bad_token or is_new_nan:
             case.first_bad_token, case.met_nan = first_bad, case.met_nan or is_new_nan
@@ -173,15 +181,21 @@ class Quarantine:
                 readers = self._blocks.readers(request, repair)
         if repair.may_hold_nan and (held or is_new_nan):
             self._blocks.mark_dirty(held, spares_cached=repair.is_clients_error)
+        return readers
+
+    def _hide(
+        self, request: Any, repair: Repair, action: Action | None, has_only_read: bool
+    ) -> None:
+        """Keep others from the KV that the request is still to compute."""
+        case = self._cases[request]
         if action is Action.HEAL and not has_only_read:
             # If the fault follows it, nobody will be reading its blocks the next time.
-            self._blocks.make_private(request, first_bad)
+            self._blocks.make_private(request, repair.first_bad_token)
         elif action in (Action.END, Action.NONE) and not case.is_private:
             self._blocks.make_private(request)
             case.is_private = True
             if action is Action.NONE:
                 request.kv_transfer_params = None  # no hand-over to a decode engine
-        self._handle_readers(readers, repair)
 
     def _handle_readers(self, reads: list[Reader], repair: Repair) -> None:
         for step, reader, first_bad in reads:

@@ -33,6 +33,7 @@ ASYNC_OUTPUT = Seam("vllm.v1.outputs:AsyncModelRunnerOutput")
 OUTPUTS = Seam("vllm.v1.outputs")
 TORCH_UTILS = Seam("vllm.utils.torch_utils")
 ENVS = Seam("vllm.envs")
+CONFIG = Seam("vllm.config:VllmConfig")
 PARALLEL = Seam("vllm.config:ParallelConfig")
 MODEL_CONFIG = Seam("vllm.config:ModelConfig")
 MULTIMODAL_CONFIG = Seam("vllm.config:MultiModalConfig")
@@ -86,6 +87,7 @@ COORDINATOR = Seam(f"{_CORE}.kv_cache_coordinator:KVCacheCoordinator")
 GROUP_MANAGER = Seam(f"{_CORE}.single_type_kv_cache_manager:SingleTypeKVCacheManager")
 ENCODER_CACHE = Seam(f"{_CORE}.encoder_cache_manager:EncoderCacheManager")
 CONNECTOR = Seam("vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1")
+ENCODER_CONNECTOR = Seam("vllm.distributed.ec_transfer.ec_connector.base:ECConnectorBase")
 REQUEST = Seam("vllm.v1.request:Request")
 REQUEST_STATUS = Seam("vllm.v1.request:RequestStatus")
 CORE_OUTPUT = Seam("vllm.v1.engine:EngineCoreOutput")
@@ -110,7 +112,7 @@ CORE = (
     Seam("vllm.distributed.parallel_state:GroupCoordinator").uses(
         "is_first_rank is_last_rank rank_in_group"
     ),
-    Seam("vllm.config:VllmConfig").uses(
+    CONFIG.uses(
         "cache_config ec_transfer_config instance_id is_mm_encoder_only kv_transfer_config "
         "lora_config model_config parallel_config scheduler_config speculative_config"
     ),

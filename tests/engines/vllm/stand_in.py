@@ -10,7 +10,7 @@ import torch
 from guard_telemetry.engines.seam import Seam
 
 BLOCK_TOKENS = 4
-Status = enum.Enum("Status", "RUNNING PREEMPTED FINISHED_ERROR")
+Status = enum.Enum("Status", "RUNNING PREEMPTED WAITING_FOR_REMOTE_KVS FINISHED_ERROR")
 
 
 class Embedding(torch.nn.Module):
@@ -84,7 +84,7 @@ class Pool:
 
 
 class Scheduler:
-    connector, resumed = None, ()
+    connector, ec_connector, resumed = None, None, ()
 
     def __init__(self):
         self.requests, self.running, self.pool = {}, [], Pool()
@@ -94,6 +94,7 @@ class Scheduler:
         )
         self.vllm_config = Fields(
             speculative_config=None,
+            max_concurrent_batches=1,
             parallel_config=parallel,
             model_config=Fields(runner_type="generate"),
             kv_transfer_config=None,

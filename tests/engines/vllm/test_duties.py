@@ -40,8 +40,9 @@ def clean_blocks(worker):
 def test_the_null_block_is_scrubbed_first_and_other_blocks_only_when_ordered(worker):
     step(worker)
     assert clean_blocks(worker) == [True, False, False, False]
+    worker.model_runner.kv_caches[0].fill_(math.nan)
     step(worker, link.Orders([2], [], {}), tokens=0)
-    assert clean_blocks(worker) == [True, False, False, False], "the engine may be asleep"
+    assert clean_blocks(worker) == [False] * 4, "the engine may be asleep"
     step(worker)
     assert clean_blocks(worker) == [True, False, True, False]
 

@@ -1,6 +1,7 @@
 from types import SimpleNamespace as Fields
 
 import pytest
+import torch
 
 from guard_telemetry.engines.vllm.embeddings import ClientEmbeddings
 
@@ -9,8 +10,9 @@ def server(takes_items):
     return ClientEmbeddings(Fields(multimodal_config=Fields(enable_mm_embeds=takes_items)))
 
 
-def request(field, identifier="a", modality="image"):
-    item = Fields(modality=modality, identifier=identifier, data=field and {field: None})
+def request(field, identifier="a", modality="image", value=0.0):
+    data = field and {field: Fields(data=torch.tensor([0.0, value]))}
+    item = Fields(modality=modality, identifier=identifier, data=data)
     return Fields(prompt_embeds=None, mm_features=[item])
 
 
@@ -24,6 +26,8 @@ def request(field, identifier="a", modality="image"):
         (True, request("image_embeds"), True),
         (True, request("audio_embeds", modality="audio"), True),
         (True, request("pixel_values"), False),
+        (False, request("input_features", modality="audio"), False),
+        (False, request("input_features", modality="audio", value=torch.nan), True),
     ],
 )
 def test_only_embeddings_that_a_client_sent_are_its_own(takes_items, sent, expected):

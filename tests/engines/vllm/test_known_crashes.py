@@ -132,6 +132,15 @@ def test_penalties_on_a_prompt_past_the_vocabulary_are_dropped_from_a_copy_of_th
     assert (request.sampling_params.repetition_penalty, params.repetition_penalty) == (1, 1.2)
 
 
+def test_a_banned_word_that_the_model_cannot_say_is_dropped_with_no_hit():
+    words = [[1], [VOCAB], [VOCAB, 1], [1, VOCAB - 1]]
+    params = Fields(
+        logit_bias=None, allowed_token_ids=None, _bad_words_token_ids=words, min_tokens=0
+    )
+    assert listed_ids.drop_bad_ids(request := Fields(sampling_params=params), VOCAB) is None
+    assert request.sampling_params._bad_words_token_ids == [[1], [1, VOCAB - 1]]
+
+
 @pytest.mark.parametrize("known", ["cmpl-4711-0", "chatcmpl-4711", "3_own"])
 def test_a_report_names_a_request_as_its_client_knows_it(known):
     choice = "" if known[0].isdigit() else "2_"

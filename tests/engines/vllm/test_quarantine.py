@@ -19,6 +19,7 @@ def guarded(monkeypatch):
         if has_connector:  # which has every prompt's KV
             connector = Fields(get_num_new_matched_tokens=lambda request, local: (8, True))
             scheduler.connector = scheduler.vllm_config.kv_transfer_config = connector
+            scheduler.ec_connector = Fields(is_producer=True, has_cache_item=lambda name: True)
         scheduler.vllm_config.speculative_config = Fields(num_speculative_tokens=drafts)
         quarantine.attach(scheduler, Settings(Mode(mode)))
         return scheduler
@@ -123,6 +124,63 @@ def test_a_request_is_healed_once_only(guarded, mode, site, last):
     assert (request.status, 1 in scheduler.evicted) == (last, True)
     assert request.block_hashes[0] != b"hash of 1"
     assert last is not Status.RUNNING or request.kv_transfer_params is None
+
+
+def test_the_bad_token_of_a_request_that_vllm_has_preempted_since_is_dropped(guarded):
+    scheduler = guarded()
+    request, step = scheduler.run("a", [1]), scheduler.schedule()
+    scheduler._preempt_request(scheduler.running.pop(), 0, drop_stale_output=False)
+    answer(scheduler, step, ("a", 0, "token_ids"))
+    assert request.drop_stale_output
+
+
+def test_a_request_that_waits_for_remote_kv_is_ended(guarded):
+    scheduler = guarded()
+    scheduler.run("a", [1]).status = Status.WAITING_FOR_REMOTE_KVS
+    assert [sent.finish_reason for sent in hit(scheduler, ("a", 0, "token_ids"))] == ["error"]
+
+
+def test_a_healed_request_is_new_to_the_next_step_and_no_prompt_matches_its_own(guarded):
+    scheduler = guarded()
+    request, scheduler.prev_step_scheduled_req_ids = scheduler.run("a", [1]), {"a", "b"}
+    hit(scheduler, ("a", 0, "token_ids"))
+    assert scheduler.prev_step_scheduled_req_ids == {"b"} and request.cache_salt
+
+
+def test_every_copy_of_a_bad_block_is_evicted(guarded):
+    scheduler = guarded()
+    scheduler.pool.blocks[5].block_hash = scheduler.run("a", [1]).block_hashes[0]
+    hit(scheduler, ("a", 0, "token_ids"))
+    assert scheduler.evicted == {1, 5}
+
+
+def test_a_preempted_reader_whose_step_is_in_flight_loses_that_steps_token(guarded):
+    scheduler = guarded()
+    scheduler.run("a", [1])
+    reader, step = scheduler.run("b", [1, 2], cached_blocks=1), scheduler.schedule()
+    scheduler._preempt_request(scheduler.running.pop(), 0, drop_stale_output=False)
+    reader.num_computed_tokens = 0
+    answer(scheduler, step, ("a", 0, "token_ids"))
+    assert reader.drop_stale_output
+
+
+def test_a_request_that_has_gone_is_known_until_its_last_step_has_been_read(guarded):
+    scheduler = guarded()
+    scheduler.run("a", [1])
+    first, last = scheduler.schedule(), scheduler.schedule()
+    hang_up(scheduler, "a")
+    answer(scheduler, first), answer(scheduler, last)
+    late = link.attach_repairs(Fields(num_nans_in_logits=None), [Repair("a", 0, (WHOLE_STEP,))])
+    scheduler.update_from_output(scheduler.schedule(), late)
+    assert scheduler.evicted == {1}
+
+
+def test_blocks_that_a_sliding_window_has_given_back_are_scrubbed_too(guarded):
+    scheduler = guarded()
+    scheduler.pool.evict_blocks({5})
+    scheduler.run("a", [blocks.NULL_BLOCK, 2])
+    hit(scheduler, ("a", 0, "logits"))
+    assert next_orders(scheduler).scrub == [2, 5]
 
 
 def test_a_step_in_flight_is_no_second_hit(guarded):
@@ -263,6 +321,22 @@ def test_what_a_connector_may_have_saved_of_bad_kv_is_never_read_back(guarded):
     assert scheduler.connector.get_num_new_matched_tokens(request, 0) == (0, False)
 
 
+def test_a_request_that_a_connector_has_given_bad_kv_is_computed_again(guarded):
+    scheduler = guarded(has_connector=True)
+    scheduler.run("a", [1, 2])
+    reader = scheduler.run("b", [1, 2, 3])
+    scheduler.connector.get_num_new_matched_tokens(reader, 0)
+    hit(scheduler, ("a", 4, "token_ids"))
+    assert reader.status is Status.PREEMPTED
+
+
+def test_a_bad_encoder_output_is_not_read_back_from_a_connector(guarded):
+    scheduler = guarded(has_connector=True)
+    scheduler.run("a", [1]).mm_features = [Fields(identifier="bad")]
+    hit(scheduler, ("a", 0, WHOLE_STEP))
+    assert [*map(scheduler.ec_connector.has_cache_item, ("bad", "good"))] == [False, True]
+
+
 def test_a_connector_is_given_no_zeros_to_save(guarded):
     scheduler = guarded(has_connector=True)
     scheduler.run("a", [1])
@@ -271,7 +345,7 @@ def test_a_connector_is_given_no_zeros_to_save(guarded):
 
 
 def test_past_the_most_bad_prefixes_that_are_kept_a_connector_is_not_read(guarded, monkeypatch):
-    monkeypatch.setattr(blocks, "MAX_SUSPECT_PREFIXES", 1)
+    monkeypatch.setattr(blocks, "MAX_SUSPECTS", 1)
     scheduler = guarded(has_connector=True)
     scheduler.run("a", [1]), scheduler.run("b", [2])
     hit(scheduler, ("a", 0, "token_ids"), ("b", 0, "token_ids"))
@@ -301,9 +375,10 @@ def test_an_encoders_output_is_evicted_and_its_other_users_are_computed_again(gu
 
 
 def test_a_hit_in_a_request_that_nothing_is_known_of_costs_the_whole_cache(guarded):
-    scheduler = guarded()
+    scheduler = guarded(has_connector=True)
     reader = scheduler.run("b", [1], cached_blocks=1)
     hit(scheduler, ("unknown", 0, "token_ids"))
+    assert from_connector(scheduler, [2]) == 0
     assert (scheduler.evicted, reader.status) == (set(range(1, 10)), Status.PREEMPTED)
 
 

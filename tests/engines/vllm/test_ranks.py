@@ -10,7 +10,8 @@ from guard_telemetry.config import Settings
 from guard_telemetry.engines.batches import Batch
 from guard_telemetry.engines.hooks import Hooks, do_nothing
 from guard_telemetry.engines.rank import Rank
-from guard_telemetry.engines.vllm import link, ranks, seams
+from guard_telemetry.engines.repairs import Repair
+from guard_telemetry.engines.vllm import link, ranks, seams, steps
 from guard_telemetry.engines.vllm.duties import Duties
 from guard_telemetry.engines.vllm.steps import Steps
 from guard_telemetry.sites import site_bits
@@ -27,9 +28,18 @@ class Late:
 
 
 class Worker:
-    def __init__(self, hit_at=(), is_last=True, tp_rank=0, is_async=False, pools=False, ranks=2):
+    def __init__(
+        self,
+        hit_at=(),
+        is_last=True,
+        tp_rank=0,
+        is_async=False,
+        pools=False,
+        ranks=2,
+        connector=None,
+    ):
         self.vllm_config = config = stand_in.Scheduler().vllm_config
-        config.parallel_config.world_size = ranks
+        config.parallel_config.world_size, config.kv_transfer_config = ranks, connector
         config.model_config.runner_type = "pooling" if pools else "generate"
         self.model_runner = Fields(kv_cache_config=Fields(kv_cache_groups=[]))
         sys.modules["vllm.distributed"].get_tp_group = lambda: Fields(rank_in_group=tp_rank)
@@ -114,6 +124,27 @@ def test_all_ranks_hits_in_a_request_are_one_repair_beside_vllms_own_gathering()
     vllms = Fields(aggregate=lambda outputs, rank: seen.append(rank) or outputs[rank])
     output = Gathering(Worker(["positions"], tp_rank=1), Worker(["token_ids"])).step(vllms)
     assert (seen, sites_of(output)) == ([-1, -1], [("a", ("positions", "token_ids"))])
+
+
+def test_the_earliest_bad_token_that_any_rank_names_counts():
+    repairs = [Repair("a", first, ("positions",)) for first in (8, 3, 5)]
+    outputs = [link.attach_repairs(Fields(num_nans_in_logits=None), [each]) for each in repairs]
+    assert link.take_repairs(*outputs) == [repairs[1]]
+
+
+def test_an_early_stage_reads_its_flags_only_once_its_forward_pass_is_done(monkeypatch):
+    early, flags = Worker(is_last=False), {}
+    early.rank.checker.flagged = lambda _: flags
+    done = lambda: flags.update({0: site_bits(["positions"])})  # noqa: E731
+    monkeypatch.setattr(steps, "_record_event", lambda _: done)
+    assert sites_of(Gathering(early, Worker()).step()) == [("a", ("positions",))]
+
+
+@pytest.mark.parametrize("connector", [None, "a connector"])
+def test_a_second_rank_sends_its_whole_output_only_if_vllm_gathers_it_too(connector):
+    seen, workers = [], (Worker(tp_rank=1, connector=connector), Worker())
+    Gathering(*workers).step(Fields(aggregate=lambda outputs, _: seen.append(outputs[0])))
+    assert (seen[-1] is workers[0].output) is bool(connector)
 
 
 def test_a_rank_that_no_scheduler_hears_from_stops_the_server_at_a_hit():

@@ -7,7 +7,7 @@ from guard_telemetry.config import Settings
 from guard_telemetry.engines.checks import Check
 from guard_telemetry.engines.coverage import Coverage
 from guard_telemetry.engines.rank import Rank
-from guard_telemetry.engines.vllm import checks
+from guard_telemetry.engines.vllm import checks, seams
 from guard_telemetry.engines.vllm.runner_v1 import RunnerV1Guard
 from guard_telemetry.sites import ENGINE_SITES
 from tests.engines.vllm import stand_in
@@ -43,6 +43,30 @@ def test_logits_that_never_pass_our_hook_do_not_count_as_checked(
         if not skipped:
             guard.check_sampled(Fields(sampled_token_ids=one[:, None]))
     assert set(rank.coverage.lost) == (set() if computes_logits else {"logits", "embeddings"})
+
+
+def test_the_v1_runners_bounds_are_those_of_its_cache(monkeypatch):
+    stand_in.install(monkeypatch)
+    monkeypatch.setattr(seams, "kind_of", lambda _: "FULL_ATTENTION")
+    table = Fields(
+        block_table=Fields(gpu=torch.ones(1, 4, dtype=torch.int32)),
+        slot_mapping=Fields(gpu=torch.ones(1, dtype=torch.int64)),
+        block_size=4,
+        blocks_per_kv_block=2,
+    )
+    config = Fields(
+        model_config=Fields(get_vocab_size=lambda: 8, max_model_len=16),
+        parallel_config=Fields(decode_context_parallel_size=1),
+        speculative_config=None,
+    )
+    runner = Fields(
+        vllm_config=config,
+        input_batch=Fields(block_table=Fields(block_tables=[table])),
+        kv_cache_config=Fields(num_blocks=5, kv_cache_groups=["attention"]),
+    )
+    guard = RunnerV1Guard(runner, Rank(0, torch.device("cpu"), Settings(), "vllm"))
+    guard.read_groups()
+    assert (guard._tables.groups[0].block_high, guard._slots.groups[0].slot_high) == (10, 40)
 
 
 @pytest.mark.parametrize("part", [checks.RUNNER_V1, checks.RUNNER_V2], ids=["V1", "V2"])

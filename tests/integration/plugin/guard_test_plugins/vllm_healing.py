@@ -56,7 +56,9 @@ def check_ids_that_the_sampler_indexes_by(engine):
         answers = engine.run(prompts, sampling={name: {"logprobs": 1}})
         assert answers["bystander"][:2] == clean[:2]
         site = "sampled_ids" if kind == "sampler" else "penalty_ids"
-        assert {(r.site, r.value, r.request_id) for r in new_reports()} == {(site, VOCAB + 7, name)}
+        expected = set() if kind == "bad_word" else {(site, VOCAB + 7, name)}
+        assert {(r.site, r.value, r.request_id) for r in new_reports()} == expected
+        assert expected or answers[name].finish_reason == "length"
 
 
 def check_drills(engine):
