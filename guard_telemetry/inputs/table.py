@@ -12,7 +12,7 @@ import pandas as pd
 
 from guard_telemetry.errors import InputError
 from guard_telemetry.inputs.lines import Lines
-from guard_telemetry.inputs.names import Column, ColumnUse, listed
+from guard_telemetry.inputs.names import Column, ColumnUse, listed, words_of
 from guard_telemetry.inputs.numbers import Texts
 
 Found = dict[str, list[Column]]
@@ -24,6 +24,9 @@ RecordParser = Callable[[NumberedLines], Iterator[Record]]
 BLANK = re.compile(r'[\s,;|"\x1a]*')
 # Excel's #DIV/0! is no comment.
 COMMENT = re.compile(r"\s*(//|```|[-=]{5}|#(?![A-Z/0]+[!?]|N/A|#+([,;\t]|$)))")
+_WORD = re.compile(r"(?![\d.]+ |\[|N/A).*[A-Za-z]")  # and no quantity or placeholder
+_CODES = {"id", "type", "kind", "field", "sensor", "channel", "rail"}
+_MOST_KIND_COLUMNS = 8  # each one is read to the end of the file
 _MOST_JUNK_BEFORE_A_ROW = 1000
 _MOST_JUNK, _MOST_JUNK_FOR_A_ROW = 100_000, 10
 
@@ -118,22 +121,21 @@ class Table(abc.ABC):
                 f"{len(self.labels)}; name each one, with _ for those to ignore"
             )
 
-    def refuse_several_kinds(self, keys: Collection[int], understood: Collection[int] = ()) -> None:
-        """Rows that agree in `keys` are of one thing, so no column of words may tell them apart."""
-        rows = self.first_rows[1:]  # the first may be put together from the others
-        things = [tuple(row[place] for place in keys) for row in rows]
-        if not keys or 4 * len(set(things)) > 3 * len(rows):
-            return
-        for place, cells in enumerate(zip(*rows, strict=False)):
-            is_words = place not in understood and all(cell[:1].isalpha() for cell in cells)
-            tells_apart = len(set(zip(things, cells, strict=True))) == len(rows)
-            if is_words and tells_apart and 2 * len(set(cells)) <= len(rows) + 1:
-                raise self.several_kinds(place, cells)
+    def kind_columns(self, understood: Collection[int]) -> list[Column]:
+        """The other columns of a few words or codes, which may say what each row is of."""
+        kinds = []
+        for place, name in enumerate(self.names):
+            cells, words = {row[place] for row in self.first_rows}, words_of(name)
+            is_label = any(map(_WORD.match, cells)) or _CODES.intersection(words)
+            if is_label and len(cells) <= 16 and place not in understood and "run" not in words:
+                kinds.append((len(cells) == 1, Column(place, None, None, "", name)))
+        return [column for _, column in sorted(kinds)[:_MOST_KIND_COLUMNS]]
 
-    def several_kinds(self, place: int, cells: Iterable[str]) -> InputError:
+    def several_kinds(self, column: Column, cells: Iterable[str]) -> InputError:
         return InputError(
-            f"{self.source} has rows of several kinds, going by {self.labels[place]!r} "
-            f"({listed(dict.fromkeys(cells))!r}): keep those of one kind"
+            f"{self.source} has rows of several kinds, going by {self.labels[column.place]!r} "
+            f"({listed(dict.fromkeys(cells))!r}): keep those of one kind or, if they all count, "
+            "call that column run in --columns"
         )
 
     def summary(self, column: Column) -> InputError:

@@ -16,10 +16,10 @@ from guard_telemetry.inputs.names import listed
 from guard_telemetry.inputs.numbers import Texts
 from guard_telemetry.inputs.reader import open_table
 from guard_telemetry.inputs.table import Chunk, Subject, Table
+from guard_telemetry.power.logs import rounds
 from guard_telemetry.power.logs.cells import Cells
 from guard_telemetry.power.logs.columns import FIELDS, find_columns
 from guard_telemetry.power.logs.metrics import expand_prometheus, join_metrics
-from guard_telemetry.power.logs.rounds import note_doubtful_indices, refuse_mixed_gpus, split_rounds
 from guard_telemetry.power.logs.rows import GpuRows, RowParser
 from guard_telemetry.power.logs.timeline import set_times
 from guard_telemetry.power.logs.tools import TOOLS
@@ -60,10 +60,10 @@ def read_log(
     reader = _Reader(join_metrics(open_table(os.fspath(path), POWER_LOG, columns)))
     log = reader.read()
     if log.gpus[0].number is None:
-        log.gpus = split_rounds(log, interval_s)
+        log.gpus = rounds.split_rounds(log, interval_s)
     if reader.owner:
-        refuse_mixed_gpus(log, reader.owner.name)
-    note_doubtful_indices(log)
+        rounds.refuse_mixed_gpus(log, reader.owner.name)
+    rounds.note_doubtful_indices(log)
     set_times(log, reader.has_times, interval_s)
     return log
 
@@ -113,6 +113,9 @@ class _Reader:
             if (is_lost := arrays.pop("lost")).any():
                 arrays["lost"] = is_lost.astype(np.float32)
             gpu.readings = {name: a for name, a in arrays.items() if not np.isnan(a).all()}
+            for name, column in parser.kinds.items():
+                if rounds.has_several_kinds(gpu, gpu.readings.pop(name)):
+                    raise table.several_kinds(column, parser.codes[column.place])
             log.gpus.append(gpu)
         log.skipped_rows = table.skipped_rows
         if "format_version" not in self._places:  # a recording's columns need no telling

@@ -1,4 +1,4 @@
-"""Tells apart GPUs that were logged with no index, and checks that no two were taken for one."""
+"""Tells apart GPUs that were logged with no index, and checks that no two things pass for one."""
 
 from __future__ import annotations
 
@@ -65,6 +65,28 @@ def refuse_mixed_gpus(log: Log, column: str) -> None:
                 "that column or give each GPU its own index; to read them as one, call it _ in "
                 "--columns"
             )
+
+
+def has_several_kinds(gpu: Series, kinds: Values) -> bool:
+    """Whether the rows of other kinds give other watts for the moments of the commonest kind.
+
+    A label such as idle and load does not: its rows take turns, and each has a moment of its own.
+    """
+    if kinds.min() == kinds.max():
+        return False
+    rows = pd.DataFrame({"at": gpu.time_s, "watts": gpu["power_w"]})
+    is_usual = kinds == np.bincount(kinds.astype(int)).argmax()
+    if lacks_times := rows["at"][is_usual].duplicated().mean() > 0.1:
+        rows["at"] = np.arange(len(rows), dtype=float)
+    usual, others = (rows[part].dropna().sort_values("at") for part in (is_usual, ~is_usual))
+    if min(len(usual), len(others)) < 3:
+        return False
+    step = usual["at"].diff().median()
+    starts_over = rows["at"].diff().min() < -step and rows["at"].diff().median() > 0
+    reach = step * (0.6 if starts_over or lacks_times else 0.25)
+    pairs = pd.merge_asof(others, usual, on="at", direction="nearest", tolerance=reach)
+    gap = (pairs["watts_x"] / pairs["watts_y"] - 1).abs()
+    return bool(gap.notna().mean() > 0.9 and gap.median() > (0 if starts_over else 0.1))
 
 
 def note_doubtful_indices(log: Log) -> None:

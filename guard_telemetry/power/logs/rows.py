@@ -52,7 +52,7 @@ class RowParser:
         self.unreadable_cells = 0
         self._cells: dict[int, Cells] = {}
         self._index, self._identity = self._find_gpu_column()
-        self._codes: defaultdict[int, dict[str, int]] = defaultdict(dict)
+        self.codes: defaultdict[int, dict[str, int]] = defaultdict(dict)
         self.owner = self._find_owner()
         self.meanings = dict(self.clock.meanings)
         self.quantities = set(self.clock.quantities)
@@ -64,6 +64,8 @@ class RowParser:
         self.meanings |= {c.place: "gpu" for c in (self._index, self._identity) if c}
         self.quantities |= {c.place for c in (self._index, self._identity, self.owner) if c}
         self._refuse_what_is_no_sample()
+        self.kinds = {f"kind {column.place}": column for column in self._find_kinds()}
+        self.quantities |= {column.place for column in self.kinds.values()}
         if self._identity:
             self._table.note("the log has no index column: GPUs are numbered as they first appear")
         if any(column.known_as == NUMBERED for column in self.found.get("power_w", [])[:1]):
@@ -91,6 +93,7 @@ class RowParser:
                 readings[number][name] = np.nan_to_num(values) if name == "asleep" else values
             if self.owner:
                 readings[number][OWNER] = self._numbered(chunk, self.owner, _NO_PLACEHOLDER)
+            readings[number] |= {k: self._numbered(chunk, c, "") for k, c in self.kinds.items()}
         numbers = self._gpu_numbers(chunk)
         is_row = has_reading | (unreadable == 0) if numbers is None else numbers % 1 == 0
         is_row &= self.clock.read(chunk)
@@ -145,10 +148,15 @@ class RowParser:
             counts_up = any(len(set(it)) > 3 and np.all(np.diff(it) >= 0) for it in pair)
             if not counts_up and np.median(pair[0]) > _LONGEST_SAMPLE_S:
                 raise table.summary(durations[0])
-        if self.clock.meanings:  # `owner` tells hosts apart, unless --columns ignores them
-            hosts = {c.place for c in table.subject.find_columns(table.labels).get("host", [])}
-            keys = [at for at, name in self.meanings.items() if name in ("time", "date", "gpu")]
-            table.refuse_several_kinds(keys, hosts | self.quantities)
+
+    def _find_kinds(self) -> list[Column]:
+        table, named = self._table, self._table.subject.find_columns(self._table.labels)
+        # `owner` tells hosts and cards apart, unless --columns ignores them.
+        owners = {column.place for name in ("host", "uuid") for column in named.get(name, [])}
+        kinds = table.kind_columns(owners | self.quantities | self.clock.texts)
+        if not self._index:  # labels such as a100-0 and a100-1 are left to `split_rounds`
+            kinds = [c for c in kinds if not _is_numbered(set(table.first_cells(c)))]
+        return [] if "format_version" in self.found else kinds
 
     def _first_values(self, column: Column, name: str) -> Floats:
         return Cells(FIELDS[name], column.scale).read(pd.Series(self._table.first_cells(column)))
@@ -191,9 +199,13 @@ class RowParser:
     def _numbered(self, chunk: Chunk, column: Column, pattern: str) -> Floats:
         """Number the cells that have this pattern as they first appear. Others are placeholders."""
         codes, spellings = pd.factorize(chunk.cells[column.place])
-        known = self._codes[column.place]
+        known = self.codes[column.place]
         numbers = [
             known.setdefault(text.strip(), len(known)) if re.search(pattern, text) else np.nan
             for text in map(str, spellings)
         ]
         return np.asarray(np.array(numbers, np.float64)[codes])
+
+
+def _is_numbered(cells: set[str]) -> bool:
+    return len(cells) > 1 and all(cell[-1:].isdigit() for cell in cells)

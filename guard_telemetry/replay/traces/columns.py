@@ -22,7 +22,9 @@ from guard_telemetry.replay.traces.access import DURATION, RAN_MODEL
 MAX_HASH_IDS = 20_000_000
 A_TIME = "a number, or a date and time such as 2025-01-31 09:00:00.250"
 _PROBE = r"(?:GET|HEAD|OPTIONS)(?: /|$)"
-_ARRIVAL = re.compile(r"(?i)(req\w*[_. ]?)?(start(ed)?|begin|arriv(al|ed)|received|submit(ted)?)")
+_ARRIVAL = re.compile(
+    r"(?i)(req\w*[_. ]?)?(start(ed)?|begin|arriv(al|ed)|received|submit(ted)?|(en)?queued?)|request"
+)
 _TOTAL = re.compile(r"(grand )?totals?:?|sum", re.IGNORECASE)
 
 _NAMES = {
@@ -42,8 +44,7 @@ _NAMES = {
     "tokens_output output completion",
     "method": "request_method http_method method request",
     "hash_ids": "hash_ids",
-    "id": "request_id request_request_id req_id rid id",
-    "event": "event event_type event_name",
+    "id": "request_id request_request_id req_id rid trace_id id",
     "summary": "num_prompts request_throughput request_throughput_avg mean_ttft_ms num_requests "
     "median_ttft_ms avg std total_requests successful_requests requests_per_second",
     "duration": DURATION.replace(" ", "_"),
@@ -54,6 +55,7 @@ _VOCABULARY = Vocabulary(
     f"usage response result metrics gen ai num n total {TIME_FILLERS}",
 )
 _VAGUE_NAMES = ("t", "start")
+_VAGUE_IDS = ("trace_id", "id")  # which several requests may share
 _MAY_HOLD_TEXT = ("input", "prompt", "output", "completion")
 
 
@@ -77,14 +79,12 @@ class Columns:
         if time.known_as == "time" and not is_stamp(table, time):  # it may be a latency
             others = (c for c in found["time"] + found.get("date", []) if is_stamp(table, c))
             time = next((c for c in others if len(set(table.first_cells(c))) > 1), time)
-        if event := _find_events(table) or chosen.get("event"):
-            chosen["event"] = event
-        elif ids := chosen.pop("id", None):
-            table.refuse_several_kinds([ids.place])
         times = {"time": time, "date": date}
         self.found = {meaning: column for meaning, column in (chosen | times).items() if column}
+        kinds = table.kind_columns({column.place for column in self.found.values()})
         self._ids, self.id_counts = array("q"), array("q")  # compact, until all is known to fit
         places = {name: column.place for name, column in self.found.items() if name != "hash_ids"}
+        places |= {f"kind {column.place}": column.place for column in kinds}
         raw = [self.found["hash_ids"].place] if "hash_ids" in self.found else []
         parts: dict[str, list[Texts]] = {name: [] for name in (*places, "line")}
         for chunk in table.chunks(places.values(), raw=raw):
@@ -105,8 +105,7 @@ class Columns:
             raise self.lacks("date", int(has_date.argmin()))
         self.cells["time"] = with_dates(self.cells["time"], self.cells.pop("date", None))
         self._drop_misnamed()
-        if "event" in self.cells and len(set(self.cells["event"])) > 1:
-            self._join_events()
+        self._check_ids(kinds)
         totals = [c for c in self.found.values() if c.name.lower().startswith("total")]
         if totals and len(self.cells["time"]) == 1:
             raise table.summary(totals[0])
@@ -125,17 +124,42 @@ class Columns:
             if self.found[side].known_as in _MAY_HOLD_TEXT and _is_prose(self.cells[side]):
                 del self.found[side], self.cells[side]
 
-    def _join_events(self) -> None:
-        """A request arrives with its start, or else its first event, and has the last lengths."""
+    def _check_ids(self, kinds: list[Column]) -> None:
+        """A request must have one row, or else rows of events that its id joins."""
+        ids = pd.Series(self.cells.get("id", []), dtype=object).replace("", None).dropna()
+        repeats = ids.duplicated()
+        for column in kinds:
+            cells = pd.Series(self.cells.pop(f"kind {column.place}"))
+            is_start = cells.isin([*filter(_ARRIVAL.fullmatch, cells.unique())])
+            is_event = "event" in column.name.lower() and cells.nunique() > 1
+            has_starts = 0.1 < is_start.mean() < 0.7
+            if ids.empty:
+                is_mixed = has_starts or (is_event and "input" not in self.cells)
+            elif pd.DataFrame({"id": ids, "kind": cells[ids.index]}).duplicated().any():
+                is_mixed = has_starts
+            elif ids.nunique() < len(cells) and (is_event or is_start.any()):
+                return self._join_events(column, is_start)
+            else:
+                is_mixed = repeats.mean() > 0.25 and cells.nunique() <= 16
+            if is_mixed:
+                raise self.table.several_kinds(column, cells)
+        # Where runs were joined the ids start over, but not until each has had its row.
+        if repeats[: ids.nunique()].mean() > 0.25 and self.found["id"].known_as not in _VAGUE_IDS:
+            raise InputError(
+                f"{self.table.source} has {len(ids):,} rows for {ids.nunique():,} request ids: "
+                "keep one row for each or, if they all count, call the id _ in --columns"
+            )
+        self.found.pop("id", None)
+
+    def _join_events(self, event: Column, is_start: pd.Series) -> None:
+        """A request arrives with its start or its first event, and has its largest lengths."""
         rows = pd.DataFrame(self.cells).replace("", None)
-        events = rows.dropna(subset="id") if "id" in rows else rows[:0]
-        if events.empty or events.duplicated(["id", "event"]).any():
-            raise self.table.several_kinds(self.found["event"].place, self.cells["event"])
-        is_later = ~events["event"].str.fullmatch(_ARRIVAL.pattern, na=False)
-        ids = events["id"][is_later.sort_values(kind="stable").index]
+        self.found["event"] = event
+        ids = rows["id"][(~is_start).sort_values(kind="stable").index].dropna()
         is_kept = rows.index.isin(ids.drop_duplicates().index)
         for side in {"input", "output"} & self.cells.keys():
-            lengths = rows.groupby("id")[side].transform("last")
+            ranked = rows.sort_values(side, key=lambda cells: cells.str.zfill(20))
+            lengths = ranked.groupby("id")[side].transform("last").sort_index()
             self.cells[side], is_kept = lengths.to_numpy(object), is_kept & lengths.notna()
         self.keep(np.asarray(is_kept))
         self.table.note(
@@ -201,15 +225,6 @@ class Columns:
             if len(self._ids) > MAX_HASH_IDS:
                 problem = f"the limit is {MAX_HASH_IDS:,} hash_ids in all: split the trace"
                 raise self.table.lines.error(number, problem)
-
-
-def _find_events(table: Table) -> Column | None:
-    """Under any name, a column of a few words of which one says that a request began."""
-    for place, name in enumerate(table.names):
-        cells = {row[place] for row in table.first_rows}
-        if name != "_" and len(cells) < 10 and any(map(_ARRIVAL.fullmatch, cells)):
-            return Column(place, None, None, "event", name)
-    return None
 
 
 def _lacks(label: str) -> str:

@@ -71,6 +71,48 @@ def test_rows_of_several_kinds_are_never_averaged(log_of, header, rows, columns)
         log_of(table(header, *rows), columns)
 
 
+def sorted_by_kind(header, *rows):
+    return header + "\n" + "".join(f"{row.format(s=s)}\n" for row in rows for s in range(300))
+
+
+SEVERAL_KINDS = {
+    "sorted": sorted_by_kind("t,part,watts", "{s},cpu,30", "{s},gpu,200"),
+    "sorted, on two clocks": sorted_by_kind("t,part,watts", "{s},a,200", "{s}.5,b,201"),
+    "a moment apart": table("t,gpu,part,watts", "{s},0,core,30", "{s}.01,0,board,200"),
+    "codes": table("t,gpu,field_id,watts", "{s},0,155,200", "{s},0,203,30"),
+    "rails": table("t,gpu,part,watts", "{s},0,12V,200", "{s},0,3.3V,3"),
+    "no times": table("part,watts", "cpu,30", "gpu,200"),
+    "one begins late": table("t,gpu,part,watts", "{s},0,gpu,200", count=200)
+    + "".join(f"{s},0,gpu,200\n{s},0,cpu,30\n" for s in range(200, 250)),
+    "json": "".join(
+        json.dumps({"t": s, "type": kind, "watts": watts}) + "\n"
+        for kind, watts in (("cpu", 30), ("gpu", 200))
+        for s in range(300)
+    ),
+}
+
+
+@pytest.mark.parametrize("form", SEVERAL_KINDS)
+def test_several_kinds_are_found_wherever_their_rows_stand(log_of, form):
+    with pytest.raises(InputError, match="several kinds"):
+        log_of(SEVERAL_KINDS[form])
+
+
+@pytest.mark.parametrize(
+    ("content", "columns"),
+    [
+        (table("t,gpu,stage,watts", "{s},0,before,30", "{s}.5,0,after,200"), None),
+        (table("t,gpu,process,watts", "{s},0,python,200", "{s},0,Xorg,200"), None),
+        (sorted_by_kind("t,run,watts", "{s},plain,200", "{s},tuned,100"), None),
+        (SEVERAL_KINDS["sorted"], ["t", "run", "watts"]),
+        (table("t,which,watts", "{s}.1,a100-0,30", "{s}.11,a100-1,200"), None),
+    ],
+    ids=["stages", "processes", "runs", "called runs", "gpus in rounds"],
+)
+def test_a_label_need_not_be_a_kind(log_of, content, columns):
+    assert sum(map(len, log_of(content, columns).gpus)) == content.count("\n") - 1
+
+
 @pytest.mark.parametrize(
     "content",
     [

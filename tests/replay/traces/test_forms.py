@@ -123,6 +123,50 @@ def test_rows_of_several_kinds_that_cannot_be_joined_are_refused(trace_of, conte
         trace_of(content)
 
 
+def sorted_events(header, *rows):
+    return header + "\n" + "".join(f"{row.format(n=n)}\n" for row in rows for n in range(300))
+
+
+@pytest.mark.parametrize("step", [1, -1], ids=["starts first", "starts last"])
+def test_events_may_be_sorted_by_kind_and_give_0_for_a_length_not_yet_known(trace_of, step):
+    rows = ("{n},r{n},enqueue,100,0", "{n}.5,r{n},finish,0,9")[::step]
+    trace = trace_of(sorted_events("time_s,request_id,what,isl,osl", *rows))
+    assert requests(trace) == [(n, 100, 9) for n in range(300)]
+
+
+@pytest.mark.parametrize(
+    ("header", "rows"),
+    [
+        ("time,trace_id,what", ("{n},{n},in", "{n}.5,{n},out")),
+        ("time,what", ("{n}.5,done", "{n},start")),
+        ("time,what", ("{n},request", "{n}.5,response")),
+        ("time,what_event", ("{n},in", "{n}.5,out")),
+    ],
+)
+def test_several_kinds_are_found_past_the_first_rows(trace_of, header, rows):
+    with pytest.raises(InputError, match="rows of several kinds, going by 'what"):
+        trace_of(sorted_events(header, *rows))
+
+
+def test_a_row_for_each_token_is_not_a_request(trace_of):
+    rows = "".join(f"{n}.{token},r{n},{token}\n" for n in range(30) for token in range(10))
+    with pytest.raises(InputError, match="300 rows for 30 request ids"):
+        trace_of("time,request_id,token_index\n" + rows)
+
+
+@pytest.mark.parametrize(
+    ("header", "rows"),
+    [
+        ("time,request_id,run", ("{n},{n},warm", "1{n:03},{n},cold")),
+        ("time,event,isl", ("{n},chat,9", "{n}.5,completion,9")),
+        ("time,trace_id", ("{n},t", "{n}.5,t")),
+        ("time,request_id,status", ("{n},a{n},done", "1{n:03},b{n},started")),
+    ],
+)
+def test_a_label_need_not_be_an_event(trace_of, header, rows):
+    assert len(trace_of(sorted_events(header, *rows)).requests) == 600
+
+
 def test_a_spreadsheets_serial_days_are_read_so_with_a_note(trace_of):
     content = "time\n46158.375\n46158.5\n"
     assert arrivals(trace_of(content)) == [0, 10800]
