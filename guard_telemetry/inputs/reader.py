@@ -22,6 +22,7 @@ _NOT_READ = {
     r"# TYPE \S+ gauge": "one scrape of /metrics, with no history: save Prometheus's query_range",
     r"ROCm System Management": "rocm-smi's output, which is not read: save time and power as CSV",
     r"Serving Benchmark Result": "a benchmark's summary: save each request with --save-detailed",
+    r"^Metric,avg,": "a benchmark's summary: give AIPerf's profile_export.jsonl",
     r"^<!(DOCTYPE|doctype) html": "a web page: download the raw file",
 }
 
@@ -38,8 +39,6 @@ def open_table(path: str, subject: Subject, columns: list[str] | None = None) ->
         raise table.no_rows() if table.skipped_rows else _no_columns(lines, subject)
     if columns:
         table.rename(columns)
-    for column in table.find_columns().get("summary", []):
-        raise table.summary(column)
     if not subject.find_columns(table.names):
         raise _no_columns(lines, subject, table.labels, table.first_row)
     return table

@@ -45,7 +45,6 @@ class Subject:
     tools: Mapping[re.Pattern[str], RecordParser]  # output that is no table, by a line of it
     expand: Callable[[dict[str, Any]], Iterable[dict[str, Any]]]  # the rows in a JSON object
     lacks: str  # begins the message for a file that has no column that will do
-    summed_up: str  # ends the message for a summary
     example: str  # of --columns
 
 
@@ -137,10 +136,6 @@ class Table(abc.ABC):
             f"({listed(dict.fromkeys(cells))!r}): keep those of one kind or, if they all count, "
             "call that column run in --columns"
         )
-
-    def summary(self, column: Column) -> InputError:
-        remedy = self.subject.summed_up
-        return InputError(f"{self.source} is a summary, going by {column.name!r}: {remedy}")
 
     def column_use(self, meanings: Mapping[int, str]) -> ColumnUse:
         used = [(self.labels[place], meanings[place]) for place in sorted(meanings)]

@@ -101,8 +101,7 @@ FIELDS = READINGS | {
     "value": Field("value metric_value"),
     "unit": Field("unit units"),
     "duration": Field("duration", TIME_UNITS),
-    "sum": Field("energy energy_consumed energy_used total_energy joules", _JOULES),
-    "summary": Field("emissions"),  # CodeCarbon's
+    "sum": Field("energy energy_consumed energy_used total_energy joules emissions", _JOULES),
     "uuid": Field("uuid gpu_uuid"),
     "slot": Field("pci.bus_id gpu_bus_id serial gpu_serial bus_id"),
     "host": Field("hostname host node node_name node_id machine"),

@@ -38,7 +38,6 @@ POWER_LOG = Subject(
     tools=TOOLS,
     expand=expand_prometheus,
     lacks="this is not a GPU log: it has no column such as power_w, power.draw or watts",
-    summed_up="each row sums up a run, so add up its energy, or record the GPU during a run",
     example="timestamp,index,power.draw,utilization.gpu",
 )
 # Any other reading is a float32, whose seven digits the energy counter would pass.
@@ -117,9 +116,10 @@ class _Reader:
                 if rounds.has_several_kinds(gpu, gpu.readings.pop(name)):
                     raise table.several_kinds(column, parser.codes[column.place])
             log.gpus.append(gpu)
-        log.skipped_rows = table.skipped_rows
         if "format_version" not in self._places:  # a recording's columns need no telling
+            parser.refuse_runs(log.gpus[0].time_s)
             log.columns = table.column_use(parser.meanings)
+        log.skipped_rows = table.skipped_rows
         log.notes = table.notes()
         if count := parser.unreadable_cells:
             log.notes.append(f"{count} cell(s) hold no usable number, and count as unknown")

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from guard_telemetry.errors import InputError
 from guard_telemetry.inputs.names import NUMBERED, Column
 from guard_telemetry.inputs.numbers import Floats
 from guard_telemetry.inputs.table import Chunk, Table
@@ -24,7 +25,6 @@ MOST_GPUS_OF_A_HOST = 16
 _NO_PLACEHOLDER = r"(?i)^\s*(?!n/?a\b|unknown|err|none|null|gpu is|gpu req)\w"
 _CARD_NAME = re.compile("NVIDIA|[GR]TX|Tesla|Quadro")
 _MOST_WATTS_OF_A_CARD = 2000
-_LONGEST_SAMPLE_S = 15
 _NO_ROW = "there is no readable time, GPU index or reading; write times like 2026-01-31 12:00:00"
 
 
@@ -63,7 +63,6 @@ class RowParser:
                 self.quantities |= {column.place for column in columns if name in READINGS}
         self.meanings |= {c.place: "gpu" for c in (self._index, self._identity) if c}
         self.quantities |= {c.place for c in (self._index, self._identity, self.owner) if c}
-        self._refuse_what_is_no_sample()
         self.kinds = {f"kind {column.place}": column for column in self._find_kinds()}
         self.quantities |= {column.place for column in self.kinds.values()}
         if self._identity:
@@ -140,14 +139,22 @@ class RowParser:
         )
         return 1e-3 if is_milliwatts else None
 
-    def _refuse_what_is_no_sample(self) -> None:
-        """A row must be of one GPU at one moment."""
-        table, energies = self._table, self.found.get("sum") or self.found.get("energy_j")
-        if energies and (durations := self.found.get("duration")):
-            pair = [self._first_values(at[0], "duration") for at in (durations, energies)]
-            counts_up = any(len(set(it)) > 3 and np.all(np.diff(it) >= 0) for it in pair)
-            if not counts_up and np.median(pair[0]) > _LONGEST_SAMPLE_S:
-                raise table.summary(durations[0])
+    def refuse_runs(self, time_s: Floats) -> None:
+        """A row that sums up a span of time is a sample only if the next span follows on."""
+        names = {column.known_as for columns in self.found.values() for column in columns}
+        if not any(re.search("energy|joules|emissions|avg|mean|^average", name) for name in names):
+            return
+        step_s = np.median(np.diff(times_s)) if len(times_s := np.unique(time_s)) > 1 else np.inf
+        runtimes = [c for c in self.found.get("time", [])[1:] if c.known_as == "runtime"]
+        for column in self.found.get("duration", []) + runtimes:
+            lengths_s = self._first_values(column, "duration")
+            is_uneven = 5 * np.sum(np.diff(lengths_s) < -step_s / 4) > len(lengths_s)
+            is_apart = np.median(lengths_s) < 0.75 * step_s
+            if "emissions" in names or (np.median(lengths_s) >= 1 and (is_apart or is_uneven)):
+                raise InputError(
+                    f"{self._table.source} is a summary, going by {column.name!r}: each row sums "
+                    "up a run, so add up its energy, or record the GPU during a run"
+                )
 
     def _find_kinds(self) -> list[Column]:
         table, named = self._table, self._table.subject.find_columns(self._table.labels)

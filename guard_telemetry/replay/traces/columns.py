@@ -46,7 +46,7 @@ _NAMES = {
     "hash_ids": "hash_ids",
     "id": "request_id request_request_id req_id rid trace_id id",
     "summary": "num_prompts request_throughput request_throughput_avg mean_ttft_ms num_requests "
-    "median_ttft_ms avg std total_requests successful_requests requests_per_second",
+    "total_requests successful_requests completed num_completed_requests request_count requests",
     "duration": DURATION.replace(" ", "_"),
     "ran_model": RAN_MODEL.replace(" ", "_"),
 }
@@ -74,6 +74,9 @@ class Columns:
         self.table = table
         found = table.find_columns()
         time, date = choose_times(table, found, _VAGUE_NAMES)
+        for column in found.pop("summary", []):  # beside a time, it must be of several requests
+            if not time or re.fullmatch(r"[2-9]|[1-9]\d{1,4}", table.first_row[column.place]):
+                raise _summary(table, repr(column.name))
         assert time is not None
         chosen = {meaning: columns[0] for meaning, columns in found.items()}
         if time.known_as == "time" and not is_stamp(table, time):  # it may be a latency
@@ -106,9 +109,11 @@ class Columns:
         self.cells["time"] = with_dates(self.cells["time"], self.cells.pop("date", None))
         self._drop_misnamed()
         self._check_ids(kinds)
-        totals = [c for c in self.found.values() if c.name.lower().startswith("total")]
-        if totals and len(self.cells["time"]) == 1:
-            raise table.summary(totals[0])
+        sides = [column.name for key, column in self.found.items() if key in ("input", "output")]
+        is_bare = len(table.names) == 1 or "ran_model" in self.found
+        is_of_one = is_bare or any(not name.lower().startswith("total") for name in sides)
+        if len(self.cells["time"]) == 1 and not is_of_one:
+            raise _summary(table, "its one row")
         if _TOTAL.fullmatch(last_row[0]):
             raise table.lines.error(self.cells["line"][-1], "this is a row of totals: remove it")
 
@@ -225,6 +230,13 @@ class Columns:
             if len(self._ids) > MAX_HASH_IDS:
                 problem = f"the limit is {MAX_HASH_IDS:,} hash_ids in all: split the trace"
                 raise self.table.lines.error(number, problem)
+
+
+def _summary(table: Table, sign: str) -> InputError:
+    return InputError(
+        f"{table.source} is a summary, going by {sign}: it has no arrival times; give a row for "
+        "each request, as vllm bench serve --save-detailed and AIPerf save them"
+    )
 
 
 def _lacks(label: str) -> str:

@@ -28,7 +28,6 @@ TRACE = Subject(
     tools=access.TOOLS,
     expand=access.expand_benchmark,
     lacks="found no column of arrival times",
-    summed_up="it has no arrival times; have vllm bench serve --save-detailed or AIPerf save them",
     example="timestamp,input_tokens,output_tokens",
 )
 _HASH_TOKENS = (EngineConfig.hash_tokens, 16, 32, 64, 128, 256, 1024)
@@ -46,6 +45,10 @@ def read_trace(path: str, options: ReadOptions | None = None) -> Trace:
     outputs = _read_lengths(columns, "output", options.output_tokens, options)
     hash_tokens = _hash_tokens(inputs, columns.id_counts) if "input" in columns.cells else None
     arrivals_s = read_arrivals_s(columns, options, hash_tokens, notes)
+    steps_s = np.diff(np.unique(arrivals_s))
+    is_even = len(steps_s) > 20 and np.ptp(steps_s) < steps_s[0] / 10
+    if is_even and len(columns.found) == 1 < len(columns.table.names):
+        notes.append("The rows are evenly spaced, like a metric's, but each counts as one request.")
     for side, default in (("input", options.input_tokens), ("output", options.output_tokens)):
         if side not in columns.cells:
             notes.append(f"The trace has no {side} lengths: each is {default} (--{side}-tokens).")

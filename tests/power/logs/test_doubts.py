@@ -119,6 +119,12 @@ def test_a_label_need_not_be_a_kind(log_of, content, columns):
         table("timestamp,duration,emissions,gpu_power", "2026-03-04T1{s}:00:00,6{s},0.1,200"),
         table("timestamp,duration,emissions,gpu_power", "2026-03-04T10:00:00,6,0.1,200", count=1),
         table("t,model,duration_s,avg_power_w,energy_j", "{s}000,m{s},60,200,12000"),
+        table("t,duration_s,watts,energy_j", "{s}000,10,200,2000"),
+        table("t,batch,duration_s,watts,energy_j", "{s}000,{s},1{s}0,200,2{s}000"),
+        table("time,runtime_s,avg_power_w", "{s}000,60,200"),
+        table("t,duration,emissions,gpu_power", "{s}00,100,0.1,200"),
+        table("t,duration,watts,energy_j", "{s}00,70,200,9", "{s}70,30,100,9", count=4)
+        + "400,70,9,9\n",
     ],
 )
 def test_rows_that_each_sum_up_a_run_are_refused(log_of, content):
@@ -130,6 +136,14 @@ def test_rows_that_each_sum_up_a_run_are_refused(log_of, content):
 def test_samples_may_have_a_duration_and_an_energy(log_of, cells):
     log = log_of(table("t,watts,duration,total_energy", "{s},100," + cells))
     assert first_watts(log) == {None: 100}
+
+
+@pytest.mark.parametrize(
+    ("names", "cells"),
+    [("duration,energy_j", "100,9000"), ("emissions", "0.{s}"), ("duration", "2")],
+)
+def test_slow_samples_are_no_runs(log_of, names, cells):
+    assert len(log_of(table(f"time_s,watts,{names}", "{s}00,100," + cells)).gpus[0]) == 6
 
 
 def test_the_hosts_memory_clock_is_not_the_cards(log_of):

@@ -49,6 +49,7 @@ def test_vllms_summary_gives_no_advice(samples, capsys):
         {"backend": "sglang", "completed": 200, "request_throughput": 3.3},
         {"request_throughput": {"avg": 3.3}, "start_time": "2026-03-04T10:00:00"},
         {"timestamp": "2026-03-04T10:00:00", "completed": 200, "total_input_tokens": 900},
+        {"timestamp": 1772618400, "model": "m", "mean_input_tokens": 550},
     ],
 )
 @pytest.mark.parametrize("indent", [None, 2])
@@ -68,6 +69,25 @@ def test_a_summary_for_people_is_called_so(trace_of, content):
     with pytest.raises(InputError, match="summary") as caught:
         trace_of(content)
     assert "--columns" not in str(caught.value)
+
+
+@pytest.mark.parametrize("name", ["requests", "request_count", "completed"])
+def test_rows_that_each_count_many_requests_are_a_summary(trace_of, name):
+    with pytest.raises(InputError, match=f"is a summary, going by '{name}'"):
+        trace_of(f"time,{name},input_tokens\n0,40,9000\n60,25,7000\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "cell"),
+    [("num_prompts", 1), ("completed", True), ("avg", 5), ("requests_per_second", 5)],
+)
+def test_a_request_may_have_a_column_that_a_summary_has(trace_of, name, cell):
+    assert arrivals(trace_of(f"time,{name}\n0,{cell}\n7,{cell}\n")) == [0, 7]
+
+
+def test_samples_of_a_metric_do_not_pass_for_requests_in_silence(trace_of):
+    trace = trace_of("time_s,running\n" + "".join(f"{15 * n},3\n" for n in range(30)))
+    assert "evenly spaced" in trace.notes[0]
 
 
 def requests(trace):
