@@ -16,7 +16,8 @@ _GIN = re.compile(
     r"\[GIN\] (?P<date>[\d/]+) - (?P<clock>[\d:]+) \| *(?P<status>\d+) *\| *(?P<took>\S+) *\|"
     r'[^|]*\| *(?P<method>[A-Z]+) +[\\"]*(?P<path>[^\\"\s]*)'
 )
-_RECEIVED = re.compile(r"INFO ((\d\d)-\d\d \d\d:\d\d:\d\d) \[?[\w./]+:\d+\] Received request ")
+_VLLM_LINE = r"INFO ((\d\d)-\d\d \d\d:\d\d:\d\d) \[?[\w./]+:\d+\] "
+_RECEIVED = re.compile(f"{_VLLM_LINE}Received request ")
 _WEB_TIME = re.compile(r"\[(\d\d/[A-Za-z]{3}/\d{4}:[\d:.]+(?: [+-]\d{4})?)\]")
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?")
 _REQUEST = re.compile(r'"(?P<method>[A-Z]+) (?P<path>\S+) HTTP/[\d.]+\\?"(?: (?P<status>\d{3}))?')
@@ -30,17 +31,31 @@ _RUNS_NO_MODEL = re.compile(
 _CLIENT_LEFT = 499
 
 
-def parse_vllm(lines: NumberedLines) -> Iterator[Record]:
-    """Its own times have no year, so they get one that has February 29 only if the log does."""
-    requests, years, month = [], 0, 0
+def parse_engine(lines: NumberedLines) -> Iterator[Record]:
+    """vLLM's "Received request" lines, unless they cover less than the access lines do."""
+    received, accessed, untimed, years, month = [], [], 0, 0, 0
     for number, line in lines:
-        if (match := _RECEIVED.search(line)) and not line.startswith("tokenize-", match.end()):
+        if match := _RECEIVED.search(line):
             years, month = years + (int(match[2]) < month - 6), int(match[2])
             exact = _ISO_TIME.search(line, 0, match.start())  # from docker or the journal
-            requests.append((number, years, match[1], exact and exact[0]))
-    first = next((2024 - years for _, years, at, _ in requests if at.startswith("02-29")), 2025)
-    for number, years, at, exact_at in requests:
-        yield number, at, {"time": exact_at or f"{first + years}-{at}", RAN_MODEL: "yes"}
+            if not line.startswith("tokenize-", match.end()):
+                received.append((number, years, match[1], exact and exact[0]))
+        elif (request := _REQUEST.search(line)) and (time := _ISO_TIME.search(line)):
+            accessed.append((number, time[0], _ran(request)))
+        elif request and _ran(request):
+            untimed += 1
+    if 0 < len(received) >= 0.9 * (untimed + sum(bool(ran) for _, _, ran in accessed)):
+        # Its own times have no year, so they get one that has February 29 only if the log does.
+        first = next((2024 - years for _, years, at, _ in received if at[:5] == "02-29"), 2025)
+        accessed = [
+            (n, exact or f"{first + years}-{at}", "yes") for n, years, at, exact in received
+        ]
+    elif untimed or not accessed:
+        raise InputError(
+            "this log's requests are missing or have no times: have docker logs --timestamps or "
+            "journalctl -o short-iso add them, or give vLLM --enable-log-requests"
+        )
+    yield from ((number, at, {"time": at, RAN_MODEL: ran}) for number, at, ran in accessed)
 
 
 def parse_ollama(lines: NumberedLines) -> Iterator[Record]:
@@ -58,19 +73,6 @@ def parse_web_server(lines: NumberedLines) -> Iterator[Record]:
             yield number, line, {"time": time[1], RAN_MODEL: ran}
         elif _REQUEST.search(line) and "request: " not in line:  # an error line quotes a request
             yield number, line, None
-
-
-def parse_uvicorn(lines: NumberedLines) -> Iterator[Record]:
-    for number, line in lines:
-        if not (request := _REQUEST.search(line)):
-            continue
-        if time := _ISO_TIME.search(line):
-            yield number, line, {"time": time[0], RAN_MODEL: _ran(request)}
-        elif _ran(request):
-            raise InputError(
-                f"access lines such as line {number} have no times: have docker logs --timestamps "
-                "or journalctl -o short-iso add them, or give vLLM --enable-log-requests"
-            )
 
 
 def expand_benchmark(document: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -97,8 +99,8 @@ def _ran(request: re.Match[str]) -> str:
 
 
 TOOLS = {
-    _RECEIVED: parse_vllm,
+    _RECEIVED: parse_engine,
     _GIN: parse_ollama,
     re.compile(rf"(?<=[^\n]){_WEB_TIME.pattern}|{_WEB_TIME.pattern}(?=[^\n])"): parse_web_server,
-    _REQUEST: parse_uvicorn,
+    re.compile(f"{_REQUEST.pattern}|{_VLLM_LINE}"): parse_engine,
 }

@@ -206,6 +206,24 @@ def test_vllms_own_log_gives_its_requests_though_it_has_no_year(trace_of, days, 
     assert arrivals(trace_of("".join(map(lines.format, days)))) == [0, apart * 86400]
 
 
+RECEIVED = "INFO 03-04 10:00:00 [logger.py:63] Received request cmpl-1: params: ...\n"
+SERVED = 'INFO:     127.0.0.1:4 - "POST /v1/completions HTTP/1.1" 200 OK\n'
+STATISTICS = "INFO 03-04 09:00:00 [loggers.py:127] Engine 000: Running: 0 reqs\n"
+
+
+def test_requests_that_vllm_logged_for_only_part_of_a_log_hide_no_others(trace_of):
+    timed = "".join(f"2026-03-04T10:00:0{s}Z {SERVED}" for s in range(5))
+    assert arrivals(trace_of(RECEIVED + timed)) == [0, 1, 2, 3, 4]
+    with pytest.raises(InputError, match="have no times"):
+        trace_of(RECEIVED + SERVED * 5)
+
+
+def test_vllms_first_request_may_come_late_in_its_log(trace_of):
+    assert arrivals(trace_of(STATISTICS * 70_000 + RECEIVED)) == [0]
+    with pytest.raises(InputError, match="give vLLM --enable-log-requests"):
+        trace_of(STATISTICS)
+
+
 def test_the_blocks_of_a_trace_tell_bailians_from_mooncakes(trace_of):
     def rows(ids):
         row = {"input_length": 1024, "output_length": 1, "hash_ids": [*range(ids)]}
