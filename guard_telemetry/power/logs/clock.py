@@ -16,7 +16,7 @@ from guard_telemetry.inputs.times import DAY_S, HOUR_S, Spelling
 from guard_telemetry.power.series import Indices, Mask
 
 _SURE_NAMES = ("timestamp", "time", "datetime", "epoch")  # others yield to a date and time
-_LONGEST_STEP_DAYS = 0.004  # about 6 minutes; as seconds, it is faster than any sensor
+_LONGEST_STEP_DAYS = 0.0045  # about 6 minutes; as seconds, it is faster than any sensor
 _LARGEST_COUNT = 1e19  # past any Unix time in nanoseconds
 _DOUBTFUL_STEP_S = 10  # which may as well be milliseconds
 
@@ -112,10 +112,12 @@ class Clock:
             return unit_s
         steps = np.abs(np.diff(counts[:1000]))
         step = float(np.median(steps[steps > 0])) if steps.any() else 0.0
-        if times.SPREADSHEET_DAYS[0] < first < times.SPREADSHEET_DAYS[1] and 0 < step < 0.9:
-            # A machine's uptime in seconds looks the same, but its steps are less exact.
-            is_by_minutes = np.mean((steps[steps > 0] * DAY_S + 1) % 60 < 2) > 0.9 and step < 0.045
-            is_days = step < _LONGEST_STEP_DAYS or is_by_minutes
+        is_dated = times.SPREADSHEET_DAYS[0] < first < times.SPREADSHEET_DAYS[1]
+        is_daily = self._column.known_as == "date"
+        if (is_dated and (step < 0.9 or is_daily)) or (0.01 < first < 1 and 0 < step < 1e-3):
+            # A machine's uptime in seconds looks the same, but its steps make no round minutes.
+            is_round = step < 0.09 and (step * DAY_S + 10) % 300 < 20
+            is_days = is_daily or is_round or step < _LONGEST_STEP_DAYS
             unit, other = ("a spreadsheet's days", "s") if is_days else ("seconds", "days")
             self._table.note(f"the times were read as {unit}; --columns can call them time_{other}")
             return DAY_S if is_days else 1.0

@@ -53,6 +53,21 @@ def test_a_spreadsheets_serial_days_are_read_so_with_a_note(log_of, step_s):
     assert "read as a spreadsheet's days" in log.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("name", "first", "step_s", "digits"),
+    [
+        ("t", 46158.375, 600, 4),
+        ("t", 46158.375, 7200, 6),
+        ("date", 46158, 86400, 0),
+        ("t", 0.375, 1, 8),
+    ],
+    ids=["rounded", "two hours apart", "whole days", "with no date"],
+)
+def test_serial_days_have_other_shapes(log_of, name, first, step_s, digits):
+    rows = "".join(f"{first + n * step_s / 86400:.{digits}f},9\n" for n in range(6))
+    assert log_of(f"{name},w\n{rows}").gpus[0].time_s[-1] == pytest.approx(5 * step_s, rel=0.01)
+
+
 def test_an_uptime_that_may_be_serial_days_gets_a_note(log_of):
     log = log_of(table("t,watts", "46158.{s},100"))
     assert log.gpus[0].time_s[-1] == 0.5
