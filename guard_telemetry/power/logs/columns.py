@@ -97,7 +97,9 @@ FIELDS = READINGS | {
         TIME_UNITS,
     ),
     "date": Field("date"),
-    "metric": Field("metric metric_name field field_name series sensor variable measurement"),
+    "metric": Field(
+        "metric metric_name field field_name series sensor variable measurement type key"
+    ),
     "value": Field("value metric_value"),
     "unit": Field("unit units"),
     "duration": Field("duration", TIME_UNITS),

@@ -17,6 +17,8 @@ from guard_telemetry.inputs.records import RecordTable
 from guard_telemetry.inputs.table import Table
 from guard_telemetry.power.logs.columns import LABELS, is_reading, labels_in, series_labels
 
+_GAPS = ("", "undefined", "null")  # where Grafana has joined series that have no value
+
 
 def expand_prometheus(document: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """The answer to a range query, as a long table."""
@@ -66,7 +68,7 @@ def _join(table: Table, long: pd.DataFrame) -> pd.DataFrame:
     if (metrics := long["metric"].unique().tolist()) == [""]:  # as after sum() or avg()
         table.note("the series name no metric, and were read as power in watts")
         long["metric"], metrics = "power_w", ["power_w"]
-    long = long[long["metric"].isin([*filter(is_reading, metrics)]) & (long["value"] != "")]
+    long = long[long["metric"].isin([*filter(is_reading, metrics)]) & ~long["value"].isin(_GAPS)]
     if long.empty or not times:
         raise InputError(
             f"{table.source} has no series of power over time; its metrics are "

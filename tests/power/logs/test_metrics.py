@@ -47,6 +47,7 @@ FORMS = {
         f"{POWER},0,100",
         f"{POWER},1,200",
     ),
+    "long by type": rows("time,type,gpu,value", "util,0,7", "power,0,100", "power,1,200"),
     "long with units": rows(
         "time,name,gpu,value,unit", "util,0,7,%", "power,0,0.1,kW", "power,1,0.2,kW", "power,1,50,%"
     ),
@@ -93,6 +94,12 @@ def test_our_daemons_own_series_are_read_in_their_units(log_of):
 )
 def test_the_gpus_of_two_hosts_stay_apart(log_of, content):
     assert readings(log_of(content)) == [{"power_w": 100}, {"power_w": 200}]
+
+
+def test_grafana_gives_a_gpu_a_new_column_with_each_pod(log_of):
+    names = ",".join(f'"{POWER}{{gpu=""0"", pod=""{pod}""}}"' for pod in "ab")
+    log = log_of(f"Time,{names}\n1772618400000,100,undefined\n1772618415000,undefined,200\n")
+    assert log.gpus[0]["power_w"].tolist() == [100, 200]
 
 
 def test_the_mig_instances_of_a_card_count_once(log_of):
