@@ -16,7 +16,7 @@ from guard_telemetry.inputs.lines import HEAD_LINES, LONGEST_TEXT, MAX_JSON_CHAR
 from guard_telemetry.inputs.table import Chunk, NumberedLines, Record, RecordParser, Subject, Table
 
 _BATCH_CHARS = 1 << 20
-_MOST_KEYS = 2000
+_MOST_KEYS, _MOST_VALUES = 2000, 10_000_000
 DEEPEST_KEY = 4
 _LONGEST_LIST = 16  # with an item for each GPU
 _IDS = "hash_ids"  # a list that is one cell
@@ -87,6 +87,10 @@ class RecordTable(Table):
 
 def parse_json(subject: Subject, lines: NumberedLines) -> Iterator[Record]:
     for number, line in lines:
+        if line.count(",") > _MOST_VALUES:  # parsing takes 80 bytes of memory for each
+            raise InputError(
+                f"the JSON at line {number} has over {_MOST_VALUES:,} values; split it"
+            )
         try:
             if not isinstance(document := json.loads(line), dict):
                 raise ValueError
@@ -97,7 +101,7 @@ def parse_json(subject: Subject, lines: NumberedLines) -> Iterator[Record]:
         except RecursionError:
             steps = (1 if mark in "[{" else -1 for mark in re.findall(r"[][{}]", line[: 1 << 22]))
             depth = max(itertools.accumulate(steps))
-            yield number, line, f"the JSON is nested {depth:,} levels deep: flatten it"
+            yield number, line, f"the JSON is nested {depth:,} levels deep or more: flatten it"
         except (ValueError, TypeError, LookupError, AttributeError):  # the last from `expand`
             yield number, line, None
 
@@ -117,7 +121,7 @@ def parse_indented_json(subject: Subject, lines: NumberedLines) -> Iterator[Reco
 
 def _flat(record: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
     """`usage: {tokens: 5}` gives `usage.tokens`, and `gpus: [{watts: 5}]` gives `gpus.0.watts`."""
-    for key, value in record.items():
+    for key, value in itertools.islice(record.items(), _MOST_KEYS):
         if isinstance(value, list) and len(value) <= _LONGEST_LIST and key != _IDS:
             value = {str(_index(item, place)): item for place, item in enumerate(value)}
         if isinstance(value, dict) and len(path) + 1 < DEEPEST_KEY and key != _IDS:

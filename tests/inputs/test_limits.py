@@ -59,6 +59,11 @@ def test_one_json_document_has_a_limit(trace_of, monkeypatch, indent):
         trace_of(json.dumps({"time": 0, "itls": [1] * 100}, indent=indent))
 
 
+def test_a_flood_of_json_values_is_refused_before_it_is_parsed(log_of):
+    with pytest.raises(InputError, match="over 10,000,000 values"):
+        log_of('{"a": [' + "0," * 10_000_001 + "damage")
+
+
 def test_a_row_with_256_cells_too_many_is_no_row(log_of):
     log = log_of(LOG + "3,100" + ",1" * 256 + "\n")
     assert (len(log.gpus[0]), log.skipped_rows) == (3, 1)
