@@ -135,7 +135,9 @@ Card = dict[str, list[Column]]  # for each field, its column and then any that s
 def find_columns(names: Sequence[str]) -> dict[str, list[Column]]:
     """Each field's columns, the best first; nothing if these are not the names of a GPU log."""
     found = _VOCABULARY.find(names)
-    if "value" in found and "metric" not in found and "name" in found:
+    if {"value", "name"} <= found.keys() and all(
+        c.known_as == "type" for c in found.get("metric", [])
+    ):
         found["metric"] = found.pop("name")
     is_dmon = "gpu" in found and bool({"rxpci", "fb"} & set(names))
     has_series = {"metric", "value"} <= found.keys() or any(map(labels_in, names))

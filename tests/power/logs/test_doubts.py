@@ -46,7 +46,7 @@ def test_a_spreadsheets_rows_of_totals_are_no_samples(log_of):
     assert (log.gpus[0]["power_w"].tolist(), log.skipped_rows) == ([100] * 6, 2)
 
 
-@pytest.mark.parametrize("step_s", [1, 7, 600, 1800])
+@pytest.mark.parametrize("step_s", [1, 7, 420, 600, 1800])
 def test_a_spreadsheets_serial_days_are_read_so_with_a_note(log_of, step_s):
     log = log_of("t,w\n" + "".join(f"{46158.375 + n * step_s / 86400:.8f},9\n" for n in range(6)))
     assert log.gpus[0].time_s[-1] == pytest.approx(5 * step_s, abs=0.01)

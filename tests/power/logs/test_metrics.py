@@ -48,6 +48,9 @@ FORMS = {
         f"{POWER},1,200",
     ),
     "long by type": rows("time,type,gpu,value", "util,0,7", "power,0,100", "power,1,200"),
+    "long by name": rows(
+        "time,name,type,gpu,value", "util,gauge,0,7", "power,gauge,0,100", "power,gauge,1,200"
+    ),
     "long with units": rows(
         "time,name,gpu,value,unit", "util,0,7,%", "power,0,0.1,kW", "power,1,0.2,kW", "power,1,50,%"
     ),
