@@ -114,7 +114,9 @@ class Clock:
         step = float(np.median(steps[steps > 0])) if steps.any() else 0.0
         is_dated = times.SPREADSHEET_DAYS[0] < first < times.SPREADSHEET_DAYS[1]
         is_daily = self._column.known_as == "date"
-        if (is_dated and (0 < step < 0.9 or is_daily)) or (0.01 < first < 1 and 0 < step < 1e-3):
+        in_whole_s = step * DAY_S > 0.9 and np.all((steps * DAY_S + 0.1) % 1 < 0.2)
+        is_time_of_day = 0.01 < first < 1 and step < 1e-3 and in_whole_s
+        if is_time_of_day or (is_dated and (0 < step < 0.9 or is_daily)):
             # A machine's uptime in seconds looks the same, but its steps make no round minutes.
             is_round = step < 0.09 and (step * DAY_S + 10) % (60 if step < 0.015 else 300) < 20
             is_days = is_daily or is_round or step < _LONGEST_STEP_DAYS

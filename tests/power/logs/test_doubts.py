@@ -68,6 +68,11 @@ def test_serial_days_have_other_shapes(log_of, name, first, step_s, digits):
     assert log_of(f"{name},w\n{rows}").gpus[0].time_s[-1] == pytest.approx(5 * step_s, rel=0.01)
 
 
+def test_a_tight_loop_that_starts_late_is_no_time_of_day(log_of):
+    log = log_of(table("t,watts", "0.05{s}5,100", "0.05{s}9,100"), None, 1)
+    assert (log.gpus[0].time_s[-1], log.notes) == (0.0054, [])
+
+
 def test_an_uptime_that_may_be_serial_days_gets_a_note(log_of):
     log = log_of(table("t,watts", "46158.{s},100"))
     assert log.gpus[0].time_s[-1] == 0.5
