@@ -44,7 +44,7 @@ _NAMES = {
     "tokens_output output completion",
     "method": "request_method http_method method request",
     "hash_ids": "hash_ids",
-    "id": "request_id request_request_id req_id rid trace_id id",
+    "id": "request_id request_request_id req_id rid trace_id id uuid",
     "summary": "num_prompts request_throughput request_throughput_avg mean_ttft_ms num_requests "
     "total_requests successful_requests completed num_completed_requests request_count requests",
     "duration": DURATION.replace(" ", "_"),
@@ -55,7 +55,7 @@ _VOCABULARY = Vocabulary(
     f"usage response result metrics gen ai num n total {TIME_FILLERS}",
 )
 _VAGUE_NAMES = ("t", "start")
-_VAGUE_IDS = ("trace_id", "id")  # which several requests may share
+_VAGUE_IDS = ("trace_id", "id", "uuid")  # which several requests may share
 _MAY_HOLD_TEXT = ("input", "prompt", "output", "completion")
 
 
@@ -74,8 +74,9 @@ class Columns:
         self.table = table
         found = table.find_columns()
         time, date = choose_times(table, found, _VAGUE_NAMES)
-        for column in found.pop("summary", []):  # beside a time, it must be of several requests
-            if not time or re.fullmatch(r"[2-9]|[1-9]\d{1,4}", table.first_row[column.place]):
+        for column in found.pop("summary", []):  # beside a time, it may as well number the rows
+            counts = [int(c) for c in table.first_cells(column) if re.fullmatch(r"\d{1,5}", c)]
+            if not time or (max(counts, default=0) > 1 and set(np.diff(counts)) - {0} != {1}):
                 raise _summary(table, repr(column.name))
         assert time is not None
         chosen = {meaning: columns[0] for meaning, columns in found.items()}
@@ -137,10 +138,11 @@ class Columns:
             cells = pd.Series(self.cells.pop(f"kind {column.place}"))
             is_start = cells.isin([*filter(_ARRIVAL.fullmatch, cells.unique())])
             is_event = "event" in column.name.lower() and cells.nunique() > 1
-            has_starts = 0.1 < is_start.mean() < 0.7
+            has_starts = (0 if is_event else 0.1) < is_start.mean() < 0.7
+            starts_once = ids[is_start].is_unique and is_start.sum() > 0.9 * ids.nunique()
             if ids.empty:
                 is_mixed = has_starts or (is_event and "input" not in self.cells)
-            elif pd.DataFrame({"id": ids, "kind": cells[ids.index]}).duplicated().any():
+            elif not starts_once and pd.concat([ids, cells[ids.index]], axis=1).duplicated().any():
                 is_mixed = has_starts
             elif ids.nunique() < len(cells) and (is_event or is_start.any()):
                 return self._join_events(column, is_start)
@@ -158,10 +160,11 @@ class Columns:
 
     def _join_events(self, event: Column, is_start: pd.Series) -> None:
         """A request arrives with its start or its first event, and has its largest lengths."""
-        rows = pd.DataFrame(self.cells).replace("", None)
+        rows = pd.DataFrame(self.cells | {"hashes": self.id_counts or 0}).replace("", None)
         self.found["event"] = event
-        ids = rows["id"][(~is_start).sort_values(kind="stable").index].dropna()
-        is_kept = rows.index.isin(ids.drop_duplicates().index)
+        events = rows.loc[(~is_start).sort_values(kind="stable").index].groupby("id")
+        self.cells["time"] = events["time"].transform("first").sort_index().to_numpy(object)
+        is_kept = rows.index.isin(events["hashes"].idxmax())
         for side in {"input", "output"} & self.cells.keys():
             ranked = rows.sort_values(side, key=lambda cells: cells.str.zfill(20))
             lengths = ranked.groupby("id")[side].transform("last").sort_index()

@@ -72,9 +72,10 @@ def test_a_summary_for_people_is_called_so(trace_of, content):
 
 
 @pytest.mark.parametrize("name", ["requests", "request_count", "completed"])
-def test_rows_that_each_count_many_requests_are_a_summary(trace_of, name):
+@pytest.mark.parametrize("first", [0, 1, 40])
+def test_rows_that_each_count_many_requests_are_a_summary(trace_of, name, first):
     with pytest.raises(InputError, match=f"is a summary, going by '{name}'"):
-        trace_of(f"time,{name},input_tokens\n0,40,9000\n60,25,7000\n")
+        trace_of(f"time,{name},input_tokens\n0,{first},9000\n60,25,7000\n")
 
 
 @pytest.mark.parametrize(
@@ -83,6 +84,13 @@ def test_rows_that_each_count_many_requests_are_a_summary(trace_of, name):
 )
 def test_a_request_may_have_a_column_that_a_summary_has(trace_of, name, cell):
     assert arrivals(trace_of(f"time,{name}\n0,{cell}\n7,{cell}\n")) == [0, 7]
+
+
+def test_a_count_may_number_the_requests(trace_of):
+    assert arrivals(trace_of(json_lines({"t": n, "request_count": 5 + n} for n in (0, 1)))) == [
+        0,
+        1,
+    ]
 
 
 def test_samples_of_a_metric_do_not_pass_for_requests_in_silence(trace_of):
@@ -158,6 +166,8 @@ def test_events_may_be_sorted_by_kind_and_give_0_for_a_length_not_yet_known(trac
     ("header", "rows"),
     [
         ("time,trace_id,what", ("{n},{n},in", "{n}.5,{n},out")),
+        ("time,uuid,what", ("{n},{n},in", "{n}.5,{n},out")),
+        ("time,isl,what_event", ("{n},9,start", *["{n}.5,9,token"] * 20)),
         ("time,what", ("{n}.5,done", "{n},start")),
         ("time,what", ("{n},request", "{n}.5,response")),
         ("time,what_event", ("{n},in", "{n}.5,out")),
@@ -166,6 +176,14 @@ def test_events_may_be_sorted_by_kind_and_give_0_for_a_length_not_yet_known(trac
 def test_several_kinds_are_found_past_the_first_rows(trace_of, header, rows):
     with pytest.raises(InputError, match="rows of several kinds, going by 'what"):
         trace_of(sorted_events(header, *rows))
+
+
+@pytest.mark.parametrize("name", ["id", "request_id"])
+def test_a_request_may_have_many_events_and_its_hash_ids_in_any_of_them(trace_of, name):
+    events = [{"what": "start"}, *[{"what": "token"}] * 20, {"what": "done", "hash_ids": [7]}]
+    rows = ({"time_s": n + at * n, name: n} | e for n in (0, 5) for at, e in enumerate(events))
+    trace = trace_of(json_lines(rows))
+    assert [(r.arrival_s, r.hash_ids) for r in trace.requests] == [(0, (7,)), (5, (7,))]
 
 
 def test_a_row_for_each_token_is_not_a_request(trace_of):
