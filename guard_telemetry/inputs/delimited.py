@@ -50,7 +50,7 @@ class DelimitedTable(Table):
     ) -> Iterator[Chunk]:
         types = {place: self._cheapest_type(place) for place in quantities}
         types |= dict.fromkeys(texts, _SHORT_TEXT) | dict.fromkeys(raw, "object")
-        for block in itertools.chain([self._head], self.lines):
+        for block in itertools.chain([self._head], self.lines.blocks):
             numbers, rows = self._sift(block)
             if numbers:
                 yield self._parse(numbers, rows, types)
@@ -154,7 +154,7 @@ class DelimitedTable(Table):
 
         def feed() -> Iterator[str]:
             yield line
-            while queue or (block := next(self.lines, None)):
+            while queue or (block := next(self.lines.blocks, None)):
                 if not queue and block:
                     queue.extend(enumerate(block.lines, block.first_number))
                 parts.append(queue.popleft()[1])

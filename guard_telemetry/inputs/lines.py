@@ -49,20 +49,14 @@ class Block:
 
 
 class Lines:
-    """An iterator over the blocks of `path`, or of standard input for `-`."""
+    """The blocks of `path`, or of standard input for `-`."""
 
     def __init__(self, path: str, max_rows: int, max_line_chars: int) -> None:
         self.source = "standard input" if path == "-" else path
         self.zeros_at: int | None = None  # the first line with zero bytes
         self.unfinished_at: int | None = None  # the last line, if it has no line end
         self._path, self._max_rows, self._max_line_chars = path, max_rows, max_line_chars
-        self._blocks = self._read()
-
-    def __iter__(self) -> Lines:
-        return self
-
-    def __next__(self) -> Block:
-        return next(self._blocks)
+        self.blocks = self._read()
 
     def error(self, number: int, problem: str) -> InputError:
         return InputError(f"{self.source}, line {number}: {problem}")

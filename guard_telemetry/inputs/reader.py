@@ -93,7 +93,7 @@ def _find_table(lines: Lines, block: Block, subject: Subject, columns: list[str]
 
 def _first_block(lines: Lines, subject: Subject) -> Block:
     """From its first line that holds something."""
-    block = next(lines, Block(1, ""))
+    block = next(lines.blocks, Block(1, ""))
     # Among enough random bytes, some line passes for a header and some for rows.
     is_binary = lines.zeros_at and len(_CONTROL.findall(block.text[:2000])) >= 10
     if not is_binary and (blank := BLANK.match(block.text)) and blank.end() < len(block.text):

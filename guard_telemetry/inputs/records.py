@@ -29,7 +29,7 @@ class RecordTable(Table):
 
     def __init__(self, lines: Lines, subject: Subject, head: Block, parse: RecordParser) -> None:
         super().__init__(lines, subject, [])
-        blocks = itertools.chain([head], lines)
+        blocks = itertools.chain([head], lines.blocks)
         numbered = (pair for block in blocks for pair in enumerate(block.lines, block.first_number))
         self._batches = self._batched(parse(numbered))
         self._first = next(self._batches, [])

@@ -15,37 +15,28 @@ from guard_telemetry.power.logs.columns import LOST, UNREADABLE, Field
 _QUANTITY = re.compile(r"(?:p|gpu[ _]?|cuda:|card)?([+.]?\d[\d.,' ]*?(?:e[+-]?\d+)?) *([a-z%°]*)")
 _PLACEHOLDER = re.compile(r"|-|n/?a|nan|null|none|err!|unknown error|not supported|p32|\[[^\]]*\]")
 _LOST = re.compile(r"gpu is lost|gpu requires reset")
-_MOST_CELLS_REMEMBERED = 100_000
 
 
 class Cells:
-    """Logs repeat themselves, so each spelling is parsed once."""
+    """Logs repeat themselves, so each spelling in a chunk is parsed once."""
 
     def __init__(self, field: Field, scale: float | None = None, decimal: str | None = ".") -> None:
         self._field, self._scale, self._decimal = field, scale or 1.0, decimal
-        self._known: dict[str, float] = {}
 
     def read(self, cells: pd.Series) -> Floats:
         if cells.dtype.kind in "iuf":
             values = cells.to_numpy(np.float64)
             return np.where((values < 0) | np.isinf(values), UNREADABLE, values * self._scale)
         codes, spellings = pd.factorize(cells.values)
-        if len(self._known) > _MOST_CELLS_REMEMBERED:
-            self._known.clear()
-        texts = spellings.tolist()
-        values = np.array([self._known.get(text, np.inf) for text in texts])
-        if new := [texts[place] for place in np.flatnonzero(values == np.inf).tolist()]:
-            values[values == np.inf] = parsed = self._parse(list(map(str, new)))
-            self._known.update(zip(new, parsed, strict=True))
-        return np.asarray(values[codes])
+        return np.asarray(self._parse(list(map(str, spellings.tolist())))[codes])
 
     def read_one(self, cell: str) -> float:
-        return self._parse([cell])[0]
+        return float(self._parse([cell])[0])
 
-    def _parse(self, cells: list[str]) -> list[float]:
+    def _parse(self, cells: list[str]) -> Floats:
         texts = [unicodedata.normalize("NFKC", cell[:100]).strip().lower() for cell in cells]
         if self._field.words is not None:
-            return [self._field.words.get(text, 0.0) for text in texts]
+            return np.array([self._field.words.get(text, 0.0) for text in texts])
         parts = [match.groups() if (match := _QUANTITY.fullmatch(t)) else ("", "") for t in texts]
         values = self._numbers(np.array([digits for digits, _ in parts], object))
         scales = {**self._field.units, "": self._scale}
@@ -54,7 +45,7 @@ class Cells:
             if text == "p32" or math.isnan(values[place]):
                 unknown = math.nan if _PLACEHOLDER.fullmatch(text) else UNREADABLE
                 values[place] = LOST if _LOST.search(text) else unknown
-        return list(values.tolist())
+        return values
 
     def _numbers(self, digits: Texts) -> Floats:
         """`1.695` and `1,695` have a decimal mark, unless the reading comes in whole units."""

@@ -56,28 +56,27 @@ def read_log(
 
     `columns` names the columns in place of any header, and `interval_s` serves a log with no times.
     """
-    reader = _Reader(join_metrics(open_table(os.fspath(path), POWER_LOG, columns)))
-    log = reader.read()
+    table = join_metrics(open_table(os.fspath(path), POWER_LOG, columns))
+    parser = RowParser(table)
+    log = _Reader(table, parser).read()
     if log.gpus[0].number is None:
         log.gpus = rounds.split_rounds(log, interval_s)
-    if reader.owner:
-        rounds.refuse_mixed_gpus(log, reader.owner.name)
+    if parser.owner:
+        rounds.refuse_mixed_gpus(log, parser.owner.name)
     rounds.note_doubtful_indices(log)
-    set_times(log, reader.has_times, interval_s)
+    set_times(log, bool(parser.clock.meanings), interval_s)
     return log
 
 
 class _Reader:
     """Sorts rows by GPU into buffers that grow in place, so that a large log is held only once."""
 
-    def __init__(self, table: Table) -> None:
-        self._table, self._parser = table, RowParser(table)
-        self._places = {name: columns[0].place for name, columns in self._parser.found.items()}
+    def __init__(self, table: Table, parser: RowParser) -> None:
+        self._table, self._parser = table, parser
+        self._places = {name: columns[0].place for name, columns in parser.found.items()}
         self._log = Log(table.source, [])
         self._buffers: dict[int | None, defaultdict[str, bytearray]] = {}
         self._gpus: dict[int | None, Series] = {}
-        self.owner = self._parser.owner
-        self.has_times = bool(self._parser.clock.meanings)
 
     def read(self) -> Log:
         remarks = {self._places[name] for name in _REMARKS if name in self._places}

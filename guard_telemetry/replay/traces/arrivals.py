@@ -88,30 +88,21 @@ def _unit_s(
         notes.append("Arrival times are read as a spreadsheet's days; --time-unit says otherwise.")
         return DAY_S
     names = [columns.found[name].known_as for name in ("time", "input") if name in columns.found]
+    is_bailians = {"chat_id", "parent_chat_id"} <= set(columns.table.labels)
     unit = "seconds"
-    if names == ["timestamp", "input_length"]:
+    if names == ["timestamp", "input_length"] and not is_bailians:
         # Mooncake's trace is in whole milliseconds. Bailian's has the same names, with seconds.
-        is_mooncakes = hash_tokens == EngineConfig.hash_tokens and not np.any(values % 1)
-        if is_mooncakes and not _is_too_dense_for_ms(values):
+        signs = hash_tokens == EngineConfig.hash_tokens, not np.any(values % 1)
+        span_s = float(np.ptp(values)) * UNITS_S["ms"]
+        may_be_ms = span_s >= max(_SHORTEST_TRACE_S, len(values) / _MOST_REQUESTS_PER_S)
+        if all(signs) and may_be_ms:
             return UNITS_S["ms"]
-        unit = _unit_under_mooncakes_names(columns, values, hash_tokens)
+        if any(signs):
+            unit = "milliseconds"
+        elif may_be_ms:
+            raise InputError(
+                f"the times of {columns.table.source} may be milliseconds, as in Mooncake's "
+                "trace, or seconds, as in Bailian's: say which with --time-unit"
+            )
     notes.append(f"Arrival times are read as {unit}; --time-unit says otherwise.")
     return UNITS_S["s" if unit == "seconds" else "ms"]
-
-
-def _is_too_dense_for_ms(values: Floats) -> bool:
-    span_s = float(np.ptp(values)) * UNITS_S["ms"]
-    return span_s < max(_SHORTEST_TRACE_S, len(values) / _MOST_REQUESTS_PER_S)
-
-
-def _unit_under_mooncakes_names(columns: Columns, values: Floats, hash_tokens: int | None) -> str:
-    if {"chat_id", "parent_chat_id"} <= set(columns.table.labels):
-        return "seconds"
-    if hash_tokens == EngineConfig.hash_tokens or not np.any(values % 1):
-        return "milliseconds"
-    if _is_too_dense_for_ms(values):
-        return "seconds"
-    raise InputError(
-        f"the times of {columns.table.source} may be milliseconds, as in Mooncake's trace, or "
-        "seconds, as in Bailian's: say which with --time-unit"
-    )

@@ -21,6 +21,7 @@ from guard_telemetry.replay.traces.access import DURATION, RAN_MODEL
 
 MAX_HASH_IDS = 20_000_000
 A_TIME = "a number, or a date and time such as 2025-01-31 09:00:00.250"
+_LACKS = "it has no {!r}: mend or remove it"
 _PROBE = r"(?:GET|HEAD|OPTIONS)(?: /|$)"
 _ARRIVAL = re.compile(
     r"(?i)(req\w*[_. ]?)?(start(ed)?|begin|arriv(al|ed)|received|submit(ted)?|(en)?queued?)|request"
@@ -206,7 +207,7 @@ class Columns:
 
     def lacks(self, name: str, row: int) -> InputError:
         label = self.table.labels[self.found[name].place]
-        return self.table.lines.error(self.cells["line"][row], _lacks(label))
+        return self.table.lines.error(self.cells["line"][row], _LACKS.format(label))
 
     def _rows(self, chunk: Chunk) -> list[int]:
         """A line that begins like a comment is a row if it has a time, as `#general,5,100` has."""
@@ -217,7 +218,7 @@ class Columns:
                 continue
             self.table.count(-1, 1)
             label = self.table.labels[self.found["time"].place]
-            problem = f"{cell[:40]!r} is not {A_TIME}" if cell else _lacks(label)
+            problem = f"{cell[:40]!r} is not {A_TIME}" if cell else _LACKS.format(label)
             self.table.reject(chunk.line_numbers[row], chunk.line(row), problem)
         return rows
 
@@ -240,10 +241,6 @@ def _summary(table: Table, sign: str) -> InputError:
         f"{table.source} is a summary, going by {sign}: it has no arrival times; give a row for "
         "each request, as vllm bench serve --save-detailed and AIPerf save them"
     )
-
-
-def _lacks(label: str) -> str:
-    return f"it has no {label!r}: mend or remove it"
 
 
 def _is_prose(cells: Texts) -> bool:
