@@ -17,11 +17,10 @@ from guard_telemetry.inputs.numbers import Texts
 from guard_telemetry.inputs.reader import open_table
 from guard_telemetry.inputs.table import Chunk, Subject, Table
 from guard_telemetry.power.logs import rounds
-from guard_telemetry.power.logs.cells import Cells
+from guard_telemetry.power.logs.clock import set_times
 from guard_telemetry.power.logs.columns import FIELDS, find_columns
 from guard_telemetry.power.logs.metrics import expand_prometheus, join_metrics
-from guard_telemetry.power.logs.rows import GpuRows, RowParser
-from guard_telemetry.power.logs.timeline import set_times
+from guard_telemetry.power.logs.rows import Cells, GpuRows, RowParser
 from guard_telemetry.power.logs.tools import TOOLS
 from guard_telemetry.power.record.recording import FORMAT_VERSION
 from guard_telemetry.power.series import Log, Series
@@ -164,13 +163,13 @@ class _Reader:
         places |= {name: columns[0].place for name, columns in rows.card.items()}
         text = {name: row[place].removeprefix("'") for name, place in places.items()}
         version = text.get("format_version", "")
-        if Cells(FIELDS["format_version"]).read_one(version) > FORMAT_VERSION:
+        if Cells("format_version").parse([version])[0] > FORMAT_VERSION:
             raise InputError(
                 f"{self._log.source} was written by a newer powerlog; upgrade guard-telemetry"
             )
         limit_w = math.nan
         for column in rows.card.get("power_limit_w", []):
-            limit_w = Cells(FIELDS["power_limit_w"], column.scale).read_one(row[column.place])
+            limit_w = Cells("power_limit_w", column.scale).parse([row[column.place]]).item()
         self._log.label = self._log.label or text.get("label") or None
         self._buffers[rows.number] = defaultdict(bytearray)
         self._gpus[rows.number] = Series(

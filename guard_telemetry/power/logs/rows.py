@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,9 +15,8 @@ from numpy.typing import NDArray
 
 from guard_telemetry.errors import InputError
 from guard_telemetry.inputs.names import NUMBERED, Column
-from guard_telemetry.inputs.numbers import Floats
+from guard_telemetry.inputs.numbers import Floats, Texts, read_numbers
 from guard_telemetry.inputs.table import Chunk, Table
-from guard_telemetry.power.logs.cells import Cells
 from guard_telemetry.power.logs.clock import Clock
 from guard_telemetry.power.logs.columns import FIELDS, LOST, READINGS, UNREADABLE, Card, find_cards
 from guard_telemetry.power.series import Indices, Mask
@@ -26,6 +27,9 @@ _NO_PLACEHOLDER = r"(?i)^\s*(?!n/?a\b|unknown|err|none|null|gpu is|gpu req)\w"
 _CARD_NAME = re.compile("NVIDIA|[GR]TX|Tesla|Quadro")
 _MOST_WATTS_OF_A_CARD = 2000
 _NO_ROW = "there is no readable time, GPU index or reading; write times like 2026-01-31 12:00:00"
+_QUANTITY = re.compile(r"(?:p|gpu[ _]?|cuda:|card)?([+.]?\d[\d.,' ]*?(?:e[+-]?\d+)?) *([a-z%°]*)")
+_PLACEHOLDER = re.compile(r"|-|n/?a|nan|null|none|err!|unknown error|not supported|p32|\[[^\]]*\]")
+_LOST = re.compile(r"gpu is lost|gpu requires reset")
 
 
 class GpuRows(NamedTuple):
@@ -119,7 +123,7 @@ class RowParser:
     def _read(self, chunk: Chunk, name: str, column: Column) -> Floats:
         if column.place not in self._cells:
             scale = self._power_scale(chunk, column) if name == "power_w" else column.scale
-            self._cells[column.place] = Cells(FIELDS[name], scale, self._table.decimal)
+            self._cells[column.place] = Cells(name, scale, self._table.decimal)
         return self._cells[column.place].read(chunk.cells[column.place])
 
     def _power_scale(self, chunk: Chunk, column: Column) -> float | None:
@@ -128,7 +132,7 @@ class RowParser:
             return None
         if column.scale:
             return column.scale
-        watts = Cells(FIELDS["power_w"]).read(chunk.cells[column.place][:1000])
+        watts = Cells("power_w").read(chunk.cells[column.place][:1000])
         watts = watts[watts > 0]
         if not watts.size or np.median(watts) <= _MOST_WATTS_OF_A_CARD:
             return None
@@ -166,7 +170,7 @@ class RowParser:
         return [] if "format_version" in self.found else kinds
 
     def _first_values(self, column: Column, name: str) -> Floats:
-        return Cells(FIELDS[name], column.scale).read(pd.Series(self._table.first_cells(column)))
+        return Cells(name, column.scale).parse(self._table.first_cells(column))
 
     def _find_gpu_column(self) -> tuple[Column | None, Column | None]:
         """The column of GPU indices or, failing that, one of UUIDs or bus ids."""
@@ -212,6 +216,44 @@ class RowParser:
             for text in map(str, spellings)
         ]
         return np.asarray(np.array(numbers, np.float64)[codes])
+
+
+class Cells:
+    """Turns cells such as `112.5 W`, `P2` or `[N/A]` into our units, once for each spelling."""
+
+    def __init__(self, name: str, scale: float | None = None, decimal: str | None = ".") -> None:
+        self._field, self._scale, self._decimal = FIELDS[name], scale or 1.0, decimal
+
+    def read(self, cells: pd.Series) -> Floats:
+        if cells.dtype.kind in "iuf":
+            values = cells.to_numpy(np.float64)
+            return np.where((values < 0) | np.isinf(values), UNREADABLE, values * self._scale)
+        codes, spellings = pd.factorize(cells.values)
+        return np.asarray(self.parse(list(map(str, spellings.tolist())))[codes])
+
+    def parse(self, cells: list[str]) -> Floats:
+        texts = [unicodedata.normalize("NFKC", cell[:100]).strip().lower() for cell in cells]
+        if self._field.words is not None:
+            return np.array([self._field.words.get(text, 0.0) for text in texts])
+        parts = [match.groups() if (match := _QUANTITY.fullmatch(t)) else ("", "") for t in texts]
+        values = self._numbers(np.array([digits for digits, _ in parts], object))
+        scales = {**self._field.units, "": self._scale}
+        values *= [scales.get(unit, np.nan) for _, unit in parts]
+        for place, text in enumerate(texts):
+            if text == "p32" or math.isnan(values[place]):
+                unknown = math.nan if _PLACEHOLDER.fullmatch(text) else UNREADABLE
+                values[place] = LOST if _LOST.search(text) else unknown
+        return values
+
+    def _numbers(self, digits: Texts) -> Floats:
+        """`1.695` and `1,695` have a decimal mark, unless the reading comes in whole units."""
+        is_whole = self._field.is_whole or self._scale < 1
+        if not is_whole and "," not in "".join(digits):
+            return read_numbers(digits, ".")[0]
+        point, comma = read_numbers(digits, None)
+        if not is_whole:
+            return np.asarray(np.fmin(point, comma))
+        return np.where(~np.isnan(point) & (self._decimal == "."), point, np.fmax(point, comma))
 
 
 def _is_numbered(cells: set[str]) -> bool:

@@ -15,8 +15,7 @@ from guard_telemetry.errors import InputError
 from guard_telemetry.inputs.names import TIME_FILLERS, TIME_UNITS, Column, Vocabulary
 from guard_telemetry.inputs.numbers import Floats, Texts
 from guard_telemetry.inputs.table import COMMENT, Chunk, Found, Table
-from guard_telemetry.inputs.time_columns import choose_times, is_stamp
-from guard_telemetry.inputs.times import spelling_of, with_dates
+from guard_telemetry.inputs.times import choose_times, is_stamp, spelling_of, with_dates
 from guard_telemetry.replay.traces.access import DURATION, RAN_MODEL
 
 MAX_HASH_IDS = 20_000_000
