@@ -107,8 +107,7 @@ def _no_columns(
     lines: Lines, subject: Subject, names: Sequence[str] = (), row: Sequence[str] = ()
 ) -> InputError:
     if lines.zeros_at and not names:
-        problem = f"this is not a text {subject.noun}: save it as CSV or JSON lines"
-        return lines.error(lines.zeros_at, problem)
+        return lines.error(lines.zeros_at, "this is not a text file: save it as CSV or JSON lines")
     found = f"; its columns are {listed(names)!r}" if names else ""
     remedy = f"give a table with columns such as {subject.example}"
     if any(cell.startswith("{'") for cell in row):

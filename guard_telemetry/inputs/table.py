@@ -35,7 +35,6 @@ _MOST_JUNK, _MOST_JUNK_FOR_A_ROW = 100_000, 10
 class Subject:
     """What a file is to be read as: a power log, or a trace."""
 
-    noun: str
     row_noun: str
     max_rows: int
     max_line_chars: int

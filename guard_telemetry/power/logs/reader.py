@@ -27,7 +27,6 @@ from guard_telemetry.power.series import Log, Series
 
 MAX_GPUS = 64
 POWER_LOG = Subject(
-    noun="log",
     row_noun="sample",
     max_rows=10_000_000,
     max_line_chars=1 << 16,

@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ MOST_GPUS_OF_A_HOST = 16
 _NO_PLACEHOLDER = r"(?i)^\s*(?!n/?a\b|unknown|err|none|null|gpu is|gpu req)\w"
 _CARD_NAME = re.compile("NVIDIA|[GR]TX|Tesla|Quadro")
 _MOST_WATTS_OF_A_CARD = 2000
+_MEAN = "avg|mean|^average"
 _NO_ROW = "there is no readable time, GPU index or reading; write times like 2026-01-31 12:00:00"
 _QUANTITY = re.compile(r"(?:p|gpu[ _]?|cuda:|card)?([+.]?\d[\d.,' ]*?(?:e[+-]?\d+)?) *([a-z%°]*)")
 _PLACEHOLDER = re.compile(r"|-|n/?a|nan|null|none|err!|unknown error|not supported|p32|\[[^\]]*\]")
@@ -146,12 +148,18 @@ class RowParser:
     def refuse_runs(self, time_s: Floats) -> None:
         """A row that sums up a span of time is a sample only if the next span follows on."""
         names = {column.known_as for columns in self.found.values() for column in columns}
-        if not any(re.search("energy|joules|emissions|avg|mean|^average", name) for name in names):
+        if not any(re.search(f"energy|joules|emissions|{_MEAN}", name) for name in names):
             return
         step_s = np.median(np.diff(times_s)) if len(times_s := np.unique(time_s)) > 1 else np.inf
         runtimes = [c for c in self.found.get("time", [])[1:] if c.known_as == "runtime"]
-        for column in self.found.get("duration", []) + runtimes:
-            lengths_s = self._first_values(column, "duration")
+        durations = self.found.get("duration", []) + runtimes
+        spans = {column: self._first_values(column, "duration") for column in durations}
+        means = [c for c in self.found.get("power_w", [])[:1] if re.search(_MEAN, c.known_as)]
+        sums = self.found.get("energy_j", [c for c in self.found.get("sum", []) if c.scale])
+        for mean, energy in product(means, sums):
+            watts = self._first_values(mean, "power_w").clip(1)
+            spans[energy] = np.median(self._first_values(energy, "sum") / watts, keepdims=True)
+        for column, lengths_s in spans.items():
             is_uneven = 5 * np.sum(np.diff(lengths_s) < -step_s / 4) > len(lengths_s)
             is_apart = np.median(lengths_s) < 0.75 * step_s
             if "emissions" in names or (np.median(lengths_s) >= 1 and (is_apart or is_uneven)):

@@ -21,7 +21,6 @@ from guard_telemetry.replay.traces import access
 from guard_telemetry.replay.traces.columns import A_TIME, Columns, find_columns
 
 TRACE = Subject(
-    noun="trace",
     row_noun="request",
     max_rows=MAX_REQUESTS,
     max_line_chars=1_000_000,

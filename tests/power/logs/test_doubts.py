@@ -140,6 +140,8 @@ def test_a_label_need_not_be_a_kind(log_of, content, columns):
         table("timestamp,duration,emissions,gpu_power", "2026-03-04T10:00:00,6,0.1,200", count=1),
         table("t,model,duration_s,avg_power_w,energy_j", "{s}000,m{s},60,200,12000"),
         table("t,duration_s,watts,energy_j", "{s}000,10,200,2000"),
+        table("t,model,avg_power_w,energy_j", "{s}000,m{s},200,12000"),
+        table("t,mean_power,energy_wh", "{s}000,200,3.3"),
         table("t,batch,duration_s,watts,energy_j", "{s}000,{s},1{s}0,200,2{s}000"),
         table("time,runtime_s,avg_power_w", "{s}000,60,200"),
         table("t,duration,emissions,gpu_power", "{s}00,100,0.1,200"),
@@ -164,6 +166,13 @@ def test_samples_may_have_a_duration_and_an_energy(log_of, cells):
 )
 def test_slow_samples_are_no_runs(log_of, names, cells):
     assert len(log_of(table(f"time_s,watts,{names}", "{s}00,100," + cells)).gpus[0]) == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "cell"), [("energy_j", "9000"), ("energy_j", "{s}0000"), ("energy", "250")]
+)
+def test_a_meter_may_give_means_and_energies(log_of, name, cell):
+    assert len(log_of(table(f"time_s,avg_power_w,{name}", "{s}00,100," + cell)).gpus[0]) == 6
 
 
 def test_the_hosts_memory_clock_is_not_the_cards(log_of):

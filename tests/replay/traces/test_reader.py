@@ -104,7 +104,7 @@ def test_arrival_times_alone_take_the_given_lengths_and_say_so(read, content):
         ('{"timestamp": 0, "hash_ids": [[1]]}', "line 1: expected a whole request"),
         ('[{"timestamp": 0}]', "line 1: this is a JSON array"),
         ("name,colour\nx,red\n", "line 1: found no column of arrival times"),
-        (b"PK\x03\x04\x00\x00", "line 1: this is not a text trace"),
+        (b"PK\x03\x04\x00\x00", "line 1: this is not a text file"),
         ("0,1200\n1.5,1100\n", "has no header; name its columns in order"),
         ("time,isl,osl\n", "holds no request"),
     ],
