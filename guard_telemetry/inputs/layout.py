@@ -57,13 +57,6 @@ def find_header(head: list[str], subject: Subject) -> Layout | None:
     return best
 
 
-def find_unknown_header(head: list[str]) -> Layout | None:
-    """The first line of words, known or not, with rows below it."""
-    layouts = (layout for place in range(len(head)) for layout in _as_names(head, place))
-    worded = (it for it in layouts if len(it.names) > 1 and not _count_numbers(it.names))
-    return next((layout for layout in worded if has_rows(head, layout)), None)
-
-
 def find_rows(head: list[str], width: int | None = None) -> Layout | None:
     """The layout of rows whose header is missing or unknown, with `width` columns if it can be."""
     rows = [line for line in head if re.search(r"\d", line) and not COMMENT.match(line)]

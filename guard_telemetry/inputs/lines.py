@@ -55,23 +55,22 @@ class Lines:
         self.source = "standard input" if path == "-" else path
         self.zeros_at: int | None = None  # the first line with zero bytes
         self.unfinished_at: int | None = None  # the last line, if it has no line end
-        self._path, self._max_rows, self._max_line_chars = path, max_rows, max_line_chars
-        self.blocks = self._read()
+        self._max_rows, self._max_line_chars = max_rows, max_line_chars
+        self.blocks = self._read(path)
 
     def error(self, number: int, problem: str) -> InputError:
         return InputError(f"{self.source}, line {number}: {problem}")
 
-    def _read(self) -> Iterator[Block]:
-        is_file = self._path != "-" and os.path.isfile(self._path)
-        size_bytes = os.path.getsize(self._path) if is_file else 0
+    def _read(self, path: str) -> Iterator[Block]:
+        size_bytes = os.path.getsize(path) if path != "-" and os.path.isfile(path) else 0
         self.check_size(size_bytes, 0)
         number, chars, padding, rest = 1, 0, 0, ""
-        with open_text(self._path) as file:
+        with open_text(path) as file:
             more = file.read(_BLOCK_CHARS)
             if more.lstrip("\ufeff\n ").startswith(JSON_STARTS):
                 self._max_line_chars = MAX_JSON_CHARS
             if size_bytes * more.count("\n") > 0.9 * self._max_rows * len(more):
-                self.check_size(0, _count_lines(self._path))
+                self.check_size(0, _count_lines(path))
             while more:
                 chars += len(more)
                 text = self._cleaned(rest + more, number)

@@ -81,10 +81,11 @@ def _find_table(lines: Lines, block: Block, subject: Subject, columns: list[str]
         return DelimitedTable(lines, subject, block, rows._replace(names=usual))
     if header:
         return DelimitedTable(lines, subject, block, header)
-    if unknown := layout.find_unknown_header(head):
-        below = [cell for line in head[unknown.first_row :] for cell in unknown.split(line)]
-        raise _no_columns(lines, subject, unknown.names, below)
-    numbers = [cell for cell in (cells if cells[1:] else first.split()) if ":" not in cell]
+    words = cells if cells[1:] else first.split()
+    if (rows := layout.find_rows(head, max(len(words), 2))) and rows.first_row and rows.names[1:]:
+        below = [cell for line in head[rows.first_row :] for cell in rows.split(line)]
+        raise _no_columns(lines, subject, rows.names, below)
+    numbers = [cell for cell in words if ":" not in cell]
     if layout.is_mostly_numbers(cells) and _can_be_named(numbers) and not lines.zeros_at:
         remedy = f"name its columns in order, as in --columns {subject.example}"
         raise InputError(f"{lines.source} has no header; {remedy}")

@@ -7,7 +7,6 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +19,7 @@ from guard_telemetry.inputs.numbers import Floats, Texts, read_numbers
 from guard_telemetry.inputs.table import Chunk, Table
 from guard_telemetry.power.logs.clock import Clock
 from guard_telemetry.power.logs.columns import FIELDS, LOST, READINGS, UNREADABLE, Card, find_cards
-from guard_telemetry.power.series import Indices, Mask
+from guard_telemetry.power.series import Indices, Mask, Values
 
 OWNER = "owner"  # among the readings, until the GPUs have been told apart
 MOST_GPUS_OF_A_HOST = 16
@@ -145,7 +144,7 @@ class RowParser:
         )
         return 1e-3 if is_milliwatts else None
 
-    def refuse_runs(self, time_s: Floats) -> None:
+    def refuse_runs(self, time_s: Values) -> None:
         """A row that sums up a span of time is a sample only if the next span follows on."""
         names = {column.known_as for columns in self.found.values() for column in columns}
         if not any(re.search(f"energy|joules|emissions|{_MEAN}", name) for name in names):
@@ -156,7 +155,7 @@ class RowParser:
         spans = {column: self._first_values(column, "duration") for column in durations}
         means = [c for c in self.found.get("power_w", [])[:1] if re.search(_MEAN, c.known_as)]
         sums = self.found.get("energy_j", [c for c in self.found.get("sum", []) if c.scale])
-        for mean, energy in product(means, sums):
+        for mean, energy in zip(means, sums, strict=False):
             watts = self._first_values(mean, "power_w").clip(1)
             spans[energy] = np.median(self._first_values(energy, "sum") / watts, keepdims=True)
         for column, lengths_s in spans.items():

@@ -73,18 +73,15 @@ def _keep_model_requests(columns: Columns, notes: list[str]) -> None:
     ran_model = columns.cells["ran_model"] != ""
     if ran_model.all():
         return
-    if ran_model.any():
-        notes.append(
-            f"{np.count_nonzero(~ran_model):,} logged request(s) ran no model and were left out: "
-            "those that were no POST, failed, or managed the server."
-        )
-        columns.keep(ran_model)
-    elif "/" in columns.cells["time"][0][:3]:  # behind a web server, any route may run a model
-        notes.append("No logged request is a POST that was served, so every one of them counts.")
-    else:
+    if not ran_model.any():
         raise InputError(
             f"{columns.table.source} holds no request that ran the model: give a longer log"
         )
+    notes.append(
+        f"{np.count_nonzero(~ran_model):,} logged request(s) ran no model and were left out: "
+        "those that were no POST, failed, or managed the server."
+    )
+    columns.keep(ran_model)
 
 
 def _read_lengths(columns: Columns, side: str, default: int, options: ReadOptions) -> list[int]:

@@ -263,7 +263,7 @@ def test_the_output_says_what_each_column_was_taken_for(powerlog, saved):
 
 
 def test_a_file_with_no_power_column_has_its_columns_listed(log_of):
-    for content in ("when,juice\n0,10\n", '{"when": 0, "juice": 10}\n'):
+    for content in ("Title\nwhen,juice\n0,10\n", "when juice\n0 10\n", '{"when": 0, "juice": 10}'):
         with pytest.raises(InputError, match=r"its columns are 'when, juice'.*--columns"):
             log_of(content)
     assert "its columns are t, util, juice" in log_of("t,util,juice\n0,5,10\n").notes[0]

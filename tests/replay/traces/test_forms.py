@@ -406,9 +406,7 @@ def test_ollama_logs_a_request_as_it_ends(trace_of):
     ]
 
 
-def test_a_log_of_probes_alone_is_refused_unless_it_is_a_web_servers(trace_of):
+@pytest.mark.parametrize("server", ACCESS_LINES)
+def test_a_log_of_probes_alone_is_refused(trace_of, server):
     with pytest.raises(InputError, match="no request that ran the model"):
-        trace_of(ACCESS_LINES["sglang"].format(*REQUESTS[1]))
-    assert (
-        "every one of them counts" in trace_of(ACCESS_LINES["nginx"].format(*REQUESTS[1])).notes[0]
-    )
+        trace_of(ACCESS_LINES[server].format(*REQUESTS[1]))
