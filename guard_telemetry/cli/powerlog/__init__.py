@@ -33,4 +33,5 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:  # the process is ours, and collecting pandas at exit takes a tenth of a report
         atexit.register(gc.freeze)
+        gc.set_threshold(200_000)  # as do the collections while it is imported
     return dispatch("powerlog", __doc__, __name__, COMMANDS, argv, default="live")
