@@ -10,6 +10,7 @@ import openai
 import pytest
 import torch
 
+from guard_telemetry.engines.repairs import SHARED_TRIES
 from guard_telemetry.state.guard_metrics import parse_guard_states
 from tests.integration.end_to_end import BAD, PROMPTS, wait_until_parked
 from tests.integration.servers import VLLM_V1, VLLM_V2, wait_until
@@ -85,7 +86,8 @@ def test_a_stream_that_is_hit_in_prefill_for_good_gets_an_error_and_no_text(retr
     with pytest.raises(openai.APIError, match="bounds-guard repaired NaN or infinity"):
         for choice in (chunk.choices[0] for chunk in stream):
             assert not (choice.text if isinstance(prompt, str) else choice.delta.content)
-    wait_until(lambda: outcomes(retrying) == (healed + 1, ended + 1), 30, "the counts")
+    wait_until(lambda: outcomes(retrying)[1] == ended + 1, 30, "the counts")
+    assert 1 <= outcomes(retrying)[0] - healed <= 1 + SHARED_TRIES
 
 
 def test_a_report_gives_the_clients_id_of_several_choices_and_the_tokens_position(retrying):

@@ -12,8 +12,9 @@ from tests.integration.servers import VLLM_V1, VLLM_V2
 
 PREFIX = "Everyone's prompt begins like this one. " * 5  # more than a block
 ENDINGS = ("The capital of France is", "Once upon a time")
-PASSING = (f"token_ids-{BAD}", f"positions-{BAD}-decode", f"block_table-{BAD}-decode", "logits-3")
-LASTING = (f"token_ids-{BAD}", "nan_kv-0-decode")
+# With a cached prefix, even a request's first step counts as a decode step for these faults.
+PASSING = (*(f"{site}-{BAD}" for site in ("token_ids", "positions", "block_table")), "logits-3")
+LASTING = (f"token_ids-{BAD}", "nan_kv-0")
 
 
 def ask(client, model, ending, seed, name="", stream=False, hangs_up=False):
@@ -34,7 +35,8 @@ def ask(client, model, ending, seed, name="", stream=False, hangs_up=False):
 @pytest.mark.parametrize(("engine", "count"), [(VLLM_V1, 60), (VLLM_V2, 24)], ids=str)
 def test_every_client_gets_its_right_answer_or_an_error(launch, engine, count):
     pick = random.Random(0)
-    faults = [*(f"fault-{each}-once" for each in PASSING), *(f"fault-{each}" for each in LASTING)]
+    faults = [f"fault-{each}-decode-once" for each in PASSING]
+    faults += [f"fault-{each}-decode" for each in LASTING]
     names = [f"{n}-{faults[n // 3 % len(faults)] if n % 3 == 0 else ''}" for n in range(count)]
     questions = [(pick.choice(ENDINGS), pick.choice((None, 7))) for _ in names]
     manners = [{"stream": pick.random() < 0.5, "hangs_up": n % 7 == 6} for n in range(count)]

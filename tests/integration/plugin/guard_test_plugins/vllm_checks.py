@@ -4,7 +4,7 @@ import collections
 from unittest import mock
 
 from guard_telemetry.config import Mode
-from guard_telemetry.engines.repairs import LEAK_SITES
+from guard_telemetry.engines.repairs import LEAK_SITES, SHARED_TRIES
 from guard_telemetry.runtime import guard
 from guard_telemetry.violations import NO_STEP
 from guard_test_plugins.tiny_models import VOCAB
@@ -26,7 +26,9 @@ def check_every_site(engine):
         for suffix, phase in (("", "prefill"), ("-decode", "decode")):
             value = 3 if site == "logits" else BAD
             name = f"fault-{site}-{value}{suffix}"
-            answers = engine.run({"first": bystander, name: prompt(7, name)})
+            # Each time that it is computed again, it gets one token further.
+            longer = {name: {"max_tokens": SHARED_TRIES + 3}}
+            answers = engine.run({"first": bystander, name: prompt(7, name)}, sampling=longer)
             assert answers["first"].tokens == clean.tokens, name
             is_v1_penalty = site == "penalty_ids" and "runner=v1" in features
             if is_v1_penalty and phase == "decode" and "prompt_embeds" in features:
