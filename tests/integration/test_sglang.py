@@ -83,6 +83,22 @@ def test_the_token_of_a_hit_in_decode_is_not_sent_with_the_error(server):
     assert (last["finish_reason"]["status_code"], last["completion_tokens"]) == (500, 1)
 
 
+@pytest.mark.parametrize(
+    "fault", [f"token_ids-{BAD}", f"last_token-{BAD}-decode", f"last_entry-{BAD}-decode"]
+)
+def test_a_hit_in_any_beam_ends_its_search_and_costs_the_pool_nothing(server, fault):
+    def search(rid=None):
+        sampling = {"max_new_tokens": 4, "beam_width": 2}
+        body = {"input_ids": new_prompt("beams"), "sampling_params": sampling, "rid": rid}
+        status, text = server.post("/generate", body)
+        return status, json.loads(text)["output_ids"] if status == 200 else text
+
+    clean, (status, error) = search(), search(f"beams-fault-{fault}-once")
+    assert (clean[0], status, "bounds-guard" in error) == (200, 500, True), (clean, error)
+    settled_record(server)  # SGLang counts its pool when idle, and stops if a row is missing
+    assert search() == clean
+
+
 def test_of_the_read_only_routes_only_health_wakes_the_reader(server):
     wait_until_parked(server)
     steps = next_stats(server, 1)[0][3]

@@ -39,17 +39,19 @@ def server(launch):
 
 @pytest.fixture(scope="module")
 def complete(server):
-    """complete(prompt, rid, **fields) is the text that the `openai` client streams."""
+    """complete(prompt, rid, manner, **fields) is the text that the `openai` client gets."""
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
 
-    def stream(prompt, rid=None, **fields):
+    def ask(prompt, rid=None, manner="streams", **fields):
         body = {"max_tokens": 5, "temperature": 0, "rid": rid} | fields
-        chunks = client.completions.create(
-            model=server.model, prompt=prompt, stream=True, extra_body=body
+        reply = client.completions.create(
+            model=server.model, prompt=prompt, stream=manner != "waits", extra_body=body
         )
-        return "".join(chunk.choices[0].text for chunk in chunks)
+        if manner == "hangs up":
+            return reply.close()
+        return "".join(chunk.choices[0].text for chunk in ([reply] if manner == "waits" else reply))
 
-    return stream
+    return ask
 
 
 def wait_until_parked(server):
@@ -142,23 +144,34 @@ def test_masks_that_leave_no_token_are_a_400(server, clean, regex, temperature):
     assert not re.search("healed|evicted|emptied", server.log[since:])
 
 
-def test_under_load_with_hits_each_client_gets_its_answer_unless_its_own_fault_lasts(complete):
+def test_under_load_with_hits_each_client_gets_its_answer_unless_its_own_fault_lasts(
+    server, complete
+):
+    samplings = [{}, {}, {"temperature": 1, "seed": 7}]
     prompts = [[*new_prompt("shared", 32), last] for last in range(3)]
-    clean, rng = [complete(prompt) for prompt in prompts], random.Random(0)
+    clean = [complete(prompt, **each) for prompt, each in zip(prompts, samplings, strict=True)]
     passing = [f"token_ids-{BAD}", f"slot_mapping-{BAD}-decode", "logits-1-decode", "nan_kv-0"]
-    faults = [*(f"{each}-once" for each in passing), "nan_kv-0-decode", None] * 3 + [None] * 14
-    rng.shuffle(faults)
+    faults = [*(f"{each}-once" for each in passing), "nan_kv-0-decode", None]
+    clients = [(fault, manner) for fault in faults for manner in ("streams", "waits", "hangs up")]
+    clients += [(None, "streams"), (None, "waits")] * 7
+    random.Random(0).shuffle(clients)
 
     def ask(number):
+        (fault, manner), which = clients[number], number % 3
         try:
-            text = complete(prompts[number % 3], f"load-{number}-fault-{faults[number]}")
+            text = complete(
+                prompts[which], f"load-{number}-fault-{fault}", manner, **samplings[which]
+            )
         except openai.APIError as error:
             return "ended" if "bounds-guard" in error.message else error
-        return "right" if text == clean[number % 3] else text
+        return "right" if text == clean[which] else text
 
-    with ThreadPoolExecutor(8) as clients:
-        answers = list(clients.map(ask, range(len(faults))))
-    assert answers == ["ended" if fault == "nan_kv-0-decode" else "right" for fault in faults]
+    def expected(fault, manner):
+        return None if manner == "hangs up" else "ended" if fault == "nan_kv-0-decode" else "right"
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(ask, range(len(clients)))) == [expected(*each) for each in clients]
+    settled_record(server)
 
 
 def test_a_second_hit_ends_the_request_and_both_outcomes_are_counted(server):

@@ -126,6 +126,7 @@ RUNNER = Part(
         ),
         s.FORWARD_MODE.uses(is_decode="", is_extend_without_speculative="", is_target_verify=""),
         s.RAGGED_LAYOUT.uses("extend_start_loc"),
+        *(s.SCHEDULE_BATCH.uses("beam_tail"), s.BEAM_TAIL, s.BEAM_ROWS),
     ),
     "nothing is guarded",
     (
@@ -189,6 +190,7 @@ _REQUESTS = (
 _ENDS = (
     *(*_REQUESTS, s.ABORT, s.TARGET_WORKER.uses("sampling_barrier")),
     s.REQUEST.uses("finished_len grammar", request_discard="reason", request_finish="reason"),
+    s.REQUEST.uses("beam_group"),
     *(s.SCHEDULER.uses("inflight_steps"), s.SCHEDULE_BATCH.uses("has_grammar")),
 )
 _HEALS = (

@@ -273,7 +273,8 @@ class Quarantine:
 
 
 def _end(request: Any, reason: Any) -> None:
-    request.request_discard(reason)
+    if request.beam_group is None:  # a discarded prefill would keep its beams' rows for good
+        request.request_discard(reason)
     request.request_finish(reason)
     request.grammar = None  # it would refuse the token, and put its own reason in place of this
     if request.finished_len is None:  # SGLang discards only a prefill's token

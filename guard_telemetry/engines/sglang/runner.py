@@ -28,7 +28,6 @@ from guard_telemetry.engines.sglang import checks, drafts, model, seams
 from guard_telemetry.engines.sglang.table import PAD_ROW, PAD_SLOT
 
 MAX_DRAFT_TOKENS = 64
-BEAM = "(beam)"  # rows that follow the requests' own
 
 
 class RunnerGuard:
@@ -52,7 +51,8 @@ class RunnerGuard:
         self._speculates, self._decoding = not scheduler.spec_algorithm.is_none(), 0
         self._rows: Rows | None = None  # of the forward pass, if its requests are known
         self._staged: Any = None  # the verify batch that is checked already
-        self._has_embeddings: list[bool] | None = None  # by request, if any has
+        self._beam_ids: list[str] = []  # whose beams fill the rows after the requests' own
+        self._has_embeddings: list[bool] | None = None  # by row, if any has
         self._empty_rows: torch.Tensor | None = None  # of the step's logits, after their masks
         self._logit_ends = cache(self._make_logit_ends)
 
@@ -96,11 +96,16 @@ class RunnerGuard:
         self.batches, self._is_in_step = [], True
         self._decoding = len(batch.decoding_reqs or ())  # they are its last rows
         self._has_embeddings = self._empty_rows = None
+        beams = batch.beam_tail.entries if batch.beam_tail else ()
+        owners = [
+            batch.reqs[each.leader_idx] for each in beams for _ in range(each.start, each.end)
+        ]
+        self._beam_ids = [request.rid for request in owners]
         # With no way to end the request, its NaN has to count as any other.
         if self.coverage.live >= {"embeddings", END_REQUESTS}:
             sent = [
                 request.input_embeds is not None or request.positional_embed_overrides is not None
-                for request in batch.reqs
+                for request in (*batch.reqs, *owners)
             ]
             self._has_embeddings = sent if any(sent) else None
 
@@ -181,7 +186,7 @@ class RunnerGuard:
             is_empty = torch.zeros(count, dtype=torch.bool, device=self._rank.device)
         if is_empty is None:
             return
-        rows = Rows(count, count)
+        rows = Rows(len(is_empty), len(is_empty))  # without the rows of beams, which do not sample
         if (accepted := result.accept_lens) is not None:
             # A row after a draft that was rejected harms nobody. Any other has given token 0.
             is_zero = result.next_token_ids.view(count, -1) == 0
@@ -206,15 +211,15 @@ class RunnerGuard:
         self._rows = None
         if not self._is_in_step or batch.input_ids is None or not len(batch.input_ids):
             return  # not a step, or that of a data-parallel rank with no request
-        if (rows := _rows_of(batch)) is None:
+        names = [*(batch.rids or ()), *self._beam_ids]
+        if len(names) != batch.batch_size or (rows := _rows_of(batch)) is None:
             drafts.check_unowned(self._rank, batch, self._id_high, self._position_high)
             return
         self._rows, is_verify = rows, batch.forward_mode.is_target_verify()
         self._samples = "masks" in self.coverage.live and not batch.is_prefill_only
-        self.batches.append(described := _describe(batch, rows, self._decoding))
+        self.batches.append(described := _describe(batch, names, self._decoding))
         described.scheduler_step = self.scheduler.forward_ct
-        if sent := self._has_embeddings:
-            described.has_embeddings = sent + [False] * (rows.count - len(sent))
+        described.has_embeddings = self._has_embeddings
         self._rank.begin_batch(described)
         has_drafting_rows = batch.spec_info is not None or (self._speculates and self._decoding)
         has_ids = "token_ids" in self.coverage.live
@@ -253,8 +258,6 @@ def _init_forward_batch(on_made: Function, init_new: Function, *args: Any, **kwa
 
 def _rows_of(batch: Any) -> Rows | None:
     count, tokens = batch.batch_size, len(batch.input_ids)
-    if not batch.rids:
-        return None
     if (ragged := batch.ragged_verify_layout) is not None:
         return Rows(count, tokens, ragged.extend_start_loc)  # the last row takes the padding, all 0
     if batch.forward_mode.is_extend_without_speculative():
@@ -262,9 +265,8 @@ def _rows_of(batch: Any) -> Rows | None:
     return None if tokens % count else Rows(count, tokens, width=tokens // count)
 
 
-def _describe(batch: Any, rows: Rows, decoding: int) -> Batch:
-    count, mode = rows.count, batch.forward_mode
-    names = batch.rids + [BEAM] * (count - len(batch.rids))
+def _describe(batch: Any, names: list[str], decoding: int) -> Batch:
+    count, mode = len(names), batch.forward_mode
     prefilling = count - decoding if mode.is_extend_without_speculative() else 0
     is_prefill = [True] * prefilling + [False] * (count - prefilling)
     if mode.is_extend_without_speculative() and batch.extend_prefix_lens_cpu is not None:

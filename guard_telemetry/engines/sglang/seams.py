@@ -24,6 +24,8 @@ RETIRER = Seam(f"{_PARTS}.request_retirer:RequestRetirer", at="scheduler.request
 PAUSE = Seam(f"{_PARTS}.pause_state:PauseState").uses("paused")
 SESSION = Seam("sglang.srt.session.session_controller:Session").uses("streaming")
 BEAM_GROUP = Seam("sglang.srt.beam_search.beam_group:BeamGroup")
+BEAM_TAIL = Seam("sglang.srt.beam_search.batch_tail:BeamTail").uses("entries")
+BEAM_ROWS = Seam("sglang.srt.beam_search.batch_tail:BeamTailEntry").uses("end leader_idx start")
 
 WORKER = Seam(f"{_MANAGERS}.tp_worker:TpModelWorker", at="scheduler.model_worker")
 TARGET_WORKER = Seam(WORKER.owner, at="scheduler.tp_worker")

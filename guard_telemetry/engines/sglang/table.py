@@ -18,6 +18,7 @@ from guard_telemetry.engines.batches import Batch
 from guard_telemetry.engines.repairs import Repair
 
 PAD_ROW = PAD_SLOT = PAD_PAGE = 0  # where SGLang sends the rows that fill up a captured graph
+TABLE_SITES = frozenset({"block_table", "seq_lens"})  # a repair at these may cost the table a slot
 
 
 @dataclass(slots=True)
@@ -45,11 +46,15 @@ class Table:
     def recover(self, step: Step, repairs: Sequence[Repair], in_flight: Collection[Any]) -> bool:
         """Undo what `step`'s repairs did to SGLang's records. False if a slot stays lost."""
         damaged = {request for request in in_flight if self._has_padding(request.kv)}
-        sites = {repair.request_id: repair.sites for repair in repairs}
         for row, request in enumerate(step.requests):
-            if request.rid in sites and request.kv.holds_kv:
+            sites = {
+                site for each in repairs if each.request_id == request.rid for site in each.sites
+            }
+            if request.beam_group and not sites.isdisjoint(TABLE_SITES):
+                return False  # its beams share and swap their slots
+            if sites and request.kv.holds_kv:
                 has_lost_row = bool(step.table_rows[row] == PAD_ROW)
-                if has_lost_row or "seq_lens" in sites[request.rid]:
+                if has_lost_row or "seq_lens" in sites:
                     # The next step's slot may have been written to the wrong place.
                     damaged.add(request)
                     step.table_rows[row] = request.kv.req_pool_idx

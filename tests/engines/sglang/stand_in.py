@@ -201,7 +201,7 @@ class Worker:
         batch.staged = [batch.input_ids.tolist(), batch.out_cache_loc.tolist()]
         self._scheduler.runner.forward(batch)
         if batch.accept_lens is None:
-            self._scheduler.runner.sample(batch.next_token_logits, batch)
+            self._scheduler.runner.sample(batch.next_token_logits[: len(batch.reqs)], batch)
         else:
             apply_masks(batch.next_token_logits, batch)
         return batch
@@ -238,7 +238,7 @@ def batch_of(ids, mode="EXTEND", **fields):
         "facts": facts(),
         "contains_last_prefill_chunk": True,
         "pp_hidden_states_proxy_tensors": Tensors({}),
-        **dict.fromkeys(("banned", "has_grammar", "is_prefill_only")),
+        **dict.fromkeys(("banned", "beam_tail", "has_grammar", "is_prefill_only")),
         "contains_mm_inputs": lambda: False,
         "extend_prefix_lens_cpu": [0] * len(ids),
         "extend_seq_lens_cpu": lengths.tolist(),
@@ -248,6 +248,20 @@ def batch_of(ids, mode="EXTEND", **fields):
         **dict.fromkeys(("accept_lens", "chunked_req", "decoding_reqs", "ragged_verify_layout")),
     }
     return ScheduleBatch(**defaults | fields)
+
+
+def with_beams(other_id=1, **fields):
+    """A decode step of a plain request and a beam search, whose second beam has `other_id`."""
+    search = Request("search", beam_group=SimpleNamespace(member_rows=None))
+    tail = SimpleNamespace(entries=[SimpleNamespace(leader_idx=1, start=0, end=1)])
+    return batch_of(
+        {"plain": [1], "search": [1], "its other beam": [other_id]},
+        "DECODE",
+        rids=["plain", "search"],
+        reqs=[Request("plain"), search],
+        beam_tail=tail,
+        **fields,
+    )
 
 
 def decode_of(scheduler):

@@ -97,6 +97,13 @@ def test_the_token_of_a_repaired_decode_step_is_not_sent_with_the_error(guarded,
     assert guarded().step(batch).reqs[0].finished_len == 2
 
 
+def test_a_beam_search_is_left_to_the_ending_that_frees_its_beams(guarded):
+    batch = batch_of({"a": [-1]})
+    batch.reqs[0].beam_group = SimpleNamespace(member_rows=None)
+    (search,) = guarded().step(batch).reqs
+    assert search.to_finish and search.discard_output_reason is None
+
+
 def test_the_client_is_told_whether_it_was_nan_or_an_index(guarded):
     batch = batch_of({"index": [-1], "nan": [1]})
     batch.next_token_logits[1] = math.nan

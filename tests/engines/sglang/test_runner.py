@@ -10,7 +10,7 @@ from guard_telemetry.config import Mode
 from guard_telemetry.device.counters import Counters
 from guard_telemetry.engines.rank import Rank
 from guard_telemetry.engines.sglang import seams
-from tests.engines.sglang.stand_in import Scheduler, batch_of, decode_of, facts
+from tests.engines.sglang.stand_in import Scheduler, batch_of, decode_of, facts, with_beams
 from tests.engines.sglang.stand_in_parts import (
     CONTEXT,
     SLOTS,
@@ -141,10 +141,15 @@ def test_sglang_10787_a_draft_past_its_own_position_table_is_repaired_and_ends_n
     assert reports() == [("positions", 8, None, "draft")]
 
 
-def test_the_rows_of_a_beam_are_checked_too(guarded):
-    batch = batch_of({"a": [1], "tail": [-2]}, "DECODE", rids=["a"], reqs=[Request("a")])
-    guarded().step(batch)
-    assert reports() == [("token_ids", -2, "(beam)", "decode")]
+def test_a_hit_in_any_beam_ends_its_search(guarded):
+    assert ended(guarded().step(with_beams(other_id=-2))) == ["search"]
+    assert reports() == [("token_ids", -2, "search", "decode")]
+
+
+def test_masks_are_read_only_for_the_rows_that_sample(guarded):
+    scheduler, banned = guarded(), torch.tensor([[True], [False]])
+    batch = scheduler.step(with_beams(banned=banned, facts=facts("grammar")))
+    assert (ended(batch), scheduler.status().lost) == (["plain"], {})
 
 
 def test_slots_that_an_allocator_numbers_in_its_own_way_are_left_alone(guarded, caplog):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from guard_telemetry.config import Mode
 from guard_telemetry.engines.sglang.table import Table
 from tests.engines.conftest import Halted
-from tests.engines.sglang.stand_in import Scheduler, batch_of, decode_of
+from tests.engines.sglang.stand_in import Scheduler, batch_of, decode_of, with_beams
 from tests.engines.sglang.stand_in_parts import CONTEXT
 
 
@@ -126,3 +126,10 @@ def test_an_engine_that_can_neither_find_the_slot_nor_empty_its_pool_stops(guard
     lose_a_slot(guarded(scheduler))
     with pytest.raises(Halted, match="has cost the KV pool a slot"):
         scheduler.step(decode_of(scheduler))
+
+
+def test_a_table_hit_in_another_beam_empties_the_pool(guarded):
+    scheduler = guarded(mode=Mode.RETRY)
+    scheduler.req_to_token_pool.req_to_token[3, 0] = -1
+    scheduler.step(with_beams())
+    assert scheduler.flushes == 1

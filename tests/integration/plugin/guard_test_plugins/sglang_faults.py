@@ -25,6 +25,8 @@ def corrupt_tables(batch, table, pool):
         table[batch.req_pool_indices[row], batch.seq_lens[row] - 1] = value
     for row, value in rows(batch, "first_entry"):
         table[batch.req_pool_indices[row], 0] = value
+    for _, value in rows(batch, "last_entry"):
+        table[batch.req_pool_indices[-1], batch.seq_lens[-1] - 1] = value
     for row, at in rows(batch, "nan_kv"):
         slot = table[batch.req_pool_indices[row], : batch.seq_lens[row]][at]
         pool.k_buffer[0][slot] = math.nan
@@ -68,6 +70,8 @@ def patch_scheduler():
                 tensor[row if batch.extend_start_loc is None else batch.extend_start_loc[row]] = (
                     value
                 )
+        for _, value in rows(batch, "last_token"):  # in a beam search, that of its last beam
+            batch.input_ids[-1] = value
         corrupt_tables(batch, runner.req_to_token_pool.req_to_token, runner.token_to_kv_pool)
         return batch
 
