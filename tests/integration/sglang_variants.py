@@ -24,6 +24,7 @@ from tests.integration.sglang_cases import (
     assert_no_hook_failed,
     assert_overflowing_embeddings_are_a_400,
     assert_table_hits_spoil_no_other_answer,
+    cached_tokens,
     generate,
     new_prompt,
     records,
@@ -172,7 +173,7 @@ class TestDataParallelAttentionWithRetraction(Variant):
 
 
 class TestPipelineParallel(Variant):
-    env, args = TWO_RANKS, ("--pp-size", "2")
+    env, args = TWO_RANKS | DRILLS, ("--pp-size", "2")
 
     def test_a_chunked_prompt_raises_no_alarm(self, server):
         assert generate(server, new_prompt("stages", LONG))[0] == 200
@@ -192,6 +193,11 @@ class TestPipelineParallel(Variant):
         clean = generate(server, [1, 2])[1]["output_ids"]
         assert generate(server, [1, 2], rid=f"fault-{fault}")[0] == 500
         assert generate(server, [1, 2])[1]["output_ids"] == clean
+
+    def test_a_drill_in_a_chunk_ends_only_its_request(self, server):
+        prompt = new_prompt("drilled", LONG)
+        assert generate(server, prompt, rid="guard-drill-positions-chunk")[0] == 500
+        assert cached_tokens(server, prompt) == 0
 
     def test_a_hit_in_a_chunk_that_is_cached_already_stops_the_server(self, server):
         rid = f"chunk-fault-positions-{BAD}-rank1-once"

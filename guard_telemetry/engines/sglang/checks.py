@@ -214,7 +214,9 @@ _FLUSHES = (
     *(*_HEALS, s.ABORT, s.RETIRER.uses(abort="req"), s.TIERED_CACHE.uses(clear_storage_backend="")),
     s.SCHEDULER.uses("enable_lmcache", flush_cache="empty_cache pp_all_idle", request_lists=""),
 )
+SEND_EARLY = "_pp_pd_early_send_last_chunks"
 _RELAYS = (
+    s.STAGE.uses(**{SEND_EARLY: "batch result"}),
     s.VARIABLES.uses("SGLANG_PP_SKIP_PURE_CHUNKED_OUTPUT_COMM"),
     *(
         s.SCHEDULE_BATCH.uses("contains_last_prefill_chunk"),

@@ -32,13 +32,19 @@ class Isolation:
 
     def narrowed(self, repair: Repair, request: Any) -> Repair:
         """NaN is seldom in the cached prefix, and a look there spares everyone else's."""
-        looks = repair.may_hold_nan and SCRUB_KV in self._coverage.live and request.kv.holds_kv
-        if looks and WHOLE_STEP not in repair.sites and self._scrubber.is_prefix_clean(request):
+        looks = repair.may_hold_nan and SCRUB_KV in self._coverage.live and request is not None
+        looks = looks and request.kv.holds_kv and WHOLE_STEP not in repair.sites
+        if looks and self._scrubber.is_prefix_clean(request):
             return repair._replace(first_bad_token=request.kv.cache_protected_len)
         return repair
 
     def trusts_prefix(self, request: Any) -> bool:
         return self._with_nan.get(request, True)
+
+    def keep_out(self, request: Any) -> None:
+        """None of its KV is cached from now on."""
+        self.spoiled.add(request)
+        request.skip_radix_cache_insert = True
 
     def isolate(self, request: Any, repair: Repair, step: Step, may_be_cached: bool) -> None:
         """`may_be_cached` if SGLang could cache the step's KV before this hit was known."""
@@ -48,9 +54,9 @@ class Isolation:
         is_known = request in self.spoiled
         if not repair.spoils_kv or (is_known and not kv.holds_kv):
             return
-        self.spoiled.add(request)
-        request.skip_radix_cache_insert = True
-        if request.multimodal_inputs is not None and (repair.may_hold_nan or may_be_cached):
+        self.keep_out(request)
+        suspects_encoder = (repair.may_hold_nan or may_be_cached) and not repair.is_clients_error
+        if request.multimodal_inputs is not None and suspects_encoder:
             seams.ENCODER_CACHE.load().clear_mm_embedding_cache()
         is_cached = not kv.holds_kv or kv.cache_protected_len > repair.first_bad_token
         # Whoever reads NaN is hit in turn, but wrong finite values would go unnoticed.
@@ -109,7 +115,8 @@ class Isolation:
         if not self._with_nan[request] and request not in self._bad_prefix_readers:
             self._bad_prefix_readers.append(request)
         has_unused_slots = self._scheduler.token_to_kv_pool_allocator.page_size > 1
-        if has_unused_slots and SCRUB_KV not in self._coverage.live and self._can_flush():
+        # Not where the duty is lost: that may be so on one rank, which must not flush alone.
+        if has_unused_slots and SCRUB_KV in self._coverage.off and self._can_flush():
             self._must_zero_pool = True
             self.flush_reason = self.flush_reason or _UNKNOWN_PAGES
 

@@ -14,7 +14,8 @@ import torch
 
 from guard_telemetry.engines import stop
 from guard_telemetry.engines.checks import END_REQUESTS, HEAL_REQUESTS, ISOLATE_KV
-from guard_telemetry.engines.hooks import Function, Hooks
+from guard_telemetry.engines.drill import drilled_site
+from guard_telemetry.engines.hooks import Function, Hooks, do_nothing
 from guard_telemetry.engines.rank import Rank
 from guard_telemetry.engines.repairs import (
     WHOLE_STEP,
@@ -31,7 +32,7 @@ from guard_telemetry.engines.sglang.isolation import CACHED_TOO_SOON, LOST_SLOT,
 from guard_telemetry.engines.sglang.peers import Peers
 from guard_telemetry.engines.sglang.runner import RunnerGuard
 from guard_telemetry.engines.sglang.stages import Stages
-from guard_telemetry.engines.sglang.table import Step, Table
+from guard_telemetry.engines.sglang.table import Step, Table, may_cost_a_slot
 
 _NOT_ALL_GUARDED = "not every rank is guarded"
 _NO_RELAY = "its pipeline stages cannot tell each other of a hit"
@@ -45,6 +46,8 @@ class Quarantine:
         self._duties = (*duties_of(rank.settings.mode), checks.FLUSH_KV)
         self._policy = Policy(rank.settings.mode)
         self._healer, self._isolation = Healer(scheduler), Isolation(scheduler, rank.coverage)
+        # It needs device memory. If it fails, the whole prefix is taken for bad.
+        self._narrowed = Hooks().contained("a prefix's KV", self._isolation.narrowed)
         self._is_pipelined = model.parallel().pp_size > 1
         self._stages: Stages
         self._steps: dict[int, Step] = {}  # by SGLang's number of the step
@@ -67,6 +70,9 @@ class Quarantine:
             hooks.around(scheduler, checks.READ_EARLY.method, self._reads_early)
         if END_REQUESTS in coverage.live and scheduler.tp_worker.sampling_barrier:
             hooks.around(scheduler.tp_worker, "sampling_barrier", self._advance_grammars)
+        if checks.RELAY_HITS in coverage.live and model.is_last_stage():
+            # A prefill engine would hand over the first token before the step's hits are read.
+            hooks.around(scheduler, checks.SEND_EARLY, do_nothing)
         uncovered.say(scheduler, coverage)
 
     def announce(self) -> None:
@@ -130,19 +136,16 @@ class Quarantine:
         repairs = [repair for batch in step.batches for repair in self._rank.repairs(batch)]
         if not repairs:
             return repairs
-        requests, narrowed = {each.rid: each for each in step.requests}, self._isolation.narrowed
-        return [
-            narrowed(repair, request) if (request := requests.get(repair.request_id)) else repair
-            for repair in repairs
-        ]
+        requests = {each.rid: each for each in step.requests}
+        return [self._narrowed(each, requests.get(each.request_id)) or each for each in repairs]
 
     def mend_table(self, step: Step, repairs: Sequence[Repair]) -> bool:
-        """True if a slot stays lost."""
+        """False if a slot stays lost."""
         if not any(repair.spoils_kv for repair in repairs):
-            return False
+            return True
         self._runner.inputs_checked.synchronize()  # a later step may have repairs of its own
         in_flight = {request for each in self._steps.values() for request in each.requests}
-        return not Table(self.scheduler).recover(step, repairs, in_flight)
+        return Table(self.scheduler).recover(step, repairs, in_flight)
 
     def act_on(self, step: Step, batch: Any, result: Any) -> None:
         """With no `batch`, SGLang is not yet at the step's result, so it only isolates."""
@@ -177,11 +180,14 @@ class Quarantine:
         self._isolation.purge_prefixes()
 
     def flush_if_owed(self, *_: Any, **__: Any) -> None:
-        if self._isolation.flush_reason and not self._steps:
-            torch.get_device_module(self._rank.device).synchronize()  # copies to and from the host
-            self._healer.retract_all()
-            self._healer.unbatch(self._latest_batch)
-            self._isolation.flush()
+        if (reason := self._isolation.flush_reason) and not self._steps:
+            try:
+                torch.get_device_module(self._rank.device).synchronize()  # copies to the host
+                self._healer.retract_all()
+                self._healer.unbatch(self._latest_batch)
+                self._isolation.flush()
+            except Exception as error:
+                stop.halt(f"{reason}, and emptying the pool failed with {error!r}")
 
     def join_stages(self) -> None:
         self._stages = Stages(self._rank, self._peers)
@@ -192,6 +198,10 @@ class Quarantine:
     def pass_flags_on(self, result: Any, batch: Any, *_: Any, **__: Any) -> None:
         if batch.forward_iter in self._steps:
             self._stages.pass_on(result, batch, self._runner.batches)
+            # A stage caches a chunk before it hears of its hit, and a drill must stop no server.
+            chunked = batch.chunked_req
+            if chunked and self._rank.settings.drill and drilled_site(chunked.rid):
+                self._isolation.keep_out(chunked)
 
     def add_flags(self, outputs: dict[str, Any], *_: Any, **__: Any) -> None:
         self._stages.add_to(outputs)
@@ -226,7 +236,7 @@ class Quarantine:
     def _read(self, step: Step, batch: Any = None, result: Any = None) -> None:
         handler, was_read, step.are_inputs_read = self._coverage.handler, step.are_inputs_read, True
         repairs = handler(checks.FIND)(step) or []
-        has_lost_slot = bool(repairs and not was_read and handler(checks.MEND)(step, repairs))
+        has_lost_slot = bool(repairs) and not was_read and self._loses_a_slot(step, repairs)
         if self._peers.agree and (repairs := self._peers.merge(repairs)):
             has_lost_slot = self._peers.any(has_lost_slot)
             step.repairs += repairs
@@ -236,6 +246,10 @@ class Quarantine:
             handler(checks.ACT)(step, batch, result)
             if any(must_stop(self._coverage.live, repair) for repair in step.repairs):
                 stop.halt("the hook that ends a hit request has failed")
+
+    def _loses_a_slot(self, step: Step, repairs: Sequence[Repair]) -> bool:
+        is_mended = self._coverage.handler(checks.MEND)(step, repairs)  # None if nothing can look
+        return any(map(may_cost_a_slot, repairs)) if is_mended is None else not is_mended
 
     def _needs_the_step(self, request: Any) -> bool:
         """A retracted request is computed again anyway, except on a decode engine."""

@@ -18,7 +18,10 @@ from guard_telemetry.engines.batches import Batch
 from guard_telemetry.engines.repairs import Repair
 
 PAD_ROW = PAD_SLOT = PAD_PAGE = 0  # where SGLang sends the rows that fill up a captured graph
-TABLE_SITES = frozenset({"block_table", "seq_lens"})  # a repair at these may cost the table a slot
+
+
+def may_cost_a_slot(repair: Repair) -> bool:
+    return not repair.drill and ("block_table" in repair.sites or "seq_lens" in repair.sites)
 
 
 @dataclass(slots=True)
@@ -47,14 +50,12 @@ class Table:
         """Undo what `step`'s repairs did to SGLang's records. False if a slot stays lost."""
         damaged = {request for request in in_flight if self._has_padding(request.kv)}
         for row, request in enumerate(step.requests):
-            sites = {
-                site for each in repairs if each.request_id == request.rid for site in each.sites
-            }
-            if request.beam_group and not sites.isdisjoint(TABLE_SITES):
+            own = [repair for repair in repairs if repair.request_id == request.rid]
+            if request.beam_group and any(map(may_cost_a_slot, own)):
                 return False  # its beams share and swap their slots
-            if sites and request.kv.holds_kv:
+            if own and request.kv.holds_kv:
                 has_lost_row = bool(step.table_rows[row] == PAD_ROW)
-                if has_lost_row or "seq_lens" in sites:
+                if has_lost_row or any("seq_lens" in repair.sites for repair in own):
                     # The next step's slot may have been written to the wrong place.
                     damaged.add(request)
                     step.table_rows[row] = request.kv.req_pool_idx

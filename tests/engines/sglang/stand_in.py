@@ -118,6 +118,9 @@ class Scheduler:
     def _pp_prepare_tensor_dict(self, result, batch):
         return {}
 
+    def _pp_pd_early_send_last_chunks(self, batch, result, launch_event):
+        batch.was_sent_early = True
+
     def _pp_prep_batch_result(self, batch, mb_metadata, pp_outputs): ...
 
     def flush_cache(self, empty_cache, *, pp_all_idle):

@@ -147,8 +147,9 @@ def test_an_engine_that_cannot_empty_its_pool_stops_instead(guarded):
 
 def test_nan_in_a_request_with_an_image_drops_the_cached_encoder_outputs(guarded):
     scheduler, clear = guarded(), seams.ENCODER_CACHE.load().clear_mm_embedding_cache
-    for images, calls in ((None, 0), (["a cat"], 1)):
+    for images, embeds, calls in ((None, None, 0), (["a cat"], [[1e39]], 0), (["a cat"], None, 1)):
         batch = batch_of({"a": [1]})
+        batch.reqs[0].positional_embed_overrides = embeds  # then the NaN is the client's own
         batch.next_token_logits[0], batch.reqs[0].multimodal_inputs = math.nan, images
         scheduler.step(batch)
         assert clear.call_count == calls

@@ -1,10 +1,12 @@
 import math
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from guard_telemetry.config import Mode
+from guard_telemetry.engines.sglang.scrub import Scrubber
 from tests.engines.sglang.stand_in import Scheduler, decode_of
 
 PAGE = 4
@@ -40,6 +42,23 @@ def test_nan_in_the_cached_prefix_is_evicted_and_not_read_again(meet_nan):
     scheduler, hit, keys = meet_nan(at=0)
     assert not scheduler.tree_cache.slots and not keys.isnan().any()
     assert hit.extra_key
+
+
+def test_a_prefix_is_taken_for_bad_if_the_look_at_it_fails(meet_nan, monkeypatch):
+    monkeypatch.setattr(Scrubber, "is_prefix_clean", Mock(side_effect=torch.OutOfMemoryError))
+    scheduler, hit, _ = meet_nan(at=-1)
+    assert (scheduler.waiting_queue, scheduler.tree_cache.slots) == ([hit], [])
+
+
+def test_a_rank_whose_scrubbing_has_failed_does_not_empty_its_pool_alone(guarded):
+    scheduler = guarded(Scheduler(page_size=PAGE), Mode.RETRY)
+    scheduler.wait_for_launched_forward = None
+    for name in ("first", "second"):
+        scheduler.admit(name, 3)
+        batch = decode_of(scheduler)
+        batch.next_token_logits[0] = math.nan
+        scheduler.step(batch)
+    assert (set(scheduler.status().lost), scheduler.flushes) == ({"scrub_kv"}, 0)
 
 
 def test_an_ended_request_is_scrubbed_when_sglang_releases_it(meet_nan):

@@ -8,6 +8,7 @@ import torch
 
 import guard_telemetry as gt
 from guard_telemetry.config import Mode
+from guard_telemetry.engines.drill import drill_request_id
 from guard_telemetry.engines.hooks import Hooks
 from guard_telemetry.engines.sglang import seams
 from tests.engines.conftest import Halted
@@ -20,12 +21,12 @@ IDS = {"a": [1, 2], "b": [1, 2]}
 def stages(guarded, parallel, store):
     """stages() starts both. A stage's methods are run with its rank in SGLang's settings."""
 
-    def start(is_other_guarded=True):
+    def start(is_other_guarded=True, **settings):
         parallel.pp_size, started = 2, []
         if is_other_guarded:
             store.set("guard_telemetry/guarded/1", "1")
         for parallel.pp_rank in range(2):
-            started.append(guarded(Scheduler(), Mode.RETRY))
+            started.append(guarded(Scheduler(), Mode.RETRY, **settings))
         return started
 
     return start
@@ -70,6 +71,25 @@ def test_the_first_stage_stops_for_a_bad_chunk_that_all_have_cached(stages, laun
     both[0].tree_cache.checkpoint(batches[0].chunked_req, up_to=2)
     with pytest.raises(Halted, match="cached before its hit was known"):
         read(both[0], batches[0], outputs)
+
+
+def test_a_drill_in_a_chunk_is_not_cached_and_stops_no_stage(stages, launch):
+    ids = {drill_request_id("token_ids", "a"): [1, 2]}
+    both, batches = stages(drill=True), [batch_of(ids), batch_of(ids)]
+    for batch in batches:
+        (batch.chunked_req,) = batch.reqs
+    outputs = launch(both, batches)
+    for stage, batch in zip(both, batches, strict=True):
+        stage.tree_cache.checkpoint(batch.chunked_req, up_to=2)
+        read(stage, batch, outputs)
+        assert batch.chunked_req.to_finish and not stage.tree_cache.kept
+
+
+def test_the_last_stage_gives_a_decode_engine_no_token_before_its_hits_are_read(stages):
+    batches = [SimpleNamespace(was_sent_early=False) for _ in range(2)]
+    for stage, batch in zip(stages(), batches, strict=True):
+        stage._pp_pd_early_send_last_chunks(batch, None, None)
+    assert [batch.was_sent_early for batch in batches] == [True, False]
 
 
 def test_the_first_stage_stops_for_a_later_ones_hit_that_names_no_request(stages, launch):

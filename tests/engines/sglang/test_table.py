@@ -133,3 +133,20 @@ def test_a_table_hit_in_another_beam_empties_the_pool(guarded):
     scheduler.req_to_token_pool.req_to_token[3, 0] = -1
     scheduler.step(with_beams())
     assert scheduler.flushes == 1
+
+
+def test_a_table_hit_empties_the_pool_where_the_search_for_its_slot_fails(guarded):
+    scheduler = guarded(mode=Mode.RETRY)
+    scheduler.tree_cache.session_records = None
+    for flushes in (1, 2):
+        scheduler.slots_of(scheduler.admit("hit", 5))[2] = -1
+        scheduler.step(decode_of(scheduler))
+        assert scheduler.flushes == flushes
+
+
+def test_an_engine_stops_if_emptying_its_pool_fails(guarded):
+    scheduler = guarded(mode=Mode.RETRY)
+    scheduler.flush_cache = None
+    lose_a_slot(scheduler)
+    with pytest.raises(Halted, match="emptying the pool failed"):
+        scheduler.step(decode_of(scheduler))
