@@ -101,9 +101,10 @@ class Isolation:
         scheduler.flush_cache(empty_cache=False, pp_all_idle=True)
         self._bad_prefix_readers.clear()
         log.warning(f"bounds-guard emptied the KV pool, and computes all requests again: {reason}")
-        has_storage = scheduler.enable_hicache_storage or scheduler.enable_lmcache
-        if has_storage and self._must_clear_storage:
-            scheduler.tree_cache.clear_storage_backend()
+        if self._must_clear_storage and model.has_outer_store(scheduler):
+            can_clear = scheduler.enable_hicache_storage or scheduler.enable_lmcache
+            if not (can_clear and scheduler.tree_cache.clear_storage_backend()):
+                stop.halt(f"{CACHED_TOO_SOON}. Empty the storage cache, since SGLang cannot")
         if self._must_zero_pool:
             scrub.zero_pool(scheduler)
         self._must_zero_pool = self._must_clear_storage = False

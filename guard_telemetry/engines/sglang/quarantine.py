@@ -86,8 +86,8 @@ class Quarantine:
             step = Step(self._runner.batches, batch.reqs[:], batch.req_pool_indices)
             if self._isolation.flush_reason:  # it was given pages from a pool that is not sound
                 step.repairs = [
-                    Repair(request.rid, 0, (WHOLE_STEP,), step=batch.forward_iter)
-                    for request in batch.reqs
+                    Repair(r.rid, r.kv.cache_protected_len, (WHOLE_STEP,), step=batch.forward_iter)
+                    for r in batch.reqs
                 ]
             self._steps[batch.forward_iter] = step
 

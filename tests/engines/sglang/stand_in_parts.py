@@ -121,6 +121,7 @@ class Cache:
 
     def clear_storage_backend(self):
         self.in_storage = []
+        return True
 
     def checkpoint(self, req, *, up_to=0):
         self.kept.append(req.rid)

@@ -138,6 +138,15 @@ def test_wrong_kv_that_was_cached_too_soon_empties_the_pool_and_its_storage(guar
     assert reader in scheduler.waiting_queue and beam.to_finish.status_code == 500
 
 
+@pytest.mark.parametrize("store", ["FlexKV", "a backend that refuses"])
+def test_wrong_kv_in_a_store_that_cannot_be_emptied_stops_the_engine(guarded, parallel, store):
+    scheduler, parallel.enable_flexkv = Scheduler(), store == "FlexKV"
+    scheduler.enable_hicache_storage = store != "FlexKV"
+    scheduler.tree_cache.clear_storage_backend = lambda: False
+    with pytest.raises(Halted, match="Empty the storage cache"):
+        cache_a_chunk_before_its_hit(guarded(scheduler, Mode.RETRY))
+
+
 def test_an_engine_that_cannot_empty_its_pool_stops_instead(guarded):
     scheduler = Scheduler()
     scheduler.disaggregation_mode = SimpleNamespace(value="prefill")

@@ -114,10 +114,12 @@ def test_a_step_that_may_have_been_given_the_padding_slot_is_computed_again(guar
     scheduler = guarded(mode=Mode.RETRY)
     _, hit = lose_a_slot(scheduler)
     first, second = decode_of(scheduler), batch_of({"new": [1]})
-    (new,) = second.reqs
+    (new,), scheduler.enable_hicache_storage = second.reqs, True
+    new.kv.cache_protected_len = 1
     scheduler.run_batch(first), scheduler.release(hit), scheduler.run_batch(second)
     scheduler.process_batch_result(first, first), scheduler.process_batch_result(second, second)
     assert new in scheduler.waiting_queue and not new.output_ids
+    assert scheduler.tree_cache.in_storage, "its prefix was sound"
 
 
 def test_an_engine_that_can_neither_find_the_slot_nor_empty_its_pool_stops(guarded):
