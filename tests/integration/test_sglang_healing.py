@@ -147,7 +147,8 @@ def test_masks_that_leave_no_token_are_a_400(server, clean, regex, temperature):
 def test_under_load_with_hits_each_client_gets_its_answer_unless_its_own_fault_lasts(
     server, complete
 ):
-    samplings = [{}, {}, {"temperature": 1, "seed": 7}]
+    # With no top_k, stock SGLang's seeded draw changes beside a greedy request.
+    samplings = [{}, {}, {"temperature": 1, "seed": 7, "top_k": 5}]
     prompts = [[*new_prompt("shared", 32), last] for last in range(3)]
     clean = [complete(prompt, **each) for prompt, each in zip(prompts, samplings, strict=True)]
     passing = [f"token_ids-{BAD}", f"slot_mapping-{BAD}-decode", "logits-1-decode", "nan_kv-0"]

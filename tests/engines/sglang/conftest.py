@@ -97,7 +97,7 @@ def store(monkeypatch):
     store = distributed.HashStore()
     monkeypatch.setattr(peers, "store", lambda: store)
     monkeypatch.setattr(distributed, "get_rank", lambda: 0)
-    monkeypatch.setattr(distributed, "get_world_size", lambda: 2)
+    monkeypatch.setattr(distributed, "get_world_size", lambda *_: 2)
     return store
 
 

@@ -91,15 +91,35 @@ def test_warn_ends_a_second_hit_after_which_the_request_would_read_anothers_kv(g
     assert request.to_finish
 
 
-def test_a_grammar_never_sees_a_bad_token_and_so_its_request_is_healed(guarded):
-    scheduler = guarded(mode=Mode.RETRY)
-    batch = batch_of({"hit": [-1], "clean": [1]}, "DECODE", has_grammar=True)
-    hit, clean = batch.reqs
-    hit.grammar, clean.grammar = [], []
+def step_with_grammars(scheduler, ids, **fields):
+    batch = batch_of(ids, "DECODE", has_grammar=True, copy_done=torch.cpu.Event(), **fields)
+    requests = batch.reqs[:]
+    for request in requests:
+        request.grammar = []
     scheduler.inflight_steps.append(SimpleNamespace(batch=batch, result=scheduler.run_batch(batch)))
     scheduler.tp_worker.sampling_barrier()
     scheduler.process_batch_result(batch, batch)
+    return requests
+
+
+def test_a_grammar_never_sees_a_bad_token_and_so_its_request_is_healed(guarded, late_device):
+    scheduler = guarded(mode=Mode.RETRY)
+    hit, clean = step_with_grammars(scheduler, {"hit": [-1], "clean": [1]})
     assert (hit.grammar, clean.grammar, scheduler.waiting_queue) == ([], [1], [hit])
+
+
+def test_warn_ends_a_request_whose_grammar_has_missed_a_token(guarded):
+    scheduler, request = guarded(mode=Mode.WARN), Request("a")
+    hit_again(scheduler, request)
+    request.kv.holds_kv = True
+    step_with_grammars(scheduler, {"a": [-1]}, reqs=[request])
+    assert request.to_finish and request.grammar is None
+
+
+def test_a_request_whose_token_has_left_is_not_computed_again(guarded):
+    scheduler, request = guarded(mode=Mode.RETRY), Request("a")
+    hit_again(scheduler, request, output_emitted=True)
+    assert request.to_finish and not scheduler.waiting_queue
 
 
 def test_nan_that_may_be_anothers_costs_no_second_try_and_the_two_are_parted(guarded):

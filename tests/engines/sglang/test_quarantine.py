@@ -10,6 +10,7 @@ from guard_telemetry.config import Mode
 from guard_telemetry.engines.sglang import seams
 from tests.engines.conftest import Halted
 from tests.engines.sglang.stand_in import Scheduler, batch_of
+from tests.engines.sglang.stand_in_parts import Abort
 
 
 def test_the_token_of_a_repaired_prefill_never_reaches_the_client(guarded, caplog):
@@ -152,6 +153,37 @@ def test_an_engine_that_cannot_empty_its_pool_stops_instead(guarded):
     scheduler.disaggregation_mode = SimpleNamespace(value="prefill")
     with pytest.raises(Halted, match="cached before its hit was known"):
         cache_a_chunk_before_its_hit(guarded(scheduler))
+
+
+def test_a_hit_between_two_steps_empties_the_pool_if_a_request_has_left_since(guarded):
+    scheduler = guarded(mode=Mode.RETRY)
+    scheduler.step(batch_of({"cached and gone": [1]}))
+    gt.check("own_kernel", torch.tensor([99]), 0, 10)
+    scheduler.step(batch_of({"next": [1]}))
+    assert scheduler.flushes == 1
+
+
+def test_the_pool_is_emptied_only_once_the_device_is_still(guarded, monkeypatch):
+    scheduler, flushes_at_wait = guarded(mode=Mode.RETRY), []
+    monkeypatch.setattr(torch.cpu, "synchronize", lambda: flushes_at_wait.append(scheduler.flushes))
+    cache_a_chunk_before_its_hit(scheduler)
+    assert (flushes_at_wait, scheduler.flushes) == ([0], 1)
+
+
+def test_emptying_the_pool_does_not_revive_a_request_that_is_ending(guarded):
+    scheduler = guarded(mode=Mode.RETRY)
+    ending = scheduler.admit("ending", 3)
+    ending.to_finish = Abort("it was hit twice", 500)
+    cache_a_chunk_before_its_hit(scheduler)
+    assert ending.finished() and ending not in scheduler.waiting_queue
+
+
+@pytest.mark.parametrize(("role", "is_ended"), [("null", False), ("decode", True)])
+def test_a_retracted_request_is_ended_only_where_its_kv_comes_back(guarded, role, is_ended):
+    scheduler, batch = Scheduler(), batch_of({"a": [-1]}, "DECODE")
+    scheduler.disaggregation_mode = SimpleNamespace(value=role)
+    batch.reqs[0].kv.holds_kv = False
+    assert bool(guarded(scheduler).step(batch).reqs[0].to_finish) is is_ended
 
 
 def test_nan_in_a_request_with_an_image_drops_the_cached_encoder_outputs(guarded):

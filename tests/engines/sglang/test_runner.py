@@ -146,6 +146,12 @@ def test_a_hit_in_any_beam_ends_its_search(guarded):
     assert reports() == [("token_ids", -2, "search", "decode")]
 
 
+def test_nan_in_a_beam_of_a_clients_embeddings_is_that_clients_400(guarded):
+    batch = with_beams()
+    batch.reqs[1].input_embeds, batch.next_token_logits[2] = [[1e39]], math.nan
+    assert guarded().step(batch).reqs[1].to_finish.status_code == 400
+
+
 def test_masks_are_read_only_for_the_rows_that_sample(guarded):
     scheduler, banned = guarded(), torch.tensor([[True], [False]])
     batch = scheduler.step(with_beams(banned=banned, facts=facts("grammar")))

@@ -7,7 +7,8 @@ import torch
 
 from guard_telemetry.config import Mode
 from guard_telemetry.engines.sglang.scrub import Scrubber
-from tests.engines.sglang.stand_in import Scheduler, decode_of
+from tests.engines.sglang.stand_in import Scheduler, batch_of, decode_of
+from tests.engines.sglang.stand_in_parts import Cache
 
 PAGE = 4
 
@@ -140,3 +141,40 @@ def test_the_row_that_a_session_keeps_is_never_zeroed(guarded):
     scheduler.run_batch(batch), scheduler.release(turn)
     scheduler.process_batch_result(batch, batch)
     assert scheduler.token_to_kv_pool_allocator.pool.k_buffer[0].all()
+
+
+def test_a_bad_prefix_that_another_is_reading_keeps_its_nan_so_that_it_is_hit_too(
+    meet_nan, monkeypatch
+):
+    monkeypatch.setattr(Cache, "evict", lambda *_: None)
+    assert meet_nan(at=0)[2].isnan().any()
+
+
+def test_a_mamba_prefix_is_never_taken_for_clean(meet_nan, monkeypatch):
+    monkeypatch.setattr(Cache, "supports_mamba", lambda _: True)
+    scheduler, hit, _ = meet_nan(at=-1)
+    assert hit.extra_key and not scheduler.tree_cache.slots
+
+
+def test_an_entry_outside_the_pool_is_left_out_of_the_scrub(guarded):
+    scheduler = guarded(Scheduler(page_size=PAGE), Mode.RETRY)
+    hit, batch = scheduler.admit("hit", PAGE + 1), decode_of(scheduler)
+    batch.next_token_logits[0] = math.nan
+    scheduler.run_batch(batch)
+    scheduler.slots_of(hit)[0] = 10**6  # since the step's check
+    scheduler.process_batch_result(batch, batch)
+    assert scheduler.status().lost == {}
+
+
+@pytest.mark.parametrize("is_known_pool", [True, False])
+def test_nan_from_a_clients_embeddings_evicts_nothing(guarded, is_known_pool):
+    scheduler = Scheduler(page_size=PAGE)
+    scheduler.token_to_kv_pool_allocator.pool.is_quantized_kv_cache = not is_known_pool
+    sender = guarded(scheduler, Mode.RETRY).admit("sender", PAGE + 1)
+    sender.positional_embed_overrides, sender.kv.cache_protected_len = [[1e39]], PAGE
+    scheduler.tree_cache.slots, batch = [1], decode_of(scheduler)
+    batch.next_token_logits[0] = math.nan
+    scheduler.step(batch)
+    scheduler.release(sender)
+    scheduler.step(batch_of({"next": [1]}))
+    assert (scheduler.tree_cache.slots, scheduler.flushes) == ([1], 0)

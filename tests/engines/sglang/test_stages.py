@@ -109,3 +109,19 @@ def test_a_hit_that_cannot_be_passed_on_stops_its_stage_before_it_sends(stages, 
     batches[1].next_token_logits[0] = math.nan
     with pytest.raises(Halted):
         launch(both, batches)
+
+
+def test_a_stage_whose_hit_did_not_come_round_stops(stages, launch):
+    both, batches = stages(), [batch_of(IDS), batch_of(IDS)]
+    batches[0].positions[2] = -1
+    launch(both, batches)
+    with pytest.raises(Halted, match="cannot agree"):
+        read(both[0], batches[0], Tensors({}))
+
+
+def test_a_stage_that_cannot_pass_hits_on_says_so_and_stops_at_one(stages, monkeypatch):
+    monkeypatch.delattr(Scheduler, "_pp_prepare_tensor_dict")
+    _, last = stages()
+    assert "end_requests" in last.status().lost
+    with pytest.raises(Halted, match="cannot tell each other"):
+        last.step(batch_of({"a": [1]}, positions=torch.tensor([-1])))

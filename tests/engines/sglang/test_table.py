@@ -90,6 +90,18 @@ def test_a_lost_row_is_found_again_with_the_slot_that_went_to_the_padding_row(gu
     assert scheduler.release(hit) == true_slots
 
 
+def test_the_search_for_a_slot_waits_for_the_next_steps_repairs(guarded, late_device):
+    scheduler = guarded(mode=Mode.RETRY)
+    early, late = scheduler.admit("early", 5), scheduler.admit("late", 5)
+    first, second = decode_of(scheduler), decode_of(scheduler)
+    scheduler.slots_of(early)[2] = -1
+    scheduler.run_batch(first), torch.cpu.Event().synchronize()
+    scheduler.slots_of(late)[2] = 10**6
+    scheduler.run_batch(second)
+    scheduler.process_batch_result(first, first)
+    assert 0 not in scheduler.slots_of(early)
+
+
 def lose_a_slot(scheduler):
     clean, hit = scheduler.admit("clean", 5), scheduler.admit("hit", 5)
     scheduler.token_to_kv_pool_allocator.free_pages.pop()
