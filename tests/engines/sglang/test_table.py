@@ -99,7 +99,8 @@ def test_the_search_for_a_slot_waits_for_the_next_steps_repairs(guarded, late_de
     scheduler.slots_of(late)[2] = 10**6
     scheduler.run_batch(second)
     scheduler.process_batch_result(first, first)
-    assert 0 not in scheduler.slots_of(early)
+    scheduler.process_batch_result(second, second)
+    assert (scheduler.waiting_queue, scheduler.flushes) == ([early, late], 0)
 
 
 def lose_a_slot(scheduler):
