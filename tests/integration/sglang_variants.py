@@ -188,7 +188,9 @@ class TestPipelineParallel(Variant):
     def test_table_hits_on_the_last_stage_spoil_no_other_answer(self, server):
         assert_table_hits_spoil_no_other_answer(server, 500, suffix="-rank1", requests=32)
 
-    @pytest.mark.parametrize("fault", [f"sampled_ids-{BAD}", "logits-1-decode", "nan_kv-0-rank0"])
+    @pytest.mark.parametrize(
+        "fault", [f"sampled_ids-{BAD}", "logits-1-rank1-decode", "nan_kv-0-rank0"]
+    )
     def test_what_only_the_last_stage_sees_reaches_no_client(self, server, fault):
         clean = generate(server, [1, 2])[1]["output_ids"]
         assert generate(server, [1, 2], rid=f"fault-{fault}")[0] == 500
