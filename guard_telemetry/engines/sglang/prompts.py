@@ -1,23 +1,28 @@
-"""Refuses a prompt with an id that the model does not have: that fault is the client's own."""
+"""Refuses a prompt with an id or an embedding that the model cannot take: its client's error."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
+
+import torch
 
 from guard_telemetry.config import Mode, Settings
 from guard_telemetry.engines.hooks import Hooks
+from guard_telemetry.engines.repairs import Repair
 from guard_telemetry.engines.sglang import seams
 from guard_telemetry.log import log
 
 
 def attach(manager: Any, settings: Settings) -> None:
-    if settings.mode is Mode.OFF or "token_ids" in settings.skip_sites:
+    if settings.mode is Mode.OFF:
         return
     try:
         if missing := seams.PROMPTS.missing_from(manager):
             raise AttributeError(f"this SGLang has no {', '.join(missing)}")
-        PromptGuard(manager)
+        PromptGuard(manager, settings.skip_sites)
     except Exception as error:
         say_unchecked(error)
 
@@ -29,7 +34,7 @@ def say_unchecked(error: Exception) -> None:
 class PromptGuard:
     """In SGLang's tokenizer manager, which answers a `ValueError` with status 400."""
 
-    def __init__(self, manager: Any) -> None:
+    def __init__(self, manager: Any, skip_sites: Collection[str] = ()) -> None:
         config = manager.model_config
         self._id_high: int = config.vocab_size
         if config.is_multimodal and manager.tokenizer is not None:
@@ -37,7 +42,17 @@ class PromptGuard:
             self._id_high = max(self._id_high, len(manager.tokenizer))
         hooks = Hooks()
         self._find_fault = hooks.contained("a prompt's ids", self._fault_of)
-        hooks.around(manager, "_validate_one_request", self._validate)
+        self._overflows = hooks.contained("a prompt's embeddings", partial(_overflows, config))
+        if "token_ids" not in skip_sites:
+            hooks.around(manager, "_validate_one_request", self._validate)
+        if "embeddings" not in skip_sites:
+            hooks.around(manager, "_create_tokenized_object", self._tokenize)
+
+    def _tokenize(self, tokenize: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Some KV pools cannot be scrubbed, so their NaN had better not get in."""
+        if self._overflows(request := tokenize(*args, **kwargs)):
+            raise ValueError(Repair("", 0, ("embeddings",)).client_message)
+        return request
 
     def _validate(
         self, validate: Callable[..., None], /, obj: Any, input_ids: Any, **options: Any
@@ -65,3 +80,14 @@ class PromptGuard:
             f"The prompt has token id {value} at index {index}, but this model's ids are in "
             f"[0, {self._id_high}). Tokenize the prompt with this model's tokenizer."
         )
+
+
+def _overflows(config: Any, request: Any) -> bool:
+    overrides = request.positional_embed_overrides
+    for sent in (getattr(request, "input_embeds", None), overrides and overrides.embeds):
+        if isinstance(sent, list) or (torch.is_tensor(sent) and sent.is_cpu):
+            # What is no table of numbers is SGLang's to refuse, and this check must stay on.
+            with contextlib.suppress(TypeError, ValueError, OverflowError):
+                if not torch.as_tensor(sent, dtype=config.dtype).isfinite().all():
+                    return True
+    return False

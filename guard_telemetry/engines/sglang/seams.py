@@ -124,7 +124,9 @@ ENTRANCES = (
     ENGINE.uses(_launch_subprocesses="server_args"),
     Seam("sglang.srt.plugins").uses(load_plugins=""),
 )
-PROMPTS = TOKENIZER_MANAGER.uses("model_config tokenizer", _validate_one_request="obj input_ids")
+PROMPTS = TOKENIZER_MANAGER.uses(
+    "model_config tokenizer", _create_tokenized_object="", _validate_one_request="obj input_ids"
+)
 
 SCHEDULER_STATE = SCHEDULER.uses(
     "chunked_req forward_ct load_inquirer metrics_reporter new_token_ratio_tracker page_size "

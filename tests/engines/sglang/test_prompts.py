@@ -1,17 +1,24 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from guard_telemetry.engines.sglang.prompts import PromptGuard
 
 
 class Manager:
     def __init__(self, is_multimodal=False):
-        self.model_config = SimpleNamespace(vocab_size=100, is_multimodal=is_multimodal)
+        self.model_config = SimpleNamespace(
+            vocab_size=100, is_multimodal=is_multimodal, dtype=torch.float16
+        )
         self.tokenizer = range(110)
         PromptGuard(self)
 
     def _validate_one_request(self, obj, input_ids, *, is_multimodal=False): ...
+
+    def _create_tokenized_object(self, input_embeds=None, overrides=None):
+        overrides = overrides and SimpleNamespace(embeds=torch.tensor(overrides))
+        return SimpleNamespace(input_embeds=input_embeds, positional_embed_overrides=overrides)
 
     def take(self, ids, with_image=None):
         """Every request claims an image; only one `with_image` has had it processed."""
@@ -43,3 +50,12 @@ def test_a_multimodal_model_takes_its_tokenizers_extra_ids_and_an_images_pads():
     assert manager.take([109]) == manager.take([1, 500], with_image=[1, 10**7]) == "taken"
     with pytest.raises(ValueError, match="token id -7"):
         manager.take([1, -7], with_image=[1, -7, 10**7])
+
+
+@pytest.mark.parametrize("field", ["input_embeds", "overrides"])
+@pytest.mark.parametrize("bad", [float("nan"), 1e39, -70_000.0])
+def test_embeddings_that_the_models_type_cannot_hold_never_reach_it(field, bad):
+    tokenize = Manager()._create_tokenized_object
+    assert tokenize() and tokenize(**{field: [[60_000.0]]}) and tokenize([[1.0], ["ragged", 2]])
+    with pytest.raises(ValueError, match="send finite values"):
+        tokenize(**{field: [[0.0, bad]]})
