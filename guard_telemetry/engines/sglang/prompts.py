@@ -7,8 +7,6 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
-import torch
-
 from guard_telemetry.config import Mode, Settings
 from guard_telemetry.engines.hooks import Hooks
 from guard_telemetry.engines.repairs import Repair
@@ -83,6 +81,8 @@ class PromptGuard:
 
 
 def _overflows(config: Any, request: Any) -> bool:
+    import torch  # `doctor` loads this module, and no torch
+
     overrides = request.positional_embed_overrides
     for sent in (getattr(request, "input_embeds", None), overrides and overrides.embeds):
         if isinstance(sent, list) or (torch.is_tensor(sent) and sent.is_cpu):

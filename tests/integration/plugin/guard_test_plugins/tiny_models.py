@@ -6,10 +6,10 @@ from pathlib import Path
 import tokenizers
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 VOCAB, HIDDEN, POSITIONS = 512, 64, 256
-IMAGE_ID, IMAGE_PIXELS = 2, 32
+AUDIO_ID = 2
 SHAPE = {
     "vocab_size": VOCAB,
     "hidden_size": HIDDEN,
@@ -39,30 +39,29 @@ def sliding_and_full_attention():
     return save("gemma", config)
 
 
-def llava():
-    """An image takes 16 tokens."""
-    vision = transformers.CLIPVisionConfig(
-        **{name: SHAPE[name] for name in ("hidden_size", "intermediate_size", "num_hidden_layers")},
-        num_attention_heads=2,
-        image_size=IMAGE_PIXELS,
-        patch_size=8,
-    )
-    text = transformers.LlamaConfig(**SHAPE, architectures=["LlamaForCausalLM"])
-    config = transformers.LlavaConfig(
-        vision_config=vision, text_config=text, image_token_index=IMAGE_ID, initializer_range=0.2
+def qwen2_audio():
+    """A second of sound takes 25 tokens."""
+    audio = {"d_model": HIDDEN, "encoder_layers": 1, "encoder_attention_heads": 2}
+    config = transformers.Qwen2AudioConfig(
+        audio_config=audio | {"encoder_ffn_dim": 128},
+        text_config=SHAPE | {"model_type": "qwen2"},
+        audio_token_index=AUDIO_ID,
     )
     torch.manual_seed(0)
-    transformers.LlavaForConditionalGeneration(config).save_pretrained("llava")
-    words = {"<image>" if n == IMAGE_ID else f"w{n}": n for n in range(VOCAB)}
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0")),
-        additional_special_tokens=["<image>"],
+    transformers.Qwen2AudioForConditionalGeneration(config).save_pretrained("audio")
+    weights = load_file(file := "audio/model.safetensors")  # transformers says "model" twice
+    save_file(
+        {k.replace("model.model.model", "model.model"): v.clone() for k, v in weights.items()}, file
     )
-    images = transformers.CLIPImageProcessor(size=IMAGE_PIXELS, crop_size=IMAGE_PIXELS)
-    transformers.LlavaProcessor(
-        images, tokenizer, 8, "default", num_additional_image_tokens=1
-    ).save_pretrained("llava")
-    return str(Path("llava").resolve())
+    marks = ["<|audio_bos|>", "<|audio_eos|>", "<|AUDIO|>"]
+    words = [*marks, *(f"w{n}" for n in range(len(marks), VOCAB))]
+    model = tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, words[-1])
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(model), additional_special_tokens=marks
+    )
+    features = transformers.WhisperFeatureExtractor(feature_size=128)
+    transformers.Qwen2AudioProcessor(features, tokenizer).save_pretrained("audio")
+    return str(Path("audio").resolve())
 
 
 def eagle():

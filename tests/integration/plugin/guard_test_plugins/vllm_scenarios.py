@@ -174,8 +174,8 @@ def pooling():
     errors.check_pooling(engine)
 
 
-def images():
-    sharing.check_images(Engine(tiny_models.llava(), skip_tokenizer_init=False))
+def encoder_outputs():
+    sharing.check_encoder_outputs(Engine(tiny_models.qwen2_audio(), skip_tokenizer_init=False))
 
 
 def multimodal():

@@ -3,9 +3,9 @@
 import math
 from unittest import mock
 
-from PIL import Image
+import numpy as np
 
-from guard_test_plugins.tiny_models import IMAGE_ID
+from guard_test_plugins.tiny_models import AUDIO_ID
 from guard_test_plugins.vllm_engine import BAD, new_reports, prompt
 
 
@@ -59,11 +59,16 @@ def check_a_connector(engine):
     assert engine.answer(healthy).cached_tokens == 64
 
 
-def check_images(engine):
-    picture = {"image": Image.radial_gradient("L").convert("RGB")}
-    asked = {"prompt_token_ids": [IMAGE_ID, *prompt(30, "image")], "multi_modal_data": picture}
+def about(sound):
+    ids = [AUDIO_ID, *prompt(20, "sound")]
+    return {"prompt_token_ids": ids, "multi_modal_data": {"audio": (sound, 16_000)}}
+
+
+def check_encoder_outputs(engine):
+    sound = np.sin(np.arange(16_000, dtype=np.float32))
+    asked = about(sound)
     clean, faulty = engine.answer(asked), "fault-logits-3-decode-once"
-    assert engine.answer(asked) == clean._replace(cached_tokens=32), "its image is in the prefix"
+    assert engine.answer(asked) == clean._replace(cached_tokens=32), "its sound is in the prefix"
     assert engine.run({faulty: asked})[faulty][:2] == clean[:2]
 
     assert engine.llm.reset_prefix_cache()
@@ -79,3 +84,7 @@ def check_images(engine):
         answers = engine.run({"first": asked, "sharer": asked})
     assert [each[:2] for each in (*answers.values(), engine.answer(asked))] == [clean[:2]] * 3
     assert not scales and {report.site for report in new_reports()} == {"logits"}
+
+    broken = engine.answer(about(sound * math.nan))
+    assert (broken[:2], engine.answer(asked)[:2]) == (([], "error"), clean[:2])
+    assert {report.site for report in new_reports()} == {"embeddings"}
