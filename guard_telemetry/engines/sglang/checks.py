@@ -211,6 +211,7 @@ _ISOLATES = (
     *(s.EVICTION.uses("num_tokens"), s.ALLOCATOR.uses("page_size size_full")),
 )
 _FLUSHES = (
+    s.STORE.uses(clear=""),
     s.HEADS_POOL.uses("k_scale_buffer", get_kv_scale_buf_infos=""),
     *(*_HEALS, s.ABORT, s.RETIRER.uses(abort="req"), s.TIERED_CACHE.uses(clear_storage_backend="")),
     s.SCHEDULER.uses("enable_lmcache", flush_cache="empty_cache pp_all_idle", request_lists=""),

@@ -101,13 +101,23 @@ class Isolation:
         scheduler.flush_cache(empty_cache=False, pp_all_idle=True)
         self._bad_prefix_readers.clear()
         log.warning(f"bounds-guard emptied the KV pool, and computes all requests again: {reason}")
-        if self._must_clear_storage and model.has_outer_store(scheduler):
-            can_clear = scheduler.enable_hicache_storage or scheduler.enable_lmcache
-            if not (can_clear and scheduler.tree_cache.clear_storage_backend()):
-                stop.halt(f"{CACHED_TOO_SOON}. Empty the storage cache, since SGLang cannot")
+        if self._must_clear_storage and model.has_outer_store(scheduler) and not self._clear():
+            stop.halt(f"{CACHED_TOO_SOON}. Empty the storage cache, since SGLang cannot")
         if self._must_zero_pool:
             scrub.zero_pool(scheduler)
         self._must_zero_pool = self._must_clear_storage = False
+
+    def _clear(self) -> bool:
+        """SGLang calls a store cleared even if its backend does nothing, or has failed."""
+        cache = self._scheduler.tree_cache
+        if self._scheduler.enable_hicache_storage:
+            backend = cache.cache_controller.storage_backend
+            does_nothing = getattr(type(backend), "clear", None) in (None, seams.STORE.load().clear)
+            if does_nothing or backend.clear() is False:
+                return False
+        elif not self._scheduler.enable_lmcache:
+            return False
+        return bool(cache.clear_storage_backend())
 
     def _isolate_nan(self, request: Any, repair: Repair) -> None:
         self._with_nan[request] = repair.first_bad_token >= request.kv.cache_protected_len

@@ -70,6 +70,7 @@ LATENT_POOL = Seam(f"{_MEMORY}.memory_pool:MLATokenToKVPool")
 HYBRID_POOL = Seam(f"{_MEMORY}.memory_pool:HybridLinearKVPool")
 CACHE = Seam(f"{_MEMORY}.unified_radix_cache:UnifiedRadixCache", at="scheduler.tree_cache")
 TIERED_CACHE = Seam(CACHE.owner)  # the other classes of cache have no host or storage tier
+STORE = Seam(f"{_MEMORY}.hicache_storage:HiCacheStorage")
 EVICTION = Seam(f"{_MEMORY}.base_prefix_cache:EvictParams")
 ENCODER_CACHE = Seam(f"{_MANAGERS}.mm_schedule")
 OFFLOAD = Seam(

@@ -122,16 +122,18 @@ class Blocks:
         if not first:
             request.cache_salt = os.urandom(16).hex()
 
-    def held_by(self, request: Any) -> set[int]:
-        return {block for group in self._cache.get_block_ids(request.request_id) for block in group}
+    def held_by(self, request: Any, first_token: int = 0) -> set[int]:
+        tables = self._cache.get_block_ids(request.request_id)
+        groups = zip(tables, self._cache.coordinator.single_type_managers, strict=False)
+        return {block for ids, group in groups for block in ids[first_token // group.block_size :]}
 
-    def mark_dirty(self, held: set[int], spares_cached: bool) -> None:
+    def mark_dirty(self, held: set[int]) -> None:
         """Call it after `evict`, with the blocks that the request held when it was hit."""
-        blocks = self._cache.block_pool.blocks
         if not held or NULL_BLOCK in held:  # it gave blocks back, and nothing says which
             in_use = {block for other in self._scheduler.running for block in self.held_by(other)}
+            blocks = self._cache.block_pool.blocks
             self.dirty |= {each.block_id for each in blocks if each.block_hash is None} - in_use
-        self.dirty |= {n for n in held if not (spares_cached and blocks[n].block_hash)}
+        self.dirty |= held
         self.dirty.discard(NULL_BLOCK)
 
     def take_scrubbable(self) -> set[int]:

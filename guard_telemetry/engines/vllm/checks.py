@@ -423,7 +423,7 @@ SCHEDULER = Part(
         s.CONFIG.uses("max_concurrent_batches"),
         s.CORE_OUTPUT.uses("num_nans_in_logits"),
         s.COORDINATOR.uses("single_type_managers"),
-        s.GROUP_MANAGER.uses("block_pool kv_cache_group_id"),
+        s.GROUP_MANAGER.uses("block_pool block_size kv_cache_group_id"),
         s.REQUEST.uses(
             "block_hashes cache_salt drop_stale_output kv_transfer_params mm_features "
             "num_computed_tokens num_in_flight_tokens num_output_tokens num_prompt_tokens "

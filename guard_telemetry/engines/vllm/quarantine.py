@@ -154,7 +154,7 @@ class Quarantine:
         if request.is_finished():
             case.dropped_through = math.inf
         elif repair.step > case.dropped_through:  # else a step that was in flight met it too
-            held = self._blocks.held_by(request)
+            held = self._blocks.held_by(request, repair.first_bad_token)
             action = self._decide(request, repair, has_only_read)
             if action is Action.HEAL:
                 self._recompute(request)
@@ -180,7 +180,7 @@ class Quarantine:
             if not has_only_read:
                 readers = self._blocks.readers(request, repair)
         if repair.may_hold_nan and (held or is_new_nan):
-            self._blocks.mark_dirty(held, spares_cached=repair.is_clients_error)
+            self._blocks.mark_dirty(held)
         return readers
 
     def _hide(

@@ -108,6 +108,7 @@ class Cache:
         self.kept, self.slots, self.sessions, self._allocator = [], [], {}, allocator
         self.on_host, self.in_storage = ["a prefix"], ["a prefix"]
         self.cache_controller = SimpleNamespace(mem_pool_host=SimpleNamespace(size=SLOTS))
+        self.cache_controller.storage_backend = {}  # which has a `clear` of its own
 
     def supports_mamba(self):
         return False

@@ -139,11 +139,16 @@ def test_wrong_kv_that_was_cached_too_soon_empties_the_pool_and_its_storage(guar
     assert reader in scheduler.waiting_queue and beam.to_finish.status_code == 500
 
 
-@pytest.mark.parametrize("store", ["FlexKV", "a backend that refuses"])
-def test_wrong_kv_in_a_store_that_cannot_be_emptied_stops_the_engine(guarded, parallel, store):
+@pytest.mark.parametrize("store", ["FlexKV", "refuses", "does nothing", "fails"])
+def test_wrong_kv_in_a_store_that_cannot_be_emptied_stops_the_engine(
+    guarded, modules, parallel, store
+):
     scheduler, parallel.enable_flexkv = Scheduler(), store == "FlexKV"
     scheduler.enable_hicache_storage = store != "FlexKV"
-    scheduler.tree_cache.clear_storage_backend = lambda: False
+    scheduler.tree_cache.clear_storage_backend = lambda: store != "refuses"
+    own = {} if store == "does nothing" else {"clear": lambda _: store != "fails"}
+    backend = type("Backend", (seams.STORE.load(),), own)()
+    scheduler.tree_cache.cache_controller.storage_backend = backend
     with pytest.raises(Halted, match="Empty the storage cache"):
         cache_a_chunk_before_its_hit(guarded(scheduler, Mode.RETRY))
 

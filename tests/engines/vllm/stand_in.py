@@ -100,7 +100,7 @@ class Scheduler:
             kv_transfer_config=None,
             ec_transfer_config=None,
         )
-        group = Fields(block_pool=self.pool, kv_cache_group_id=0)
+        group = Fields(block_pool=self.pool, block_size=BLOCK_TOKENS, kv_cache_group_id=0)
         self.kv_cache_manager = Fields(
             block_pool=self.pool,
             coordinator=Fields(single_type_managers=[group]),

@@ -278,6 +278,15 @@ def test_a_clients_error_ends_its_request_and_evicts_nothing_of_anyone_elses(
     assert scheduler.evicted == evicted
 
 
+def test_a_clients_own_copy_of_a_shared_block_is_scrubbed(guarded):
+    """Where a prefix matches inside a block, vLLM caches the copy under the prefix's hash."""
+    scheduler = guarded()
+    request = scheduler.run("a", [1, 2], cached_blocks=1)
+    request.block_hashes.pop()
+    hit(scheduler, ("a", 0, "embeddings"))
+    assert next_orders(scheduler).scrub == [2]
+
+
 def test_a_clients_error_keeps_nobody_from_a_connector(guarded):
     scheduler = guarded(has_connector=True)
     scheduler.run("a", [1, 2])
