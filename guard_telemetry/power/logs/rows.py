@@ -160,7 +160,10 @@ class RowParser:
             spans[energy] = np.median(self._first_values(energy, "sum") / watts, keepdims=True)
         for column, lengths_s in spans.items():
             is_uneven = 5 * np.sum(np.diff(lengths_s) < -step_s / 4) > len(lengths_s)
-            is_apart = np.median(lengths_s) < 0.75 * step_s
+            is_apart = bool(np.median(lengths_s) < 0.75 * step_s)
+            if column in durations and 30 <= step_s < np.inf:  # a step, or the time so far?
+                guesses_s = (lengths_s, np.diff(np.unique(lengths_s), prepend=0))
+                is_apart = all(np.median(abs(each - step_s)) > step_s / 20 for each in guesses_s)
             if "emissions" in names or (np.median(lengths_s) >= 1 and (is_apart or is_uneven)):
                 raise InputError(
                     f"{self._table.source} is a summary, going by {column.name!r}: each row sums "

@@ -40,6 +40,7 @@ def parse_engine(lines: NumberedLines) -> Iterator[Record]:
             exact = _ISO_TIME.search(line, 0, match.start())  # from docker or the journal
             if not line.startswith("tokenize-", match.end()):
                 received.append((number, years, match[1], exact and exact[0]))
+                untimed *= len(received) > 1  # what came before the first is outside the trace
         elif (request := _REQUEST.search(line)) and (time := _ISO_TIME.search(line)):
             accessed.append((number, time[0], _ran(request)))
         elif request and _ran(request):

@@ -22,9 +22,8 @@ MAX_HASH_IDS = 20_000_000
 A_TIME = "a number, or a date and time such as 2025-01-31 09:00:00.250"
 _LACKS = "it has no {!r}: mend or remove it"
 _PROBE = r"(?:GET|HEAD|OPTIONS)(?: /|$)"
-_ARRIVAL = re.compile(
-    r"(?i)(req\w*[_. ]?)?(start(ed)?|begin|arriv(al|ed)|received|submit(ted)?|(en)?queued?)|request"
-)
+_STARTS = "start(ed)?|begin|arriv(al|ed)|received|sent|submit(ted)?|(en)?queued?"
+_ARRIVAL = re.compile(rf"(\w+[_. ]|req\w*)?({_STARTS})|request", re.IGNORECASE)
 _TOTAL = re.compile(r"(grand )?totals?:?|sum", re.IGNORECASE)
 
 _NAMES = {
@@ -83,8 +82,7 @@ class Columns:
         if time.known_as == "time" and not is_stamp(table, time):  # it may be a latency
             others = (c for c in found["time"] + found.get("date", []) if is_stamp(table, c))
             time = next((c for c in others if len(set(table.first_cells(c))) > 1), time)
-        times = {"time": time, "date": date}
-        self.found = {meaning: column for meaning, column in (chosen | times).items() if column}
+        self.found = {key: c for key, c in (chosen | {"time": time, "date": date}).items() if c}
         kinds = table.kind_columns({column.place for column in self.found.values()})
         self._ids, self.id_counts = array("q"), array("q")  # compact, until all is known to fit
         places = {name: column.place for name, column in self.found.items() if name != "hash_ids"}
@@ -140,11 +138,12 @@ class Columns:
             is_event = "event" in column.name.lower() and cells.nunique() > 1
             has_starts = (0 if is_event else 0.1) < is_start.mean() < 0.7
             starts_once = ids[is_start].is_unique and is_start.sum() > 0.9 * ids.nunique()
+            has_calls = "id" in self.found and self.found["id"].known_as == "trace_id"
             if ids.empty:
                 is_mixed = has_starts or (is_event and "input" not in self.cells)
             elif not starts_once and pd.concat([ids, cells[ids.index]], axis=1).duplicated().any():
                 is_mixed = has_starts
-            elif ids.nunique() < len(cells) and (is_event or is_start.any()):
+            elif ids.nunique() < len(cells) and (is_event or (is_start.any() and not has_calls)):
                 return self._join_events(column, is_start)
             else:
                 is_mixed = repeats.mean() > 0.25 and cells.nunique() <= 16

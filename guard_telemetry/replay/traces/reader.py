@@ -98,8 +98,7 @@ def _read_lengths(columns: Columns, side: str, default: int, options: ReadOption
 
 def _hash_tokens(inputs: list[int], id_counts: Sequence[int]) -> int | None:
     """The tokens for which an id stands, if one size fits nearly every prompt."""
-    counts = np.asarray(id_counts)
-    if not counts.any():
+    if not (counts := np.asarray(id_counts)).any():
         return None
     tokens, counts = np.array(inputs)[counts > 0], counts[counts > 0]
     fits = (size for size in _HASH_TOKENS if np.mean(np.abs(tokens / size - counts) < 1) >= 0.9)

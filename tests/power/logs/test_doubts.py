@@ -175,6 +175,13 @@ def test_a_meter_may_give_means_and_energies(log_of, name, cell):
     assert len(log_of(table(f"time_s,avg_power_w,{name}", "{s}00,100," + cell)).gpus[0]) == 6
 
 
+@pytest.mark.parametrize("lengths_s", [(90, 90, 90, 90), (60, 90, 150, 300)])
+def test_runs_with_short_pauses_between_them_are_no_samples(log_of, lengths_s):
+    rows = (f"{sum(lengths_s[:n]) + 10 * n},{s},200,{200 * s}\n" for n, s in enumerate(lengths_s))
+    with pytest.raises(InputError, match="each row sums up a run"):
+        log_of("time_s,duration_s,avg_power_w,energy_j\n" + "".join(rows))
+
+
 def test_the_hosts_memory_clock_is_not_the_cards(log_of):
     header = "t,Memory Clock [MHz],GPU Power [W],GPU Memory Clock [MHz]"
     assert log_of(table(header, "{s},3000,100,405")).gpus[0]["mem_clock_mhz"][0] == 405

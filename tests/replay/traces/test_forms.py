@@ -168,6 +168,9 @@ def test_events_may_be_sorted_by_kind_and_give_0_for_a_length_not_yet_known(trac
         ("time,trace_id,what", ("{n},{n},in", "{n}.5,{n},out")),
         ("time,uuid,what", ("{n},{n},in", "{n}.5,{n},out")),
         ("time,isl,what_event", ("{n},9,start", *["{n}.5,9,token"] * 20)),
+        ("time,isl,what_event", ("{n},9,llm_start", "{n}.5,9,llm_end")),
+        ("time,isl,what", ("{n},9,request_sent", "{n}.5,9,request_done")),
+        ("time,isl,trace_id,what", ("{n},9,{n},start", "{n}.3,9,{n},act", "{n}.6,9,{n},answer")),
         ("time,what", ("{n}.5,done", "{n},start")),
         ("time,what", ("{n},request", "{n}.5,response")),
         ("time,what_event", ("{n},in", "{n}.5,out")),
@@ -234,6 +237,7 @@ def test_requests_that_vllm_logged_for_only_part_of_a_log_hide_no_others(trace_o
     assert arrivals(trace_of(RECEIVED + timed)) == [0, 1, 2, 3, 4]
     with pytest.raises(InputError, match="have no times"):
         trace_of(RECEIVED + SERVED * 5)
+    assert arrivals(trace_of(SERVED * 5 + RECEIVED)) == [0], "the tail of a log"
 
 
 def test_vllms_first_request_may_come_late_in_its_log(trace_of):
