@@ -14,8 +14,9 @@ import redis
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from guard_telemetry.sites import ENGINE_SITES
-from guard_telemetry.state import GuardState, StateReader, StateWriter, Status
-from guard_telemetry.state.record import encode, new_record
+from guard_telemetry.state import StateReader, StateWriter
+from guard_telemetry.state.guard import GuardState
+from guard_telemetry.state.record import Status, encode, new_record
 from tests.daemon.serving import Daemon
 from tests.integration.services import Redis
 from tests.power.scripted_nvml import ScriptedDriver

@@ -4,6 +4,6 @@ FROM vllm/vllm-openai:${VLLM_VERSION}
 
 COPY pyproject.toml README.md LICENSE /opt/guard-telemetry/
 COPY guard_telemetry /opt/guard-telemetry/guard_telemetry
-RUN uv pip install --system --no-cache '/opt/guard-telemetry[serve,redis]'
+RUN uv pip install --system --no-cache '/opt/guard-telemetry[redis]'
 
 ENV VLLM_E2_GUARD_REQUIRE=1

@@ -9,8 +9,6 @@ from guard_telemetry.version import __version__
 
 if TYPE_CHECKING:
     from guard_telemetry.api import (
-        Stats,
-        Violation,
         check,
         check_pending,
         drain,
@@ -24,8 +22,6 @@ if TYPE_CHECKING:
 
 __all__ = [
     "GuardError",
-    "Stats",
-    "Violation",
     "__version__",
     "check",
     "check_pending",

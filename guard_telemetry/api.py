@@ -1,8 +1,6 @@
 """The public functions: methods of the process's one guard, bound once so a call is direct."""
 
-from guard_telemetry.runtime import Stats as Stats
 from guard_telemetry.runtime import guard
-from guard_telemetry.violations import Violation as Violation
 
 check = guard.check
 check_pending = guard.activity.check_pending

@@ -42,9 +42,7 @@ class Settings:
     skip_sites: frozenset[str] = frozenset()
     save: Save = Save.OFF
     history_dir: str | None = None  # else /dev/shm
-    # These two come from a fork of vLLM that shares our prefix.
-    may_park: bool = True
-    transport: str | None = None  # has no effect: the reader always copies
+    may_park: bool = True  # from a fork of vLLM that shares our prefix
 
     @classmethod
     def from_env(cls, env: Mapping[str, str] = os.environ) -> Settings:
@@ -130,5 +128,4 @@ VARIABLES: dict[str, tuple[str, Callable[[str], Any], str]] = {
     PREFIX + "DRILL": ("drill", _switch, "0 or 1"),
     PREFIX + "SAVE": ("save", _save, "off, on or max"),
     PREFIX + "IDLE": ("may_park", _switch, "0 or 1"),
-    PREFIX + "TRANSPORT": ("transport", str, "any text"),
 }

@@ -83,8 +83,6 @@ class Guard:
                 f"bounds-guard reader started (mode={settings.mode.value}, "
                 f"interval={settings.interval_s:.3g}s, idle tail={settings.idle_tail_s:g}s)."
             )
-            if settings.transport:
-                log.info("VLLM_E2_GUARD_TRANSPORT has no effect: the reader always copies.")
 
     def stop_reader(self) -> None:
         """Drain, then stop the thread. `start_reader` works again afterwards."""

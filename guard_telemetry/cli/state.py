@@ -24,10 +24,10 @@ from guard_telemetry.cli.arguments import positive_float
 from guard_telemetry.cli.common import Exit, print_json
 from guard_telemetry.errors import InputError
 from guard_telemetry.log import LOGGER_NAME, make_visible
-from guard_telemetry.state import Fleet
 from guard_telemetry.state.death import LIVE_AGE_S, is_dead
 from guard_telemetry.state.guard import Guarding
 from guard_telemetry.state.overview import SILENT, Overview, Row, View
+from guard_telemetry.state.reader import Fleet
 from guard_telemetry.state.record import as_number
 from guard_telemetry.state.settings import DEFAULT_URI, URI, uri_to_read
 

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-from guard_telemetry.state import GuardState
+from guard_telemetry.state.guard import GuardState
 from guard_telemetry.state.record import Record, as_counts, as_number
 
 RIVALRY_LASTS_S = 60.0

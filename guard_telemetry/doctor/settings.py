@@ -21,7 +21,6 @@ from guard_telemetry.state.store import without_secrets
 from guard_telemetry.state.uri import open_store, parse_uri
 
 _KNOWN = (*VARIABLES, *state.VARIABLES)
-_OF_THE_FORK = (PREFIX + "IDLE", PREFIX + "TRANSPORT")
 # How alike a name outside our prefix must be, to count as a slip and not as another tool's.
 _SLIP_SIMILARITY = 0.9
 
@@ -46,7 +45,7 @@ def check_settings(report: Report, env: Mapping[str, str]) -> None:
             continue
         if valid[name].strip():
             section.ok(f"{name}={_shown(value)}")
-        elif name not in _OF_THE_FORK:
+        elif name != PREFIX + "IDLE":  # only users of the fork know it
             section.ok(f"{name}={_shown(value)} ({_origin(name, guard)})")
     for invalid in errors.values():
         section.problem_from(invalid)
@@ -117,8 +116,6 @@ def _check_choices(section: Section, guard: Settings, publisher: state.StateSett
         section.warning(
             f"{PREFIX}IDLE=0 has no effect, since {PREFIX}IDLE_TAIL is set", "unset one of them"
         )
-    if guard.transport:
-        section.ok(f"{PREFIX}TRANSPORT has no effect: the reader always copies its counters")
     for site in sorted(guard.fatal_sites - set(ENGINE_SITES)):
         section.warning(
             f"the fatal site {site!r} is not one of an engine's",

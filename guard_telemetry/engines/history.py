@@ -18,7 +18,7 @@ from guard_telemetry.reports.history.folder import Description
 from guard_telemetry.reports.history.recorder import Recorder
 from guard_telemetry.reports.redact import redacted
 from guard_telemetry.runtime import guard
-from guard_telemetry.state import StateSettings
+from guard_telemetry.state.settings import StateSettings
 from guard_telemetry.version import __version__
 
 if TYPE_CHECKING:

@@ -22,23 +22,18 @@ from guard_telemetry.config import Mode, Settings
 from guard_telemetry.engines.inspection import Listener, look_at_rank
 from guard_telemetry.errors import MissingExtraError
 from guard_telemetry.log import log
-from guard_telemetry.state import (
-    EnginePublisher,
-    Fleet,
-    GuardPublisher,
-    GuardState,
-    Key,
-    StateReader,
-    StateSettings,
-    StateWriter,
-    lifeline,
-)
+from guard_telemetry.state import EnginePublisher, StateReader, StateWriter, lifeline
 from guard_telemetry.state.death import LIVE_AGE_S, is_dead
 from guard_telemetry.state.engine_metrics import Reading, engine_families
+from guard_telemetry.state.guard import GuardState
 from guard_telemetry.state.guard_metrics import guard_families
+from guard_telemetry.state.guard_publisher import GuardPublisher
 from guard_telemetry.state.inspection import rank_socket_name
 from guard_telemetry.state.leftovers import remove_leftovers
 from guard_telemetry.state.metrics import FOR_ROUTERS
+from guard_telemetry.state.reader import Fleet
+from guard_telemetry.state.settings import StateSettings
+from guard_telemetry.state.store import Key
 from guard_telemetry.state.uri import open_store
 
 if TYPE_CHECKING:

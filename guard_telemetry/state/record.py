@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import json
 import os
 import socket
 import time
@@ -65,11 +64,7 @@ def decode(payload: bytes) -> Record:
     if len(payload) > MAX_RECORD_BYTES:
         raise ValueError("it is over the limit of 1 MiB")
     try:
-        try:
-            record: Record = _decode_object(payload)
-        except msgspec.DecodeError:
-            # Writers that use Python's json put NaN in, and editors a byte order mark.
-            record = _decode_object(encode(json.loads(payload)))
+        record: Record = _decode_object(payload)
     except (msgspec.DecodeError, RecursionError, ValueError):
         raise ValueError("it is not a JSON object") from None
     if as_number(record.get("ts")) is None:

@@ -11,10 +11,11 @@ import re
 
 import pytest
 
-import guard_telemetry as gt
 from guard_telemetry import config
 from guard_telemetry.cli import main, powerlog
+from guard_telemetry.runtime import Stats
 from guard_telemetry.state import settings as state_settings
+from guard_telemetry.violations import Violation
 
 FLAGS = {
     "guard-telemetry demo": "output gpu simulate json",
@@ -58,10 +59,9 @@ PARAMETERS = {
     "guard_telemetry.engines.vllm:attach_worker": "worker",
 }
 IMPORTS = {
-    "guard_telemetry": "GuardError Stats Violation __version__",
+    "guard_telemetry": "GuardError __version__",
     "guard_telemetry.kernels": "guarded site",
-    "guard_telemetry.state": "EnginePublisher Fleet GuardPublisher GuardState Key StateReader "
-    "StateSettings StateWriter Status compute_snapshot",
+    "guard_telemetry.state": "EnginePublisher StateReader StateWriter compute_snapshot",
     "guard_telemetry.replay.engine": "Engine Pass",
     "guard_telemetry.idle": "IdlePolicy",
     "guard_telemetry.reader": "Reader",
@@ -71,8 +71,8 @@ IMPORTS = {
     "guard_telemetry.engines.sglang": "register",
 }
 FIELDS = {
-    "Stats": "polls idle_skips steps_seen violations state error",
-    "Violation": "site count index value low high step row phase rank request_id drill",
+    Stats: "polls idle_skips steps_seen violations state error",
+    Violation: "site count index value low high step row phase rank request_id drill",
 }
 GUARD_VARIABLES = "MODE FATAL_SITES REQUIRE INTERVAL IDLE_TAIL STATS LOG DRILL"
 STATE_VARIABLES = "STATE_URI ID STATE_PERIOD_MS HUNG_AFTER_S URL"
@@ -101,11 +101,9 @@ def test_an_import_that_the_manual_shows_still_works(module):
     assert set(IMPORTS[module].split()) <= set(dir(importlib.import_module(module)))
 
 
-@pytest.mark.parametrize("name", FIELDS)
-def test_a_record_keeps_its_fields(name):
-    assert set(FIELDS[name].split()) <= {
-        each.name for each in dataclasses.fields(getattr(gt, name))
-    }
+@pytest.mark.parametrize("record", FIELDS)
+def test_a_record_keeps_its_fields(record):
+    assert set(FIELDS[record].split()) <= {each.name for each in dataclasses.fields(record)}
 
 
 def test_every_variable_is_still_read():

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import guard_telemetry as gt
-from guard_telemetry.runtime import guard
+from guard_telemetry.runtime import Stats, guard
 from guard_telemetry.sites import MAX_NAMES, OTHER, Sites
 from tests.integration.servers import wait_until
 
@@ -40,12 +40,6 @@ def test_the_start_line_is_exact_and_a_second_start_is_harmless(start, caplog):
         "bounds-guard reader started (mode=retry, interval=0.05s, idle tail=2s)."
     ]
     assert len(reader_threads()) == 1
-
-
-def test_the_forks_transport_is_said_to_have_no_effect(start, caplog):
-    caplog.set_level(logging.INFO, "guard_telemetry")
-    start(TRANSPORT="mapped")
-    assert "TRANSPORT has no effect: the reader always copies" in caplog.text
 
 
 def test_a_hit_after_idle_is_repaired_and_reported_with_no_later_step(start, caplog):
@@ -84,7 +78,7 @@ def test_off_mode_starts_no_thread_and_touches_no_tensor(start):
         assert hit().tolist() == [1, 2, -1, 3]
     assert gt.drain()
     assert not reader_threads()
-    assert gt.stats() == gt.Stats()
+    assert gt.stats() == Stats()
 
 
 def test_a_bad_setting_fails_the_start(start):

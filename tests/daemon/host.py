@@ -9,8 +9,9 @@ from guard_telemetry.daemon.collector import Collector
 from guard_telemetry.daemon.energy import EnergyLedger
 from guard_telemetry.daemon.engines import EngineTracker
 from guard_telemetry.daemon.monitor import Monitor
-from guard_telemetry.state import GuardState, StateWriter, Status
-from guard_telemetry.state.record import new_record
+from guard_telemetry.state import StateWriter
+from guard_telemetry.state.guard import GuardState
+from guard_telemetry.state.record import Status, new_record
 
 
 class Host:

@@ -5,7 +5,7 @@ import pytest
 from guard_telemetry.daemon.alerts import RULES, Alerts
 from guard_telemetry.daemon.service import asset
 from guard_telemetry.sites import CLIENT_SITES
-from guard_telemetry.state import Status
+from guard_telemetry.state.record import Status
 from tests.power.scripted_nvml import GPU_IS_LOST
 
 

@@ -1,7 +1,7 @@
 import time
 
-from guard_telemetry.state import Status
 from guard_telemetry.state.death import FELL_SILENT
+from guard_telemetry.state.record import Status
 
 
 def deaths(series):

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guard_telemetry.power.record.nvml import Nvml
-from guard_telemetry.state import StateWriter, Status
+from guard_telemetry.state import StateWriter
+from guard_telemetry.state.record import Status
 from tests.daemon.host import Host
 from tests.power.scripted_nvml import BUSY, IDLE, STUCK, driver, state  # noqa: F401
 

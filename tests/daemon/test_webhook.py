@@ -9,7 +9,8 @@ from guard_telemetry.cli.main import main
 from guard_telemetry.daemon import webhook
 from guard_telemetry.daemon.alerts import Alert, Event
 from guard_telemetry.daemon.webhook import Webhook
-from guard_telemetry.state import GuardState, StateWriter
+from guard_telemetry.state import StateWriter
+from guard_telemetry.state.guard import GuardState
 from tests.daemon.serving import Daemon
 from tests.integration.servers import free_port, wait_until
 

@@ -62,11 +62,10 @@ def test_a_driver_that_is_too_old_for_the_most_savings_is_pointed_out(driver, wa
     assert sum("is too old" in finding.message for finding in report.findings) == warnings
 
 
-def test_the_variables_of_the_fork_are_explained_and_are_no_misspellings(doctor):
-    found = doctor(VLLM_E2_GUARD_IDLE="0", VLLM_E2_GUARD_TRANSPORT="mapped")
+def test_the_variable_of_the_fork_is_explained_and_is_no_misspelling(doctor):
+    found = doctor(VLLM_E2_GUARD_IDLE="0")
     assert found.status == 0
     assert "IDLE_TAIL=inf (from VLLM_E2_GUARD_IDLE)" in found.at("ok")
-    assert "TRANSPORT has no effect: the reader always copies" in found.at("ok")
     overruled = doctor(VLLM_E2_GUARD_IDLE="0", VLLM_E2_GUARD_IDLE_TAIL="5")
     assert "IDLE=0 has no effect" in overruled.at("warning")
 

@@ -16,7 +16,7 @@ from tests.integration.servers import wait_until
 SERVER = """
 import os, sys, time
 from guard_telemetry.engines import telemetry
-from guard_telemetry.state import StateSettings
+from guard_telemetry.state.settings import StateSettings
 
 telemetry.announce_server("127.0.0.1", 1)
 if not os.fork():
@@ -83,7 +83,8 @@ SGLANG_SERVER = """
 import os, signal, sys, types
 from guard_telemetry.engines import telemetry
 from guard_telemetry.engines.sglang import history, seams, server
-from guard_telemetry.state import StateSettings, StateWriter
+from guard_telemetry.state import StateWriter
+from guard_telemetry.state.settings import StateSettings
 
 def module_of(seam, **names):
     name = seam.owner.partition(":")[0]

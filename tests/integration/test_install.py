@@ -83,9 +83,7 @@ def test_installing_beside_vllm_changes_none_of_its_packages(engine, wheel):
     present = {
         each["name"].lower() for each in json.loads(run(pip, "list", "--format=json").stdout)
     }
-    plan = run(
-        pip, "install", "-qq", "--dry-run", "--report", "-", f"{wheel}[serve,redis]", env=env
-    )
+    plan = run(pip, "install", "-qq", "--dry-run", "--report", "-", f"{wheel}[redis]", env=env)
     added = {each["metadata"]["name"].lower() for each in json.loads(plan.stdout)["install"]}
     assert "guard-telemetry" in added
     assert not added & present

@@ -7,9 +7,10 @@ import time
 import pytest
 
 from guard_telemetry.cli.main import main
-from guard_telemetry.state import EnginePublisher, GuardState, StateReader, StateWriter, Status
+from guard_telemetry.state import EnginePublisher, StateReader, StateWriter
 from guard_telemetry.state.death import FELL_SILENT
-from guard_telemetry.state.record import new_record
+from guard_telemetry.state.guard import GuardState
+from guard_telemetry.state.record import Status, new_record
 from tests.integration.servers import wait_until
 from tests.reports.history.conftest import engine  # noqa: F401
 

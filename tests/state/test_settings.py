@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.state import StateSettings
-from guard_telemetry.state.settings import DEFAULT_URI, uri_to_read
+from guard_telemetry.state.settings import DEFAULT_URI, StateSettings, uri_to_read
 from guard_telemetry.state.uri import open_store
 
 

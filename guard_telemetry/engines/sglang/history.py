@@ -145,7 +145,7 @@ class StepWriter:
 
     def _note_launch(self, batch: Any, result: Any, slot: int) -> None:
         self._slots[batch.forward_iter % ring.SLOTS] = slot
-        if not getattr(result, "can_run_cuda_graph", False):
+        if not result.can_run_cuda_graph:
             self._ring.note_graph(ring.EAGER, ring.UNKNOWN)
         elif batch.forward_mode.is_extend():
             self._ring.note_graph(ring.PIECEWISE, ring.UNKNOWN)

@@ -134,6 +134,7 @@ SCHEDULER_STATE = SCHEDULER.uses(
     "pause_state pool_stats_observer request_retirer",
     _process_input_request="",
     _record_scheduler_state_for_paused_engine="",
+    dump_requests_before_crash="",
     on_idle="",
     process_batch_result="batch result",
     request_lists="",
@@ -147,7 +148,7 @@ REPORTER = Seam(f"{_PARTS}.metrics_reporter:SchedulerMetricsReporter").uses(
 )
 # Without one of these there is no state record, but the guards work.
 STATE = (
-    *(SCHEDULER_STATE, REPORTER, PAUSE, SCHEDULER.uses(dump_requests_before_crash="")),
+    *(SCHEDULER_STATE, REPORTER, PAUSE),
     *(
         SETTINGS.uses(get_serving=""),
         SERVING_SETTINGS.uses("host port served_model_name ssl_certfile"),

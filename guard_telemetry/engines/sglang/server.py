@@ -14,7 +14,7 @@ from guard_telemetry.engines import savings, telemetry, traffic
 from guard_telemetry.engines.hooks import Function, Hooks, around_class
 from guard_telemetry.engines.sglang import health, seams
 from guard_telemetry.log import log
-from guard_telemetry.state import StateSettings
+from guard_telemetry.state.settings import StateSettings
 
 ENGINE_ID = "_GUARD_TELEMETRY_ENGINE_ID"  # the default id holds a pid, and ranks must agree on it
 _HTTP_SERVER = "sglang.srt.entrypoints.http_server"

@@ -45,8 +45,7 @@ class SglangWatch(SchedulerWatch):
         hooks.before(scheduler, "on_idle", self._settle)
         hooks.before(scheduler, "_record_scheduler_state_for_paused_engine", self._settle)
         hooks.before(scheduler, "release_host_resources", self.close)
-        if hasattr(scheduler, "dump_requests_before_crash"):  # without it a death has no reason
-            hooks.before(scheduler, "dump_requests_before_crash", self.close)
+        hooks.before(scheduler, "dump_requests_before_crash", self.close)
         hooks.before(scheduler.request_retirer, "retract", self._count_retraction)
         hooks.before(reporter, "report_prefill_stats", self._count_prefill)
         if is_speculative:

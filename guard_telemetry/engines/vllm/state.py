@@ -12,7 +12,8 @@ from guard_telemetry.engines.hooks import Function, Hooks, around_class
 from guard_telemetry.engines.vllm import metrics, model, seams
 from guard_telemetry.engines.vllm.state_scheduler import VllmWatch
 from guard_telemetry.log import log
-from guard_telemetry.state import EnginePublisher, StateSettings
+from guard_telemetry.state import EnginePublisher
+from guard_telemetry.state.settings import StateSettings
 
 if TYPE_CHECKING:
     from guard_telemetry.engines.rank import Rank
@@ -81,8 +82,7 @@ def _start_executor(
 def _before_executor(executor: Any, config: Any) -> EnginePublisher | None:
     settings = StateSettings.from_env()
     os.environ[_ID_FOR_WORKERS] = settings.id_of(model.replica(config))
-    node_rank = getattr(config.parallel_config, "node_rank_within_dp", 0)
-    if node_rank or not telemetry.is_published(settings):
+    if config.parallel_config.node_rank_within_dp or not telemetry.is_published(settings):
         return None  # a further node of an engine has workers, and no scheduler
     publisher = _starting[id(config)] = _start(settings, config)
     if publisher and not seams.EXECUTOR.missing_from(executor):

@@ -240,6 +240,7 @@ def batch_of(ids, mode="EXTEND", **fields):
         "next_token_ids": torch.ones_like(lengths),
         "facts": facts(),
         "contains_last_prefill_chunk": True,
+        "can_run_cuda_graph": False,
         "pp_hidden_states_proxy_tensors": Tensors({}),
         **dict.fromkeys(("banned", "beam_tail", "has_grammar", "is_prefill_only")),
         "contains_mm_inputs": lambda: False,

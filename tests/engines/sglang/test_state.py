@@ -65,6 +65,7 @@ def scheduler():
         pause_state=SimpleNamespace(paused=False),
         request_retirer=SimpleNamespace(retract=ignore),
         _process_input_request=ignore,
+        dump_requests_before_crash=ignore,
         _record_scheduler_state_for_paused_engine=ignore,
         metrics_reporter=SimpleNamespace(
             forward_pass_device_timer=SimpleNamespace(_reporters=[]),

@@ -20,7 +20,7 @@ def test_a_failing_core_leaves_its_last_record_before_it_tells_the_server(tmp_pa
     monkeypatch.setenv("AGENTIC_ENGINE_STATE_URI", tmp_path.as_uri())
     config = SimpleNamespace(
         model_config=SimpleNamespace(served_model_name="m"),
-        parallel_config=SimpleNamespace(data_parallel_index=0, world_size=1),
+        parallel_config=SimpleNamespace(data_parallel_index=0, node_rank_within_dp=0, world_size=1),
         kv_transfer_config=None,
     )
     state._before_executor(object(), config)
