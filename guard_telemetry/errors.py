@@ -14,6 +14,10 @@ class InputError(ValueError):
     """A setting, option or file cannot be used. One line that names the cause and the remedy."""
 
 
+class StoreError(OSError):
+    """The store cannot be reached, or refused. The text never holds a password."""
+
+
 class MissingExtraError(ImportError):
     """An optional feature's library is not installed."""
 

@@ -7,7 +7,6 @@ import pytest
 
 from guard_telemetry import config, sites
 from guard_telemetry.power.diagnose.causes import CAUSES
-from guard_telemetry.state import settings
 
 ROOT = Path(__file__).parents[1]
 DOCS, PACKAGE = ROOT / "docs", ROOT / "guard_telemetry"
@@ -59,7 +58,7 @@ def test_every_page_that_a_message_names_exists():
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("settings.md", [*config.VARIABLES, *settings.VARIABLES]),
+        ("settings.md", config.VARIABLES),
         ("sites.md", sites.ENGINE_SITES),
         ("idle-power.md", CAUSES),
     ],

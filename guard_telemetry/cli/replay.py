@@ -55,9 +55,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _play(trace: Trace, fleet: Fleet, period_s: float, args: argparse.Namespace) -> None:
+    from guard_telemetry.config import uri_to_read
     from guard_telemetry.log import make_visible
     from guard_telemetry.replay.live import play
-    from guard_telemetry.state.settings import uri_to_read
 
     make_visible()
     shares, _ = spread(trace.requests, fleet)

@@ -16,11 +16,11 @@ import urllib.parse
 
 from guard_telemetry.cli.arguments import positive_float
 from guard_telemetry.cli.common import Exit
+from guard_telemetry.config import DEFAULT_URI, URI, uri_to_read
 from guard_telemetry.daemon import webhook
 from guard_telemetry.daemon.service import ASSETS, RUNBOOK, Options, asset, serve
 from guard_telemetry.log import make_visible
 from guard_telemetry.state.death import KEEP_DEAD_S
-from guard_telemetry.state.settings import DEFAULT_URI, URI, uri_to_read
 
 DEFAULT_PORT = 9840
 

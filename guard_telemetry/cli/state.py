@@ -22,6 +22,7 @@ from rich.text import Text
 from guard_telemetry.cli import display
 from guard_telemetry.cli.arguments import positive_float
 from guard_telemetry.cli.common import Exit, print_json
+from guard_telemetry.config import DEFAULT_URI, URI, uri_to_read
 from guard_telemetry.errors import InputError
 from guard_telemetry.log import LOGGER_NAME, make_visible
 from guard_telemetry.state.death import LIVE_AGE_S, is_dead
@@ -29,7 +30,6 @@ from guard_telemetry.state.guard import Guarding
 from guard_telemetry.state.overview import SILENT, Overview, Row, View
 from guard_telemetry.state.reader import Fleet
 from guard_telemetry.state.record import as_number
-from guard_telemetry.state.settings import DEFAULT_URI, URI, uri_to_read
 
 # header: (field, format)
 _NUMBERS = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
 
+from guard_telemetry.config import ENGINE_ID
 from guard_telemetry.daemon.deaths import Deaths
 from guard_telemetry.daemon.writers import Writers
 from guard_telemetry.log import log
@@ -12,9 +13,7 @@ from guard_telemetry.state import StateReader
 from guard_telemetry.state.death import LIVE_AGE_S, is_dead
 from guard_telemetry.state.guard import Guarding, GuardState, engine_guarding
 from guard_telemetry.state.reader import Fleet
-from guard_telemetry.state.record import Record, as_number, as_text
-from guard_telemetry.state.settings import ENGINE_ID
-from guard_telemetry.state.store import Key
+from guard_telemetry.state.record import Key, Record, as_number, as_text
 
 RECHECK_FOREIGN_S = 60.0
 FEW_ENGINES = 64  # reading this many costs too little to be put off

@@ -11,37 +11,45 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from guard_telemetry.config import PREFIX, VARIABLES, Mode, Save, Settings
+from guard_telemetry import config
+from guard_telemetry.config import (
+    PREFIX,
+    VARIABLES,
+    Mode,
+    Save,
+    Settings,
+    StateSettings,
+    parse_uri,
+    without_secrets,
+)
 from guard_telemetry.doctor.report import Report, Section
 from guard_telemetry.engines import savings
 from guard_telemetry.errors import InputError, MissingExtraError
 from guard_telemetry.sites import CLIENT_SITES, ENGINE_SITES
-from guard_telemetry.state import settings as state
-from guard_telemetry.state.store import without_secrets
-from guard_telemetry.state.uri import open_store, parse_uri
+from guard_telemetry.state.store import open_store
 
-_KNOWN = (*VARIABLES, *state.VARIABLES)
-# How alike a name outside our prefix must be, to count as a slip and not as another tool's.
-_SLIP_SIMILARITY = 0.9
+_OF_THE_GUARD = [name for name in VARIABLES if name.startswith(PREFIX)]
+# A name without our prefix counts as a typo only if it is this similar to one of ours.
+_TYPO_SIMILARITY = 0.9
 
 
 def check_settings(report: Report, env: Mapping[str, str]) -> None:
     section = report.section("settings")
     valid: dict[str, str] = {}
     errors: dict[str, InputError] = {}
-    for name in _KNOWN:  # one at a time, so that a bad one does not hide the next
+    for name in VARIABLES:  # one at a time, so that a bad one does not hide the next
         alone = {name: env.get(name, "")}
         try:
             Settings.from_env(alone)
-            state.StateSettings.from_env(alone)
+            StateSettings.from_env(alone)
             valid |= alone
         except InputError as error:
             errors[name] = error
-    guard, publisher = Settings.from_env(valid), state.StateSettings.from_env(valid)
+    guard, publisher = Settings.from_env(valid), StateSettings.from_env(valid)
     values = _in_force(guard, publisher, valid)
     report.facts["settings"] = values | dict.fromkeys(errors)
     for name, value in values.items():
-        if name in errors or not (name in VARIABLES or name == state.URI or publisher.uri):
+        if name in errors or not (name in _OF_THE_GUARD or name == config.URI or publisher.uri):
             continue
         if valid[name].strip():
             section.ok(f"{name}={_shown(value)}")
@@ -54,9 +62,7 @@ def check_settings(report: Report, env: Mapping[str, str]) -> None:
     _check_savings(section, guard, report.facts.get("driver"))
 
 
-def _in_force(
-    guard: Settings, publisher: state.StateSettings, env: Mapping[str, str]
-) -> dict[str, Any]:
+def _in_force(guard: Settings, publisher: StateSettings, env: Mapping[str, str]) -> dict[str, Any]:
     def plain(value: object) -> object:
         if isinstance(value, frozenset):
             return sorted(value)
@@ -64,12 +70,12 @@ def _in_force(
             return value.value
         return "inf" if value == math.inf else value
 
-    is_named = any(env.get(name, "").strip() for name in (state.ENGINE_ID, state.WORKER_ID))
-    return {name: plain(getattr(guard, field)) for name, (field, _, _) in VARIABLES.items()} | {
-        state.URI: publisher.uri and without_secrets(parse_uri(publisher.uri)),
-        state.ENGINE_ID: publisher.engine_id if is_named else "engine_<pid>",
-        state.PERIOD_MS: publisher.period_s * 1000,
-        state.HUNG_AFTER_S: publisher.hung_after_s,
+    is_named = any(env.get(name, "").strip() for name in (config.ENGINE_ID, config.WORKER_ID))
+    return {name: plain(getattr(guard, VARIABLES[name][0])) for name in _OF_THE_GUARD} | {
+        config.URI: publisher.uri and without_secrets(parse_uri(publisher.uri)),
+        config.ENGINE_ID: publisher.engine_id if is_named else "engine_<pid>",
+        config.PERIOD_MS: publisher.period_s * 1000,
+        config.HUNG_AFTER_S: publisher.hung_after_s,
     }
 
 
@@ -89,13 +95,13 @@ def _shown(value: Any) -> str:
 
 
 def _check_spelling(section: Section, env: Iterable[str]) -> None:
-    for name in sorted(set(env) - set(_KNOWN)):
+    for name in sorted(set(env) - set(VARIABLES)):
         spelt = name.strip().upper()
-        if spelt.startswith(PREFIX):  # the prefix would make all of them alike
-            endings = [known.removeprefix(PREFIX) for known in VARIABLES]
+        if spelt.startswith(PREFIX):  # compared without it, or every name would look similar
+            endings = [known.removeprefix(PREFIX) for known in _OF_THE_GUARD]
             meant = [PREFIX + _nearest(spelt.removeprefix(PREFIX), endings)]
         else:
-            meant = difflib.get_close_matches(spelt, _KNOWN, 1, _SLIP_SIMILARITY)
+            meant = difflib.get_close_matches(spelt, VARIABLES, 1, _TYPO_SIMILARITY)
         if meant:
             section.problem(f"{name} is no setting, and is ignored", f"did you mean {meant[0]}?")
 
@@ -104,7 +110,7 @@ def _nearest(word: str, words: Iterable[str]) -> str:
     return difflib.get_close_matches(word, list(words), 1, cutoff=0)[0]
 
 
-def _check_choices(section: Section, guard: Settings, publisher: state.StateSettings) -> None:
+def _check_choices(section: Section, guard: Settings, publisher: StateSettings) -> None:
     if guard.mode is Mode.OFF:
         section.problem("the guard is turned off", f"unset {PREFIX}MODE")
     if guard.idle_tail_s == math.inf:
@@ -137,7 +143,7 @@ def _check_choices(section: Section, guard: Settings, publisher: state.StateSett
         except MissingExtraError as error:
             section.problem_from(error)
         except InputError as error:
-            section.problem(str(error), f"correct {state.URI}")
+            section.problem(str(error), f"correct {config.URI}")
 
 
 def _check_savings(section: Section, guard: Settings, driver: str | None) -> None:

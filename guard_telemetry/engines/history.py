@@ -12,13 +12,12 @@ from collections.abc import Iterator, Mapping
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any
 
-from guard_telemetry.config import Mode, Settings
+from guard_telemetry.config import Mode, Settings, StateSettings
 from guard_telemetry.reports.history import member
 from guard_telemetry.reports.history.folder import Description
 from guard_telemetry.reports.history.recorder import Recorder
 from guard_telemetry.reports.redact import redacted
 from guard_telemetry.runtime import guard
-from guard_telemetry.state.settings import StateSettings
 from guard_telemetry.version import __version__
 
 if TYPE_CHECKING:

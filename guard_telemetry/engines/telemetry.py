@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
-from guard_telemetry.config import Mode, Settings
+from guard_telemetry.config import Mode, Settings, StateSettings
 from guard_telemetry.engines.inspection import Listener, look_at_rank
 from guard_telemetry.errors import MissingExtraError
 from guard_telemetry.log import log
@@ -32,9 +32,8 @@ from guard_telemetry.state.inspection import rank_socket_name
 from guard_telemetry.state.leftovers import remove_leftovers
 from guard_telemetry.state.metrics import FOR_ROUTERS
 from guard_telemetry.state.reader import Fleet
-from guard_telemetry.state.settings import StateSettings
-from guard_telemetry.state.store import Key
-from guard_telemetry.state.uri import open_store
+from guard_telemetry.state.record import Key
+from guard_telemetry.state.store import open_store
 
 if TYPE_CHECKING:
     from prometheus_client import Metric

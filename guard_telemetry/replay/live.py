@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from typing import Any
 
+from guard_telemetry.config import StateSettings
 from guard_telemetry.errors import InputError
 from guard_telemetry.replay.engine import Engine
 from guard_telemetry.replay.fleet import Share, run
 from guard_telemetry.replay.records import Pass
 from guard_telemetry.state import EnginePublisher, StateWriter
 from guard_telemetry.state.record import Status, new_record
-from guard_telemetry.state.settings import StateSettings
 from guard_telemetry.version import __version__
 
 MAX_LIVE_ENGINES = 64

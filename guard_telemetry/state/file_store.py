@@ -8,8 +8,8 @@ import stat
 import time
 from collections.abc import Container
 
-from guard_telemetry.state.record import MAX_RECORD_BYTES, decode
-from guard_telemetry.state.store import LAST, Entry, Key, StoreError, rank_key
+from guard_telemetry.errors import StoreError
+from guard_telemetry.state.record import LAST, MAX_RECORD_BYTES, Entry, Key, decode, rank_key
 
 FORGOTTEN_AFTER_S = 3600.0
 _SUFFIXES = {None: ".json", LAST: ".last"}

@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 
 from guard_telemetry.reports.reporter import DRILL_TOTAL
 from guard_telemetry.sites import CLIENT_SITES
-from guard_telemetry.state.record import SCHEMA_VERSION, Record, as_counts, as_number, as_text
-from guard_telemetry.state.store import Key
+from guard_telemetry.state.record import SCHEMA_VERSION, Key, Record, as_counts, as_number, as_text
 
 
 class Guarding(enum.Enum):

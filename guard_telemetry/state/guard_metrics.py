@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from guard_telemetry.state.death import MAX_REASON_CHARS
 from guard_telemetry.state.guard import GuardState
-from guard_telemetry.state.store import Key
+from guard_telemetry.state.record import Key
 from guard_telemetry.version import __version__
 
 if TYPE_CHECKING:

@@ -8,8 +8,7 @@ from collections.abc import Callable
 
 from guard_telemetry.state.guard import GuardState
 from guard_telemetry.state.pump import Pump
-from guard_telemetry.state.record import Record, as_number
-from guard_telemetry.state.store import Key
+from guard_telemetry.state.record import Key, Record, as_number
 from guard_telemetry.state.writer import StateWriter
 
 # A violation this recent may not have been read yet, so its record outlives the process.

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import time
 
+from guard_telemetry.errors import StoreError
 from guard_telemetry.log import log
 from guard_telemetry.state.death import dead, is_dead, why_dead
 from guard_telemetry.state.guard_publisher import has_fresh_violation
-from guard_telemetry.state.record import Record, decode, encode
-from guard_telemetry.state.store import LAST, Key, Store, StoreError
-from guard_telemetry.state.uri import open_store
+from guard_telemetry.state.record import LAST, Key, Record, decode, encode
+from guard_telemetry.state.store import Store, open_store
 
 
 def remove_leftovers(uri: str, launch_id: str, death: str | None = None) -> None:

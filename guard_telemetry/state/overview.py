@@ -10,8 +10,7 @@ from guard_telemetry.state.crashes import Crash, best_reason, recent_crashes
 from guard_telemetry.state.death import KEEP_DEAD_S, dead, is_dead, why_dead
 from guard_telemetry.state.guard import Guarding, GuardState, engine_guarding
 from guard_telemetry.state.reader import Fleet, StateReader
-from guard_telemetry.state.record import Record, as_number
-from guard_telemetry.state.store import Key
+from guard_telemetry.state.record import Key, Record, as_number
 
 SILENT = "silent"  # too old for a router, and too young to be called dead
 

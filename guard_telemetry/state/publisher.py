@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from guard_telemetry.config import StateSettings
 from guard_telemetry.log import log
 from guard_telemetry.reports.freezes import Freezes
 from guard_telemetry.state.death import dead, reason_of_error
@@ -16,7 +17,6 @@ from guard_telemetry.state.lifeline import Lifeline
 from guard_telemetry.state.pump import HEARTBEAT_S, Pump
 from guard_telemetry.state.rates import Rates
 from guard_telemetry.state.record import Record, Status, new_record
-from guard_telemetry.state.settings import StateSettings
 from guard_telemetry.state.writer import StateWriter
 
 Fields = Mapping[str, Any]

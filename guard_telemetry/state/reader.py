@@ -6,12 +6,11 @@ import time
 from collections.abc import Container
 from dataclasses import dataclass, field
 
-from guard_telemetry.errors import InputError
+from guard_telemetry.errors import InputError, StoreError
 from guard_telemetry.log import log
 from guard_telemetry.state.death import LIVE_AGE_S
-from guard_telemetry.state.record import Record, decode
-from guard_telemetry.state.store import LAST, Entry, Key, StoreError
-from guard_telemetry.state.uri import open_store
+from guard_telemetry.state.record import LAST, Entry, Key, Record, decode
+from guard_telemetry.state.store import open_store
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The record: a JSON object with an engine's identity, its status and the fields of `metrics`."""
+"""A record and its key. An engine's is JSON with its identity, its status and its `metrics`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import socket
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -21,6 +21,8 @@ IDENTITY = (
     *("engine_type", "engine_version", "model", "url", "role"),
     *("dp_rank", "num_ranks", "launch_id"),
 )
+# As a key's rank: the place of an engine's last record, where a router does not look.
+LAST = -1
 
 _NO_LOAD = {m.field: -1 if m.field.startswith("gpu_") else 0 for m in LOAD}
 _UNKNOWN = dict.fromkeys((*IDENTITY, *(metric.field for metric in SCHEDULER)))
@@ -34,6 +36,24 @@ class Status(str, enum.Enum):
     SLEEPING = "sleeping"
     HUNG = "hung"
     DEAD = "dead"  # only in an engine's last record, which routers do not read
+
+
+class Key(NamedTuple):
+    engine_id: str
+    rank: int | None = None  # None for the engine's own record, else one rank's guard record
+
+
+class Entry(NamedTuple):
+    key: Key
+    payload: bytes
+    age_s: float | None  # by the store's clock; None where it cannot tell
+
+
+def rank_key(name: str) -> Key | None:
+    """The key spelled `<engine_id>.<rank>`, if `name` is one."""
+    engine_id, _, rank = name.rpartition(".")
+    is_rank = rank.isascii() and rank.isdigit() and len(rank) < 9
+    return Key(engine_id, int(rank)) if engine_id and is_rank else None
 
 
 def new_record(engine_id: str, status: Status, fields: Mapping[str, Any]) -> Record:

@@ -14,10 +14,11 @@ from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import SplitResult, parse_qs, unquote, urlencode
 
-from guard_telemetry.errors import InputError, import_extra
+from guard_telemetry.config import without_secrets
+from guard_telemetry.errors import InputError, StoreError, import_extra
 from guard_telemetry.state.death import KEEP_DEAD_S
+from guard_telemetry.state.record import LAST, Entry, Key, rank_key
 from guard_telemetry.state.redis_scan import BATCH, Scanner
-from guard_telemetry.state.store import LAST, Entry, Key, StoreError, rank_key, without_secrets
 
 TTL_MS = 5000
 TIMEOUT_S = 1.0

@@ -1,28 +1,15 @@
-"""What a store does."""
+"""What a store does, and the one that a URI names."""
 
 from __future__ import annotations
 
 from collections.abc import Container
-from typing import NamedTuple, Protocol
-from urllib.parse import SplitResult
+from typing import Protocol
+from urllib.parse import unquote
 
-# As a key's rank: the place of an engine's last record, where a router does not look.
-LAST = -1
-
-
-class StoreError(OSError):
-    """The store cannot be reached, or refused. The text never holds a password."""
-
-
-class Key(NamedTuple):
-    engine_id: str
-    rank: int | None = None  # None for the engine's own record, else one rank's guard record
-
-
-class Entry(NamedTuple):
-    key: Key
-    payload: bytes
-    age_s: float | None  # by the store's clock; None where it cannot tell
+from guard_telemetry.config import parse_uri
+from guard_telemetry.state.file_store import FileStore
+from guard_telemetry.state.record import Entry, Key
+from guard_telemetry.state.redis_store import RedisStore
 
 
 class Store(Protocol):
@@ -41,12 +28,9 @@ class Store(Protocol):
     def close(self) -> None: ...
 
 
-def without_secrets(uri: SplitResult) -> str:
-    return f"{uri.scheme}://{uri.netloc.rpartition('@')[2]}{uri.path}"
-
-
-def rank_key(name: str) -> Key | None:
-    """The key spelled `<engine_id>.<rank>`, if `name` is one."""
-    engine_id, _, rank = name.rpartition(".")
-    is_rank = rank.isascii() and rank.isdigit() and len(rank) < 9
-    return Key(engine_id, int(rank)) if engine_id and is_rank else None
+def open_store(uri: str) -> Store:
+    """Touches neither disk nor network, so only a bad URI or a missing extra raises."""
+    parts = parse_uri(uri)
+    if parts.scheme == "file":
+        return FileStore(unquote(uri.strip().partition("://")[2].removeprefix(parts.netloc)))
+    return RedisStore(parts)

@@ -6,12 +6,12 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from guard_telemetry.config import ENGINE_ID, check_id
+from guard_telemetry.errors import StoreError
 from guard_telemetry.log import log
 from guard_telemetry.state.death import is_dead
-from guard_telemetry.state.record import encode
-from guard_telemetry.state.settings import ENGINE_ID, check_id
-from guard_telemetry.state.store import LAST, Key, StoreError
-from guard_telemetry.state.uri import open_store
+from guard_telemetry.state.record import LAST, Key, encode
+from guard_telemetry.state.store import open_store
 
 STEADY_AFTER_S = 60.0
 

@@ -14,7 +14,6 @@ import pytest
 from guard_telemetry import config
 from guard_telemetry.cli import main, powerlog
 from guard_telemetry.runtime import Stats
-from guard_telemetry.state import settings as state_settings
 from guard_telemetry.violations import Violation
 
 FLAGS = {
@@ -109,4 +108,4 @@ def test_a_record_keeps_its_fields(record):
 def test_every_variable_is_still_read():
     assert {f"VLLM_E2_GUARD_{name}" for name in GUARD_VARIABLES.split()} <= set(config.VARIABLES)
     state = {f"AGENTIC_ENGINE_{name}" for name in STATE_VARIABLES.split()} | {"AGENTIC_WORKER_ID"}
-    assert state <= set(state_settings.VARIABLES)
+    assert state <= set(config.VARIABLES)

@@ -42,7 +42,10 @@ def test_a_bad_value_is_named_with_its_variable(name, value):
         settings(**{name: value})
 
 
-@given(st.sampled_from(sorted(VARIABLES)), st.text() | st.floats().map(str))
+@given(
+    st.sampled_from(sorted(name for name in VARIABLES if name.startswith(PREFIX))),
+    st.text() | st.floats().map(str),
+)
 def test_any_text_gives_settings_or_an_error_that_names_the_variable(variable, text):
     try:
         read = Settings.from_env({variable: text})

@@ -9,7 +9,6 @@ from guard_telemetry.cli.main import main
 from guard_telemetry.config import VARIABLES
 from guard_telemetry.doctor.report import Report
 from guard_telemetry.doctor.settings import check_settings
-from guard_telemetry.state import settings as state
 
 
 def test_the_settings_in_force_are_shown_without_a_password(doctor):
@@ -92,7 +91,7 @@ def test_the_text_gives_the_remedy_and_shows_a_value_as_text(capsys, monkeypatch
     assert text.splitlines()[-1].startswith("1 problem, ")
 
 
-NAMES = st.sampled_from([*VARIABLES, *state.VARIABLES]) | st.text().map("VLLM_E2_GUARD_{}".format)
+NAMES = st.sampled_from([*VARIABLES]) | st.text().map("VLLM_E2_GUARD_{}".format)
 
 
 @given(st.dictionaries(NAMES, st.text(st.characters(codec="utf-8", exclude_characters="\0"))))

@@ -16,7 +16,7 @@ from tests.integration.servers import wait_until
 SERVER = """
 import os, sys, time
 from guard_telemetry.engines import telemetry
-from guard_telemetry.state.settings import StateSettings
+from guard_telemetry.config import StateSettings
 
 telemetry.announce_server("127.0.0.1", 1)
 if not os.fork():
@@ -84,7 +84,7 @@ import os, signal, sys, types
 from guard_telemetry.engines import telemetry
 from guard_telemetry.engines.sglang import history, seams, server
 from guard_telemetry.state import StateWriter
-from guard_telemetry.state.settings import StateSettings
+from guard_telemetry.config import StateSettings
 
 def module_of(seam, **names):
     name = seam.owner.partition(":")[0]

@@ -22,9 +22,9 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
+from guard_telemetry.config import StateSettings
 from guard_telemetry.engines.vllm.state_scheduler import VllmWatch
 from guard_telemetry.state import EnginePublisher, compute_snapshot
-from guard_telemetry.state.settings import StateSettings
 
 BLOCK = 32
 FOLDER = tempfile.TemporaryDirectory()

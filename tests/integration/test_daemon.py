@@ -8,7 +8,7 @@ from guard_telemetry.state import EnginePublisher, StateWriter
 from guard_telemetry.state.guard import GuardState
 from guard_telemetry.state.guard_publisher import GuardPublisher
 from guard_telemetry.state.metrics import METRICS
-from guard_telemetry.state.store import Key
+from guard_telemetry.state.record import Key
 from tests.daemon.serving import Daemon
 from tests.integration.servers import wait_until
 from tests.integration.services import Prometheus, Redis, promtool

@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 
 from guard_telemetry.state import StateReader, StateWriter
 from guard_telemetry.state.guard import GuardState
-from guard_telemetry.state.record import Status, decode, new_record
-from guard_telemetry.state.store import Key
+from guard_telemetry.state.record import Key, Status, decode, new_record
 
 STORED = Path(__file__).parents[1] / "data" / "state-v1"
 

@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 
 from guard_telemetry.state.guard import Guarding, GuardState, engine_guarding
-from guard_telemetry.state.record import decode, encode
-from guard_telemetry.state.store import Key
+from guard_telemetry.state.record import Key, decode, encode
 
 GOOD = GuardState("e", 0, True, "retry", sites=["token_ids"], violations={"token_ids": 1})
 LOST = replace(GOOD, lost={"ending requests": "a hook failed"})

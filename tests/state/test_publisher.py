@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from guard_telemetry.config import StateSettings
 from guard_telemetry.state import EnginePublisher, StateReader, StateWriter, pump
 from guard_telemetry.state.file_store import FileStore
 from guard_telemetry.state.guard import GuardState
@@ -13,8 +14,7 @@ from guard_telemetry.state.guard_publisher import GuardPublisher
 from guard_telemetry.state.leftovers import remove_leftovers
 from guard_telemetry.state.metrics import METRICS
 from guard_telemetry.state.rates import Rates
-from guard_telemetry.state.settings import StateSettings
-from guard_telemetry.state.store import Key
+from guard_telemetry.state.record import Key
 from tests.integration.servers import wait_until
 
 

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from guard_telemetry.config import DEFAULT_URI, Settings, StateSettings, uri_to_read
 from guard_telemetry.errors import InputError
-from guard_telemetry.state.settings import DEFAULT_URI, StateSettings, uri_to_read
-from guard_telemetry.state.uri import open_store
+from guard_telemetry.state.store import open_store
 
 
 def test_empty_values_mean_the_defaults():
@@ -20,6 +20,14 @@ def test_the_engine_id_comes_before_the_worker_id():
     env = {"AGENTIC_WORKER_ID": "worker"}
     assert StateSettings.from_env(env).engine_id == "worker"
     assert StateSettings.from_env(env | {"AGENTIC_ENGINE_ID": " engine "}).engine_id == "engine"
+    unused = {"AGENTIC_WORKER_ID": "a/b", "AGENTIC_ENGINE_ID": "engine"}
+    assert StateSettings.from_env(unused).engine_id == "engine"
+
+
+def test_the_guard_and_the_publisher_each_read_only_their_own_variables():
+    assert Settings.from_env({"AGENTIC_ENGINE_ID": "a/b"}) == Settings()
+    env = {"VLLM_E2_GUARD_MODE": "loud", "AGENTIC_ENGINE_STATE_PERIOD_MS": "20"}
+    assert StateSettings.from_env(env) == StateSettings(period_s=0.02)
 
 
 def test_data_parallel_ranks_get_distinct_ids():
@@ -58,6 +66,10 @@ def test_no_password_shows_in_a_name_or_an_error(template, odd_characters):
         shown = open_store(uri).name + repr(StateSettings(uri))
     except InputError as error:
         shown = str(error)
+    try:
+        StateSettings.from_env({"AGENTIC_ENGINE_STATE_URI": uri})
+    except InputError as error:
+        shown += str(error)
     assert "sesame" not in shown
 
 

@@ -9,12 +9,11 @@ import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from guard_telemetry.config import Settings
+from guard_telemetry.config import Settings, StateSettings
 from guard_telemetry.engines import savings, telemetry, traffic
 from guard_telemetry.engines.hooks import Function, Hooks, around_class
 from guard_telemetry.engines.sglang import health, seams
 from guard_telemetry.log import log
-from guard_telemetry.state.settings import StateSettings
 
 ENGINE_ID = "_GUARD_TELEMETRY_ENGINE_ID"  # the default id holds a pid, and ranks must agree on it
 _HTTP_SERVER = "sglang.srt.entrypoints.http_server"

@@ -7,13 +7,13 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
+from guard_telemetry.config import StateSettings
 from guard_telemetry.engines import telemetry
 from guard_telemetry.engines.sglang import model, seams
 from guard_telemetry.engines.sglang.server import ENGINE_ID
 from guard_telemetry.engines.sglang.state_scheduler import SglangWatch
 from guard_telemetry.log import log
 from guard_telemetry.state import EnginePublisher
-from guard_telemetry.state.settings import StateSettings
 
 if TYPE_CHECKING:
     from guard_telemetry.engines.rank import Rank

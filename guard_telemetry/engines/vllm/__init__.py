@@ -6,7 +6,7 @@ import importlib
 import os
 from typing import Any
 
-from guard_telemetry.config import VARIABLES, Mode, Settings
+from guard_telemetry.config import PREFIX, VARIABLES, Mode, Settings
 from guard_telemetry.engines.coverage import REMEDY
 from guard_telemetry.engines.hooks import Function, around_class
 from guard_telemetry.engines.savings import before_cuda
@@ -54,7 +54,8 @@ def register_variables() -> None:
     """Make our names known to vLLM. Its compile cache hashes their values, so they have none."""
     known = getattr(importlib.import_module("vllm.envs"), "environment_variables", {})
     for name in VARIABLES:
-        known.setdefault(name, lambda: None)
+        if name.startswith(PREFIX):
+            known.setdefault(name, lambda: None)
 
 
 def attach_worker(worker: Any) -> None:

@@ -7,13 +7,13 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
+from guard_telemetry.config import StateSettings
 from guard_telemetry.engines import telemetry
 from guard_telemetry.engines.hooks import Function, Hooks, around_class
 from guard_telemetry.engines.vllm import metrics, model, seams
 from guard_telemetry.engines.vllm.state_scheduler import VllmWatch
 from guard_telemetry.log import log
 from guard_telemetry.state import EnginePublisher
-from guard_telemetry.state.settings import StateSettings
 
 if TYPE_CHECKING:
     from guard_telemetry.engines.rank import Rank
