@@ -7,10 +7,15 @@ import os
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Annotated
+
+import msgspec
 
 from guard_telemetry.reports.reporter import DRILL_TOTAL
 from guard_telemetry.sites import CLIENT_SITES
-from guard_telemetry.state.record import SCHEMA_VERSION, Key, Record, as_counts, as_number, as_text
+from guard_telemetry.state.record import SCHEMA_VERSION, Key, Record
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
 class Guarding(enum.Enum):
@@ -35,21 +40,21 @@ class GuardState:
     mode: str | None = None
     gpu_uuid: str | None = None
     sites: Sequence[str] = ()
-    violations: Mapping[str, int] = field(default_factory=dict)
-    polls: int | None = None
-    idle_skips: int | None = None
-    steps_seen: int | None = None
+    violations: Mapping[str, Count] = field(default_factory=dict)
+    polls: Count | None = None
+    idle_skips: Count | None = None
+    steps_seen: Count | None = None
     parked: bool | None = None
     failing: bool | None = None
-    # {name: why} of each site or duty that should work and does not. Any is a fault.
+    # {name: why} of each protection that should work and does not. Each is a fault.
     lost: Mapping[str, str] = field(default_factory=dict)
-    # {site: why} of each site that does not apply, or that the operator skipped. None is a fault.
+    # {site: why} of each site that does not apply, or is skipped. These are not faults.
     off: Mapping[str, str] = field(default_factory=dict)
     # Requests computed again, and ended with an error, because of a hit. Drills count apart.
-    healed: int | None = None
-    ended: int | None = None
-    drills_healed: int | None = None
-    drills_ended: int | None = None
+    healed: Count | None = None
+    ended: Count | None = None
+    drills_healed: Count | None = None
+    drills_ended: Count | None = None
     stop_message: str | None = None  # the violation for which the guard stops the server
 
     @property
@@ -91,39 +96,14 @@ class GuardState:
     @classmethod
     def from_record(cls, key: Key, record: Record) -> GuardState:
         """A field of the wrong type is read as unknown."""
-
-        def flag(name: str) -> bool | None:
-            return value if isinstance(value := record.get(name), bool) else None
-
-        def count(name: str) -> int | None:
-            return None if (value := as_number(record.get(name))) is None else int(value)
-
-        def reasons(name: str) -> dict[str, str]:
-            found = record.get(name)
-            return {k: as_text(v) or "" for k, v in found.items()} if type(found) is dict else {}
-
-        sites = record.get("sites")
-        return cls(
-            engine_id=key.engine_id,
-            rank=key.rank or 0,
-            active=flag("active"),
-            mode=as_text(record.get("mode")),
-            gpu_uuid=as_text(record.get("gpu_uuid")),
-            sites=sorted({s for s in sites if isinstance(s, str)} if type(sites) is list else ()),
-            violations={site: int(n) for site, n in as_counts(record.get("violations")).items()},
-            polls=count("polls"),
-            idle_skips=count("idle_skips"),
-            steps_seen=count("steps_seen"),
-            parked=flag("parked"),
-            failing=flag("failing"),
-            lost=reasons("lost"),
-            off=reasons("off"),
-            healed=count("healed"),
-            ended=count("ended"),
-            drills_healed=count("drills_healed"),
-            drills_ended=count("drills_ended"),
-            stop_message=as_text(record.get("stop_message")),
-        )
+        given = {"engine_id": key.engine_id, "rank": key.rank or 0}
+        try:
+            state = msgspec.convert({"active": None} | record | given, cls)
+        except msgspec.ValidationError:
+            valid = {name: value for name, value in record.items() if _is_valid(name, value)}
+            return cls.from_record(key, valid)
+        state.sites = sorted(set(state.sites))
+        return state
 
 
 def engine_guarding(ranks: Sequence[GuardState], num_ranks: float | None) -> Guarding:
@@ -134,3 +114,11 @@ def engine_guarding(ranks: Sequence[GuardState], num_ranks: float | None) -> Gua
     if 0 < checking < max(len(ranks), num_ranks or 0) and worst is not Guarding.FAILING:
         return Guarding.RANKS_MISSING
     return worst
+
+
+def _is_valid(name: str, value: object) -> bool:
+    try:
+        msgspec.convert({"engine_id": "", "rank": 0, "active": None, name: value}, GuardState)
+    except msgspec.ValidationError:
+        return False
+    return True

@@ -26,7 +26,10 @@ LAST = -1
 
 _NO_LOAD = {m.field: -1 if m.field.startswith("gpu_") else 0 for m in LOAD}
 _UNKNOWN = dict.fromkeys((*IDENTITY, *(metric.field for metric in SCHEDULER)))
-_NUMBER_OR_NULL = frozenset({int, float, type(None)})
+# What a router relies on, whoever wrote the record.
+_RouterFields = msgspec.defstruct(
+    "RouterFields", [("ts", float), *((name, float | None, None) for name in _NO_LOAD)]
+)
 _decode_object = msgspec.json.Decoder(dict).decode
 
 
@@ -85,12 +88,11 @@ def decode(payload: bytes) -> Record:
         raise ValueError("it is over the limit of 1 MiB")
     try:
         record: Record = _decode_object(payload)
+        msgspec.convert(record, _RouterFields)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"it is not a record ({error})") from None
     except (msgspec.DecodeError, RecursionError, ValueError):
         raise ValueError("it is not a JSON object") from None
-    if as_number(record.get("ts")) is None:
-        raise ValueError("ts is not a number")
-    if not _NUMBER_OR_NULL.issuperset(map(type, map(record.get, _NO_LOAD))):
-        raise ValueError("a load field is not a number")
     return record
 
 

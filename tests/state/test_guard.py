@@ -46,6 +46,16 @@ def test_an_engine_is_as_guarded_as_its_worst_rank(ranks, num_ranks, guarding):
     assert engine_guarding(ranks, num_ranks) is guarding
 
 
+@pytest.mark.parametrize("bad", ["2", [[]], {"a": []}, -1, 2**70])
+@pytest.mark.parametrize(
+    ("name", "unknown"),
+    [("active", None), ("polls", None), ("sites", []), ("violations", {}), ("lost", {})],
+)
+def test_a_field_of_the_wrong_type_is_unknown_and_hides_no_other(name, unknown, bad):
+    state = GuardState.from_record(Key("e", 0), GOOD.to_record() | {name: bad})
+    assert state == replace(GOOD, **{name: unknown})
+
+
 def test_a_released_record_opens_and_a_new_one_keeps_each_of_its_fields():
     released = json.loads((Path(__file__).parents[1] / "data/state-v1/example.0.guard").read_text())
     state = GuardState.from_record(Key("example", 0), released)
