@@ -15,8 +15,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from guard_telemetry.doctor.source import Source
-from guard_telemetry.doctor.survey import ENGINES, survey
+from guard_telemetry.doctor.source import ENGINES, Source, survey
 from guard_telemetry.engines.checks import Engine
 from guard_telemetry.engines.vllm.checks import VLLM
 from guard_telemetry.engines.vllm.patching import patcher

@@ -9,8 +9,7 @@ from typing import Any
 from guard_telemetry.doctor.machine import installed_version, package_folder
 from guard_telemetry.doctor.report import Report, Section
 from guard_telemetry.doctor.server import judge_health_probes
-from guard_telemetry.doctor.source import Source
-from guard_telemetry.doctor.survey import survey
+from guard_telemetry.doctor.source import Source, survey
 from guard_telemetry.engines.checks import Engine
 from guard_telemetry.engines.sglang import health
 from guard_telemetry.engines.sglang.checks import SGLANG

@@ -1,4 +1,4 @@
-"""Looks for seams in an engine's source files, and imports none of them."""
+"""Finds the seams of an engine's checks in its source files, and imports none of them."""
 
 from __future__ import annotations
 
@@ -6,14 +6,62 @@ import ast
 import contextlib
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from guard_telemetry.engines.seam import Seam
+from guard_telemetry.engines.checks import Engine, Part
+from guard_telemetry.engines.seam import ARGS, Seam
+from guard_telemetry.engines.sglang.checks import SGLANG
+from guard_telemetry.engines.vllm.checks import VLLM
+from guard_telemetry.sites import ENGINE_SITES
+
+ENGINES = (VLLM, SGLANG)
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 # name: its definition if it is a function, else None
 _Members = dict[str, _Function | None]
+
+
+@dataclass(frozen=True)
+class Survey:
+    missing: dict[Part, list[str]]  # for each part that the release has
+    losses: dict[Part, str]  # for each part that lacks a seam: what happens because of it
+    sites: list[str]
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self.sites) and not self.losses
+
+
+def survey(engine: Engine, source: Source) -> Survey:
+    def spellings(seam: Seam) -> list[Seam]:
+        if (older := engine.older.get(seam.owner)) is None:
+            return [seam]
+        is_renamed = not older.methods and not older.fields
+        return [seam, replace(seam, owner=older.owner) if is_renamed else older]
+
+    def lacks(seams: Iterable[Seam]) -> list[str]:
+        found = ([source.missing(each) for each in spellings(seam)] for seam in seams)
+        return list(dict.fromkeys(name for names in found if all(names) for name in names[0]))
+
+    def has(part: Part) -> bool:
+        modules = (seam.owner.partition(":")[0] for seam in spellings(part.seams[0]))
+        return any(map(source.file_of, modules))
+
+    missing, losses = {}, {}
+    working: set[str] = set()
+    for part in (engine.core, *engine.parts):
+        if part.optional and not has(part):
+            continue
+        missing[part] = lacks(part.all_seams())
+        if lacks(part.seams):
+            losses[part] = part.loss
+            continue
+        if lost := [row.name for row in part.checks if lacks(row.seams)]:
+            losses[part] = f"{', '.join(lost)} will be off"
+        working.update(row.name for row in part.checks if row.hooks and row.name not in lost)
+    sites = [] if lacks(engine.core.seams) else [site for site in ENGINE_SITES if site in working]
+    return Survey(missing, losses, sites)
 
 
 @dataclass
@@ -54,14 +102,10 @@ class Source:
             return [f"{module}.{owner}"]
         else:
             members = found
-        prefix = owner or module
-        missing = seam.missing_fields(members.__contains__)
-        for name, expected in seam.methods.items():
-            if name not in members:
-                missing.append(f"{prefix}.{name}()")
-            elif not _begins_with(members[name], expected, is_method=bool(owner)):
-                missing.append(f"{prefix}.{name}({', '.join(expected)})")
-        return missing
+        return seam.missing_among(
+            members.__contains__,
+            lambda name: _parameters(members[name], bool(owner)) if name in members else None,
+        )
 
     def _class_members(self, module: str, name: str) -> _Members | None:
         place = self._resolve(module, name)
@@ -124,7 +168,7 @@ def _parse(file: Path, package: str) -> _Module:
 
 
 def _statements(body: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """Those of one scope, under any `if`, `try`, `with` or loop."""
+    """The statements of one scope, also those under any `if`, `try`, `with` or loop."""
     for node in body:
         yield node
         if not isinstance(node, _Function | ast.ClassDef):
@@ -165,11 +209,11 @@ def _set_on_self(owner: ast.ClassDef) -> set[str]:
     return names
 
 
-def _begins_with(function: _Function | None, expected: Sequence[str], is_method: bool) -> bool:
+def _parameters(function: _Function | None, is_method: bool) -> list[str]:
     if function is None:
-        return not expected  # assigned, so its parameters cannot be read
-    arguments = function.args
+        return []  # assigned, so its parameters cannot be read
+    if (arguments := function.args).vararg:
+        return [ARGS]
     names = [each.arg for each in (*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs)]
     is_static = any(getattr(each, "id", None) == "staticmethod" for each in function.decorator_list)
-    names = names[1:] if is_method and not is_static else names
-    return arguments.vararg is not None or names[: len(expected)] == [*expected]
+    return names[1:] if is_method and not is_static else names

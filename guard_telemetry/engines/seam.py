@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+ARGS = "*args"  # a method with this hides its parameters, as another plugin's wrapper does
+
 
 @dataclass(frozen=True)
 class Seam:
@@ -47,30 +49,31 @@ class Seam:
             known = _names_in(self.load())
         except (ImportError, AttributeError):
             return [self.owner.replace(":", ".")]
-        methods = [f"{self._name}.{name}()" for name in self.methods if name not in known]
-        return self.missing_fields(known.__contains__) + methods
-
-    def missing_fields(self, has: Callable[[str], bool]) -> list[str]:
-        lacking = (names for f in self.fields if not any(map(has, names := f.split("|"))))
-        return [f"{self._name}.{names[0]}" for names in lacking]
+        return self.missing_among(known.__contains__, lambda n: [ARGS] if n in known else None)
 
     def missing_from(self, instance: object) -> list[str]:
-        """The methods, parameters and fields that `instance` lacks."""
-        missing = self.missing_fields(lambda name: hasattr(instance, name))
-        for method, expected in self.methods.items():
-            if not callable(found := getattr(instance, method, None)):
-                missing.append(f"{self._name}.{method}()")
-            elif not _begins_with(found, expected):
-                missing.append(f"{self._name}.{method}({', '.join(expected)})")
-        return missing
+        return self.missing_among(
+            lambda name: hasattr(instance, name),
+            lambda name: _parameters(getattr(instance, name, None)),
+        )
 
-    @property
-    def _name(self) -> str:
-        return self.owner.rpartition(":")[2]
+    def missing_among(
+        self, has: Callable[[str], bool], parameters: Callable[[str], list[str] | None]
+    ) -> list[str]:
+        """The rule for a running engine and for its source. `parameters` is None for no method."""
+        owner = self.owner.rpartition(":")[2]
+        spellings = (each.split("|") for each in self.fields)
+        missing = [f"{owner}.{names[0]}" for names in spellings if not any(map(has, names))]
+        for method, expected in self.methods.items():
+            if (found := parameters(method)) is None:
+                missing.append(f"{owner}.{method}()")
+            elif ARGS not in found and found[: len(expected)] != [*expected]:
+                missing.append(f"{owner}.{method}({', '.join(expected)})")
+        return missing
 
 
 def _names_in(owner: Any) -> set[str]:
-    """A plain class's fields show only as names in its code, or as text if they are buffers."""
+    """A class does not list its instances' fields, so take the names and strings in its code."""
     names = {*dir(owner), *vars(owner)}  # a module may have a __dir__ of its own
     for each in getattr(owner, "__mro__", ()):
         names.update(vars(each), getattr(each, "__annotations__", ()))  # dir() hides an enum's
@@ -80,8 +83,8 @@ def _names_in(owner: Any) -> set[str]:
     return names
 
 
-def _begins_with(function: Callable[..., Any], expected: Sequence[str]) -> bool:
+def _parameters(function: object) -> list[str] | None:
+    if not callable(function):
+        return None
     parameters = inspect.signature(function).parameters.values()
-    # Behind someone else's *args wrapper there is nothing to compare.
-    hidden = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
-    return hidden or [parameter.name for parameter in parameters][: len(expected)] == [*expected]
+    return [ARGS if each.kind is each.VAR_POSITIONAL else each.name for each in parameters]

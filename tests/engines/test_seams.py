@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import guard_telemetry
-from guard_telemetry.doctor.survey import ENGINES
+from guard_telemetry.doctor.source import ENGINES
 from guard_telemetry.engines.seam import Seam
 
 PACKAGE = Path(guard_telemetry.__file__).parent
