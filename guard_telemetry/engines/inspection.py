@@ -9,19 +9,20 @@ import socket
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import FrameType
+from traceback import walk_stack
 
 import msgspec
 
 from guard_telemetry.log import log
+from guard_telemetry.reports.history.stacks import places
 from guard_telemetry.runtime import guard
 from guard_telemetry.state.inspection import ANSWER_TIMEOUT_S, RankLook, Thread
 
 THREAD_NAME = "bounds-guard-inspection"
 STACK_FRAMES = 12
+_PACKAGE = f"{Path(__file__).parents[1]}/"
 _TASKS = Path("/proc/self/task")
 
 
@@ -32,7 +33,7 @@ class Listener:
         self._path, self._answer = path, answer
         self._socket = socket.socket(socket.AF_UNIX)
         try:
-            path.unlink(missing_ok=True)  # of a rank that this one replaces
+            path.unlink(missing_ok=True)  # left by an earlier process of this rank
             self._socket.bind(str(path))
             path.chmod(0o600)
             self._socket.listen()
@@ -58,7 +59,7 @@ class Listener:
         try:
             channel.sendall(msgspec.json.encode(self._answer()), socket.MSG_NOSIGNAL)
         except (ConnectionError, TimeoutError):
-            pass  # the asker has left
+            pass  # the client has gone
         except Exception:
             log.exception("bounds-guard could not answer powerlog diagnose")
 
@@ -79,7 +80,7 @@ def look_at_rank() -> RankLook:
 
 def _threads() -> Iterator[Thread]:
     in_python = {thread.native_id: thread for thread in threading.enumerate()}
-    stacks = {ident: _stack(frame) for ident, frame in sys._current_frames().items()}
+    stacks = {id_: places(walk_stack(frame)) for id_, frame in sys._current_frames().items()}
     for task in _TASKS.iterdir():
         try:
             status = (task / "status").read_text(errors="replace")
@@ -88,24 +89,16 @@ def _threads() -> Iterator[Thread]:
             continue  # it has just ended
         fields = dict(line.partition(":\t")[::2] for line in status.splitlines())
         thread = in_python.get(int(task.name))
-        stack, runs_our_code = stacks.get(thread.ident or 0, ((), False)) if thread else ((), False)
+        stack = stacks.get(thread.ident or 0, []) if thread else []
+        runs_our_code = any(_PACKAGE in place for place in stack)
         yield Thread(
             id=int(task.name),
             name=_printable(thread.name) if thread else fields["Name"],
             sleeps=int(fields.get("voluntary_ctxt_switches", 0)),
             cpu_s=sum(map(int, times)) / os.sysconf("SC_CLK_TCK"),
-            stack=stack,
+            stack=tuple(map(_printable, reversed(stack[:STACK_FRAMES]))),
             is_ours=runs_our_code and thread is not threading.main_thread(),
         )
-
-
-def _stack(innermost: FrameType) -> tuple[tuple[str, ...], bool]:
-    """Places only, never a variable's value. Also whether one of them is in this package."""
-    frames = list(traceback.walk_stack(innermost))
-    places = [f"{f.f_code.co_filename}:{line} in {f.f_code.co_name}" for f, line in frames]
-    modules = (str(frame.f_globals.get("__name__")) for frame, _ in frames)
-    is_ours = any(module.startswith("guard_telemetry.") for module in modules)
-    return tuple(map(_printable, reversed(places[:STACK_FRAMES]))), is_ours
 
 
 def _printable(text: str) -> str:

@@ -57,9 +57,13 @@ def fatal_signal(dump: str) -> str | None:
     return next((name for words, name in _FATAL_SIGNALS.items() if words in first_line), None)
 
 
-def _text(title: str, frames: Iterable[tuple[FrameType, int]]) -> str:
-    lines = [
-        f'  File "{frame.f_code.co_filename}", line {line} in {frame.f_code.co_name}'
+def places(frames: Iterable[tuple[FrameType, int]]) -> list[str]:
+    """A line for each frame, in `faulthandler`'s form. It reads no source file."""
+    return [
+        f'File "{frame.f_code.co_filename}", line {line} in {frame.f_code.co_name}'
         for frame, line in frames
     ]
-    return "\n".join([f"{title} (most recent call first):", *lines[:MAX_FRAMES]])
+
+
+def _text(title: str, frames: Iterable[tuple[FrameType, int]]) -> str:
+    return "\n  ".join([f"{title} (most recent call first):", *places(frames)[:MAX_FRAMES]])
