@@ -22,7 +22,9 @@ LAYERS = [
     "doctor",
     "engines daemon replay demo",
     "__init__ api kernels runtime",
-    "state power reader transfer reports",
+    "power",
+    "state",
+    "reader transfer reports",
     "device inputs",
     "activity config errors idle log sites version violations",
 ]

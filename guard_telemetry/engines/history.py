@@ -30,7 +30,7 @@ def start_recorder(
     """Call it once the rank has started. `traits` are further fields of its `Description`."""
     settings, context = rank.settings, guard.incident_context
     context.update(engine_id=engine_id, model=redacted(model), arguments=arguments)
-    if (own := member.join(name, settings)) is None:
+    if (own := member.join(name, settings, open_gpu)) is None:
         return None
     context.update(own.xids.facts(rank.gpu_uuid))
     versions = {"guard-telemetry": __version__, **context.get("versions", {})}
@@ -74,8 +74,14 @@ def new_children() -> Iterator[list[BaseProcess]]:
 
 def supervise(name: str, children: list[BaseProcess]) -> None:
     settings = Settings.from_env()
-    if settings.mode is not Mode.OFF and (own := member.join(name, settings)):
+    if settings.mode is not Mode.OFF and (own := member.join(name, settings, open_gpu)):
         own.supervise(children)
+
+
+def open_gpu(uuid: str) -> object:
+    from guard_telemetry.power.record.nvml import Nvml  # only a process with a GPU needs it
+
+    return Nvml([uuid])
 
 
 def arguments_in_force(config: Any, paths: Mapping[str, str]) -> list[str]:

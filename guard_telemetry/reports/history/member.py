@@ -16,7 +16,7 @@ from guard_telemetry.log import log
 from guard_telemetry.reports.freezes import Freezes
 from guard_telemetry.reports.history import explain, folder, hangs, settle, stacks
 from guard_telemetry.reports.history.folder import Failure
-from guard_telemetry.reports.history.xids import XidWatch
+from guard_telemetry.reports.history.xids import OpenGpu, XidWatch
 from guard_telemetry.reports.locks import try_lock
 from guard_telemetry.reports.redact import redacted
 
@@ -29,12 +29,12 @@ NAP_S = 1.0
 _members: dict[str, Member] = {}
 
 
-def join(name: str, settings: Settings) -> Member | None:
+def join(name: str, settings: Settings, open_gpu: OpenGpu | None = None) -> Member | None:
     """`name` is the same in all the engine's processes, and new at each start."""
     try:
         if name not in _members:
             settle.settle_orphans(settings=settings)
-            _members[name] = Member(name, settings)
+            _members[name] = Member(name, settings, open_gpu)
         return _members[name]
     except OSError as error:
         say_history_is_off(error)
@@ -59,9 +59,9 @@ def failure_of(error: BaseException, where: str = "") -> Failure:
 
 
 class Member:
-    def __init__(self, name: str, settings: Settings) -> None:
+    def __init__(self, name: str, settings: Settings, open_gpu: OpenGpu | None) -> None:
         self.path = folder.root_folder(settings.history_dir) / f"{settle.ENGINE_PREFIX}{name}"
-        self.xids = XidWatch()
+        self.xids = XidWatch(open_gpu)
         # For a rank in this process: told whether a step hangs, and that the process is leaving.
         self.on_look: list[Callable[[bool], None]] = []
         self.on_leave: list[Callable[[], None]] = []

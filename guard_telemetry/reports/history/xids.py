@@ -5,35 +5,33 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from guard_telemetry.errors import InputError
 from guard_telemetry.reports.incident import Xid
 
-if TYPE_CHECKING:
-    from guard_telemetry.power.record.nvml import Nvml
-
 KEPT_S = 600.0  # engines give up on a stuck step after five minutes
 _PATIENCE_S = 1.0  # a driver in trouble may not answer, and the incident must not wait for it
+
+OpenGpu = Callable[[str], Any]  # from a GPU's UUID to an NVML session
 
 
 class XidWatch:
     """It only waits for the driver's events, and never queries a card: that would wake it."""
 
-    def __init__(self) -> None:
-        self._sessions: dict[str, Nvml | None] = {}
+    def __init__(self, open_gpu: OpenGpu | None) -> None:
+        self._open_gpu = open_gpu
+        self._sessions: dict[str, Any] = {}
         self._seen_s: dict[Xid, float] = {}
         self._in_use = threading.Lock()
 
     def listen(self, gpu_uuids: Iterable[str | None]) -> None:
         for uuid in gpu_uuids:
-            if uuid and uuid not in self._sessions:
-                from guard_telemetry.power.record.nvml import Nvml
-
+            if self._open_gpu and uuid and uuid not in self._sessions:
                 self._sessions[uuid] = None
                 with contextlib.suppress(InputError):  # no driver, or a slice of a card
-                    self._sessions[uuid] = Nvml([uuid])
+                    self._sessions[uuid] = self._open_gpu(uuid)
 
     def facts(self, gpu_uuid: str | None) -> dict[str, str | None]:
         self.listen([gpu_uuid])

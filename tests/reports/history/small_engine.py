@@ -14,6 +14,7 @@ import sys
 import time
 
 from guard_telemetry.config import Settings
+from guard_telemetry.engines.history import open_gpu
 from guard_telemetry.reports.history import member, ring
 from guard_telemetry.reports.history.folder import Description
 from guard_telemetry.reports.history.recorder import Recorder
@@ -85,7 +86,7 @@ def run_rank(name, index, deed, ready):
     settings = Settings.from_env()
     facts = {"engine": "vllm", "gpu_uuid": os.environ.get("SMALL_ENGINE_GPU"), "model": "tiny"}
     hung_after_s = float(os.environ.get("AGENTIC_ENGINE_HUNG_AFTER_S", LONG_S))
-    own = member.join(name, settings)
+    own = member.join(name, settings, open_gpu)
     facts |= own.xids.facts(facts["gpu_uuid"])
     recorder = Recorder(own, Description(index, "small", hung_after_s, settings.log_path, facts))
     ready.wait()
@@ -111,7 +112,7 @@ def serve(deeds):
     ]
     for rank in ranks:
         rank.start()
-    own = member.join(name, Settings.from_env())
+    own = member.join(name, Settings.from_env(), open_gpu)
     own.supervise(ranks)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
