@@ -21,8 +21,14 @@ from guard_telemetry.cli.common import Exit
 from guard_telemetry.reports.bug_report import bug_report
 from guard_telemetry.reports.incident import Incident
 from guard_telemetry.reports.reading import Skipped, read_incidents, sorted_as_json
-from guard_telemetry.reports.since import parse_since
-from guard_telemetry.reports.summary import Latest, SiteSummary, Summary, latest, select
+from guard_telemetry.reports.summary import (
+    Latest,
+    SiteSummary,
+    Summary,
+    latest,
+    parse_since,
+    select,
+)
 from guard_telemetry.sites import CLIENT_SITES
 
 TIME = "%Y-%m-%d %H:%M:%S"

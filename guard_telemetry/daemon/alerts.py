@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
-from guard_telemetry.daemon import xids
+from guard_telemetry.daemon.gpus import FATAL_XIDS
 from guard_telemetry.daemon.monitor import Monitor
 from guard_telemetry.state.record import Status
 
@@ -103,7 +103,7 @@ class Alerts:
             if gpu.hot_idle.is_hot:
                 yield _alert("GpuHotWhileIdle", **labels), f"GPU {number} is hot, though idle"
             for each in self._monitor.xids.since(now_s - RECENT_S):
-                if each.gpu_uuid == labels["gpu_uuid"] and each.xid in xids.FATAL:
+                if each.gpu_uuid == labels["gpu_uuid"] and each.xid in FATAL_XIDS:
                     alert = _alert("GpuFatalXid", **labels, xid=each.xid)
                     yield alert, f"GPU {number} had Xid {each.xid}, and needs a reset"
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from guard_telemetry.daemon import xids
-from guard_telemetry.daemon.energy import EngineAccount, GpuAccount
 from guard_telemetry.daemon.engines import Engine
+from guard_telemetry.daemon.gpus import FATAL_XIDS, EngineAccount, GpuAccount, Xids
 from guard_telemetry.daemon.monitor import Monitor
 from guard_telemetry.state.engine_metrics import Reading, engine_families, known_values
 from guard_telemetry.state.guard_metrics import guard_families
@@ -101,7 +100,7 @@ def _energy_families(accounts: Mapping[str, EngineAccount]) -> Iterator[Metric]:
         yield known_values(f"engine_{name}", meaning, values)
 
 
-def _gpu_families(gpus: Sequence[GpuAccount], seen: xids.Xids) -> Iterator[Metric]:
+def _gpu_families(gpus: Sequence[GpuAccount], seen: Xids) -> Iterator[Metric]:
     rows = [
         (g, {"gpu": str(g.sample.gpu.number), "gpu_uuid": g.sample.gpu.uuid or ""}) for g in gpus
     ]
@@ -110,7 +109,7 @@ def _gpu_families(gpus: Sequence[GpuAccount], seen: xids.Xids) -> Iterator[Metri
     for name, (read, meaning) in _GPU.items():
         yield known_values(f"gpu_{name}", meaning, [(labels, read(gpu)) for gpu, labels in rows])
     counts = [
-        (labels | {"xid": str(xid), "fatal": str(xid in xids.FATAL).lower()}, count)
+        (labels | {"xid": str(xid), "fatal": str(xid in FATAL_XIDS).lower()}, count)
         for gpu, labels in rows
         for xid, count in sorted(seen.counts.get(gpu.sample.gpu.number, {}).items())
     ]

@@ -1,22 +1,30 @@
-"""What the daemon knows of engines: this host's records, and those of the recently dead."""
+"""What the daemon knows of engines: this host's records, who wrote them, and recent deaths."""
 
 from __future__ import annotations
 
-from collections.abc import Container
+import math
+from collections import Counter
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from guard_telemetry.config import ENGINE_ID
-from guard_telemetry.daemon.deaths import Deaths
-from guard_telemetry.daemon.writers import Writers
 from guard_telemetry.log import log
 from guard_telemetry.state import StateReader
-from guard_telemetry.state.death import LIVE_AGE_S, is_dead
+from guard_telemetry.state.crashes import Crash, best_reason
+from guard_telemetry.state.death import FELL_SILENT, LIVE_AGE_S, SILENT_S, is_dead, why_dead
 from guard_telemetry.state.guard import Guarding, GuardState, engine_guarding
 from guard_telemetry.state.reader import Fleet
-from guard_telemetry.state.record import Key, Record, as_number, as_text
+from guard_telemetry.state.record import Key, Record, as_counts, as_number, as_text
 
 RECHECK_FOREIGN_S = 60.0
 FEW_ENGINES = 64  # reading this many costs too little to be put off
+
+RIVALRY_LASTS_S = 60.0
+MOST_WRITERS = 64  # those before them are taken to have gone for good
+_REQUEST_COUNTS = ("healed", "ended", "drills_healed", "drills_ended")
+
+Counts = Counter[tuple[str, str]]  # (field of GuardState, site or "")
 
 
 @dataclass
@@ -156,3 +164,119 @@ def _host_of(record: Record) -> str | None:
 
 def _is_on(record: Record, gpu_uuids: Container[str | None]) -> bool:
     return isinstance(uuid := record.get("gpu_uuid"), str) and uuid in gpu_uuids
+
+
+class Death(NamedTuple):
+    reason: str
+    last_seen_s: float
+    writer: str
+    is_certain: bool  # else the engine has only fallen silent, and may yet come back
+
+
+class Deaths:
+    def __init__(self, keep_s: float) -> None:
+        self._by_id: dict[str, Death] = {}
+        self._keep_s = keep_s
+        self._silent: dict[str, Death] = {}  # for too short a time to be called dead
+        self._outage_s = -math.inf
+
+    def reasons(self, now_s: float, crashes: Mapping[str, Crash]) -> dict[str, str]:
+        """Why each engine died. An engine that has no store is known only by its crash."""
+        found = {id_: crash.reason for id_, crash in crashes.items() if crash.age_s <= self._keep_s}
+        for id_, death in self._by_id.items():
+            found[id_] = best_reason(death.reason, now_s - death.last_seen_s, crashes.get(id_))
+        return found
+
+    def note_outage(self, now_s: float) -> None:
+        """Silence means nothing until the engines have had the time to reach the store again."""
+        self._outage_s = now_s
+
+    def note(
+        self, engine_id: str, record: Record, now_s: float, age_s: float, ranks: Iterable[Record]
+    ) -> None:
+        silent, known = self._silent.pop(engine_id, None), self._by_id.get(engine_id)
+        is_live = age_s <= LIVE_AGE_S and not is_dead(record)
+        if is_live and not silent and not known:
+            return
+        writer = writer_of(record)
+        if is_live:
+            if silent and silent.writer != writer:
+                self._add(engine_id, silent._replace(is_certain=True))
+            elif known and known.writer == writer and not known.is_certain:
+                del self._by_id[engine_id]
+            elif known:
+                self._by_id[engine_id] = known._replace(is_certain=True)
+        elif is_dead(record) or now_s - self._outage_s > SILENT_S:
+            reason = why_dead(record, age_s, ranks)
+            death = Death(reason or FELL_SILENT, now_s - age_s, writer, is_dead(record))
+            if reason:
+                self._add(engine_id, death)
+            else:
+                self._silent[engine_id] = death
+
+    def prune(self, now_s: float, in_store: Container[str] | None) -> None:
+        """A silent record that is then taken away was a slow, clean stop."""
+        if in_store is not None:
+            self._silent = {id_: death for id_, death in self._silent.items() if id_ in in_store}
+        self._by_id = {
+            id_: death
+            for id_, death in self._by_id.items()
+            if now_s - death.last_seen_s <= self._keep_s
+            and (death.is_certain or in_store is None or id_ in in_store)
+        }
+
+    def _add(self, engine_id: str, death: Death) -> None:
+        known = self._by_id.get(engine_id)
+        if known is None or known.writer != death.writer:
+            log.error("engine died", engine_id=engine_id, reason=death.reason)
+        elif not death.is_certain and death.reason == FELL_SILENT:
+            death = death._replace(reason=known.reason)  # a rank's record may have expired since
+        self._by_id[engine_id] = death
+
+
+def writer_of(record: Record) -> str:
+    """A pid alone will not do: in a container, every start may have the same."""
+    return repr([record.get(name) for name in ("host", "pid", "launch_id", "started_ts")])
+
+
+class Writers:
+    """A restart must not wipe out the hit that caused it, and two writers must not repeat one."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, Record] = {}  # by writer, in the order in which they last wrote
+        self._retired = Counts()
+        self._rivalry_s = -math.inf
+
+    def note(self, record: Record, now_s: float) -> None:
+        writer = writer_of(record)
+        if writer in self._latest and writer != next(reversed(self._latest)):
+            self._rivalry_s = now_s  # a writer that was replaced is back
+        before = self._latest.pop(writer, record)
+        has_changed = any(before.get(f) != record.get(f) for f in ("violations", *_REQUEST_COUNTS))
+        if has_changed and _counts(before) - _counts(record):
+            self._retired += _counts(before)  # a count fell: a new process that looks like the old
+        self._latest[writer] = record
+        if len(self._latest) > MOST_WRITERS:
+            self._retired += _counts(self._latest.pop(next(iter(self._latest))))
+
+    def are_rivals(self, now_s: float) -> bool:
+        return now_s - self._rivalry_s < RIVALRY_LASTS_S
+
+    def with_totals(self, rank: GuardState) -> GuardState:
+        """The latest writer's state, with the counts of all."""
+        if len(self._latest) == 1 and not self._retired:
+            return rank
+        violations = dict(rank.violations)
+        rank = replace(rank, violations=violations)
+        for (name, site), count in sum(map(_counts, self._latest.values()), self._retired).items():
+            if name == "violations":
+                violations[site] = count
+            else:
+                setattr(rank, name, count)
+        return rank
+
+
+def _counts(record: Record) -> Counts:
+    counts = {(name, ""): as_number(record.get(name)) for name in _REQUEST_COUNTS}
+    counts |= {("violations", site): n for site, n in as_counts(record.get("violations")).items()}
+    return +Counts({key: int(count or 0) for key, count in counts.items()})

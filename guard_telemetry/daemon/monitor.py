@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 
-from guard_telemetry.daemon.energy import EnergyLedger
 from guard_telemetry.daemon.engines import EngineTracker
-from guard_telemetry.daemon.xids import Xids
+from guard_telemetry.daemon.gpus import EnergyLedger, Xids
 from guard_telemetry.power.sample import Sample
 from guard_telemetry.reports.history.settle import settle_orphans
 from guard_telemetry.reports.history.xids import KEPT_S

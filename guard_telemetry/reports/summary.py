@@ -1,16 +1,20 @@
-"""Sums incidents up as they are read: violations by site, and the latest of each kind."""
+"""Selects incidents and sums them up as they are read: by site, and the latest of each kind."""
 
 from __future__ import annotations
 
 import bisect
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta, timezone
 
 from guard_telemetry.errors import InputError
 from guard_telemetry.reports.incident import Incident
 
 LATEST_KEPT = 10
+
+_AGO = re.compile(r"(\d+(?:\.\d+)?) *(s|m|min|h|d|w)(?: ago)?")
+_UNIT_S = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
 
 
 @dataclass(frozen=True)
@@ -123,3 +127,16 @@ class _SiteTally:
             phases=phases,
             common_features=sorted(self._features),
         )
+
+
+def parse_since(text: str) -> datetime:
+    """A time ago, or an ISO date or time. With no zone it is UTC, as the command prints times."""
+    try:
+        if ago := _AGO.fullmatch(text.strip()):
+            return datetime.now(timezone.utc) - timedelta(seconds=float(ago[1]) * _UNIT_S[ago[2]])
+        moment = datetime.fromisoformat(re.sub(r" ?(Z|UTC)$", "+00:00", text.strip()))
+    except (ValueError, OverflowError):
+        raise InputError(
+            f"--since {text!r} is no time: use 30m, 12h, 7d, 2026-03-01 or 2026-03-01T14:00+01:00"
+        ) from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 import time
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
@@ -18,7 +19,6 @@ from guard_telemetry.config import without_secrets
 from guard_telemetry.errors import InputError, StoreError, import_extra
 from guard_telemetry.state.death import KEEP_DEAD_S
 from guard_telemetry.state.record import LAST, Entry, Key, rank_key
-from guard_telemetry.state.redis_scan import BATCH, Scanner
 
 TTL_MS = 5000
 TIMEOUT_S = 1.0
@@ -26,6 +26,11 @@ LAST_TTL_MS = int(KEEP_DEAD_S * 1000)
 LIST_EVERY_S = 1.0
 _LISTED_FOR_S = 86_400  # by the writers' clocks, so it is far more than they may differ by
 _ENGINE, _RANK, _LAST, _INDEX = "engine_state:", "engine_guard:", "engine_last:", "engine_index"
+
+BATCH = 5000  # keys per command, so that Redis is never held for long
+SMALL_BATCHES = 2
+LEAST_REST_S = 5.0
+REST_PER_SCAN_S = 30  # seconds of rest for each second of scanning
 
 
 class RedisStore:
@@ -182,3 +187,49 @@ def _key(name: bytes) -> Key | None:
     if text.startswith(_ENGINE):
         return Key(text[len(_ENGINE) :])
     return rank_key(text[len(_RANK) :]) if text.startswith(_RANK) else None
+
+
+class Scanner:
+    """Finds the keys of writers that keep no index.
+
+    A scan costs as much as there are keys, ours or not. The first reading waits for one, and so
+    does every reading of a small Redis. A large one is scanned again now and then, by a thread.
+    """
+
+    def __init__(self, client: Any, pattern: str, errors: tuple[type[Exception], ...]) -> None:
+        self._client, self._pattern, self._errors = client, pattern, errors
+        self._names: set[bytes] = set()
+        self._is_large = self._is_closed = False
+        self._due_s = 0.0
+        self._thread: threading.Thread | None = None
+
+    def names(self) -> set[bytes]:
+        """What the latest whole scan has found."""
+        self._is_closed = False  # a closed reader may read again
+        if not self._is_large:
+            self._scan()
+        elif time.monotonic() >= self._due_s and not (self._thread and self._thread.is_alive()):
+            self._thread = threading.Thread(target=self._rescan, name="redis-scan", daemon=True)
+            self._thread.start()
+        return self._names
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._thread:
+            self._thread.join()
+
+    def _rescan(self) -> None:
+        with suppress(*self._errors):  # the next reading tells of an outage
+            self._scan()
+
+    def _scan(self) -> None:
+        began_s, names, cursor, batches = time.monotonic(), set(), 0, 0
+        while cursor or not batches:
+            if self._is_closed:
+                return
+            cursor, found = self._client.scan(cursor, self._pattern, BATCH)
+            names.update(found)
+            batches += 1
+        now_s = time.monotonic()
+        self._due_s = now_s + max(LEAST_REST_S, REST_PER_SCAN_S * (now_s - began_s))
+        self._names, self._is_large = names, batches > SMALL_BATCHES

@@ -6,7 +6,7 @@ import time
 import pytest
 import redis
 
-from guard_telemetry.state import EnginePublisher, StateReader, StateWriter, redis_scan
+from guard_telemetry.state import EnginePublisher, StateReader, StateWriter, redis_store
 from guard_telemetry.state.leftovers import remove_leftovers
 from tests.integration.servers import wait_until
 from tests.integration.services import Redis
@@ -63,7 +63,7 @@ def test_other_keys_cost_a_reading_nothing_and_released_writers_are_found(
 ):
     client.eval("for n = 1, 100000 do redis.call('set', 'other:' .. n, '') end", 0)
     client.set("engine_state:released", json.dumps({"ts": time.time()}))
-    monkeypatch.setattr(redis_scan, "LEAST_REST_S", 3600)
+    monkeypatch.setattr(redis_store, "LEAST_REST_S", 3600)
     reader = StateReader(server.uri, 600)
     assert reader.read_all().keys() == {"released"}
     before = scans(client)
@@ -72,8 +72,8 @@ def test_other_keys_cost_a_reading_nothing_and_released_writers_are_found(
     assert StateReader(f"{server.uri}?scan=false", 600).read_all().keys() == {"new"}
     assert scans(client) == before
 
-    monkeypatch.setattr(redis_scan, "LEAST_REST_S", 0)
-    monkeypatch.setattr(redis_scan, "REST_PER_SCAN_S", 0)
+    monkeypatch.setattr(redis_store, "LEAST_REST_S", 0)
+    monkeypatch.setattr(redis_store, "REST_PER_SCAN_S", 0)
     reader = StateReader(server.uri, 600)
     reader.read()
     client.set("engine_state:late", json.dumps({"ts": time.time()}))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from guard_telemetry.daemon.hot_idle import HotIdle
+from guard_telemetry.daemon.gpus import HotIdle
 from guard_telemetry.power.sample import Gpu, Sample
 from tests.power.made_up import H100, H100_BOOSTED, H100_IDLE, P2, P5, P8, RTX_3090, level, record
 
