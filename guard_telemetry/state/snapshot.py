@@ -20,7 +20,7 @@ def compute_snapshot(vllm_scheduler: Any, engine_id: str) -> Record:
 
 
 class QueuedTokens(dict[Any, int]):
-    """The tokens of each request in the main queue. Whoever keeps one pops a request as it runs.
+    """A cache of the tokens of each waiting request. Its owner removes a request once it runs.
 
     A long queue is cold in the CPU's caches, and a request that has never run does not change.
     """
@@ -41,7 +41,7 @@ def scheduler_fields(scheduler: Any, known: QueuedTokens | None = None) -> dict[
     running, (queue, held_back) = scheduler.running, _waiting_requests(scheduler)
     prefills, decode_tokens = [], 0
     for request, (tokens, left) in zip(running, lengths_and_tokens_to_run(running), strict=True):
-        # A decoding request has its newest token left. More is a recomputation after preemption.
+        # A decoding request has one token left to run. With more, it was preempted and prefills.
         if left > 1 or (left > 0 and tokens <= request.num_prompt_tokens):
             prefills.append(left)
         else:
@@ -55,7 +55,7 @@ def scheduler_fields(scheduler: Any, known: QueuedTokens | None = None) -> dict[
         "ongoing_decode_tokens": decode_tokens,
         "num_prefilling": len(prefills),
         "max_prefill_remaining": max(prefills, default=0),
-        "request_slots": getattr(scheduler, "max_num_running_reqs", None),
+        "request_slots": scheduler.max_num_running_reqs,
         "request_slots_used": len(running),
         **_kv_fields(scheduler),
         **_lora_fields(scheduler),
@@ -68,42 +68,30 @@ def lengths_and_tokens_to_run(running: Collection[Any]) -> list[tuple[int, int]]
 
     What was in flight at a preemption is stale: it is no longer counted as computed.
     """
-    try:
-        return [
-            (
-                tokens := len(r._all_token_ids),
-                tokens - r.num_computed_tokens + r.num_in_flight_tokens - r.num_stale_output_tokens,
-            )
-            for r in running
-        ]
-    except AttributeError:  # a release that tracks less
-        return [
-            (
-                r.num_tokens,
-                r.num_tokens - r.num_computed_tokens + getattr(r, "num_in_flight_tokens", 0),
-            )
-            for r in running
-        ]
+    return [
+        (
+            tokens := len(r._all_token_ids),
+            tokens - r.num_computed_tokens + r.num_in_flight_tokens - r.num_stale_output_tokens,
+        )
+        for r in running
+    ]
 
 
 def is_paused(scheduler: Any) -> bool:
     """vLLM pauses its scheduler for every level of sleep."""
-    return getattr(getattr(scheduler, "pause_state", None), "name", "UNPAUSED") != "UNPAUSED"
+    return bool(scheduler.pause_state.name != "UNPAUSED")
 
 
 def _tokens_left(waiting: Collection[Any]) -> int:
-    try:  # `num_tokens` is the same, but as a property it doubles the cost
-        return sum([len(r._all_token_ids) - r.num_computed_tokens for r in waiting])
-    except AttributeError:
-        return sum([r.num_tokens - r.num_computed_tokens for r in waiting])
+    # `num_tokens` is the same, but as a property it doubles the cost.
+    return sum([len(r._all_token_ids) - r.num_computed_tokens for r in waiting])
 
 
 def _waiting_requests(scheduler: Any) -> tuple[Collection[Any], list[Any]]:
     """Those in the main queue, and those in every other."""
     queue = _unordered(scheduler.waiting)
     others = [r for name in _OTHER_QUEUES for r in _unordered(getattr(scheduler, name, ()))]
-    counts = getattr(scheduler, "get_request_counts", None)
-    if counts and counts()[1] > len(queue) + len(others):  # this vLLM has a queue by another name
+    if scheduler.get_request_counts()[1] > len(queue) + len(others):  # a queue by another name
         running = set(map(id, scheduler.running))
         requests = scheduler.requests.values()
         return (), [r for r in requests if id(r) not in running and not r.is_finished()]
@@ -118,13 +106,10 @@ def _unordered(queue: Any) -> Collection[Any]:
 
 
 def _kv_fields(scheduler: Any) -> dict[str, Any]:
-    manager = getattr(scheduler, "kv_cache_manager", None)
-    pool = getattr(manager, "block_pool", None)
-    if manager is None or pool is None:
-        return {}
+    manager = scheduler.kv_cache_manager
+    pool, used_frac = manager.block_pool, manager.usage
     total, free = pool.num_gpu_blocks, pool.get_num_free_blocks()
     usable = total - 1  # the null block is never free, and never in use
-    used_frac = getattr(manager, "usage", 1 - free / usable if usable > 0 else 0.0)
     fields = {
         "gpu_blocks_total": total,
         "gpu_blocks_free": free,
@@ -132,14 +117,14 @@ def _kv_fields(scheduler: Any) -> dict[str, Any]:
         "kv_pool_used_frac": {"full": used_frac},
     }
     # The groups of a hybrid model share the pool, so its blocks do not convert to tokens.
-    if getattr(manager, "num_kv_cache_groups", None) == 1 and hasattr(scheduler, "block_size"):
+    if manager.num_kv_cache_groups == 1:
         fields["kv_tokens_capacity"] = usable * scheduler.block_size
         fields["kv_tokens_used"] = (usable - free) * scheduler.block_size
     return fields
 
 
 def _lora_fields(scheduler: Any) -> dict[str, Any]:
-    if (config := getattr(scheduler, "lora_config", None)) is None:
+    if (config := scheduler.lora_config) is None:
         return {}
     adapters = {r.lora_request.lora_int_id for r in scheduler.running if r.lora_request}
     return {"lora_slots": config.max_loras, "lora_slots_used": len(adapters)}
