@@ -15,7 +15,7 @@ class InputError(ValueError):
 
 
 class StoreError(OSError):
-    """The store cannot be reached, or refused. The text never holds a password."""
+    """The store is unreachable, or refused a command. The text never holds a password."""
 
 
 class MissingExtraError(ImportError):

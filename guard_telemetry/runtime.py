@@ -181,7 +181,7 @@ class Guard:
     def _begin_suspension(self, holder: ref[Any]) -> None:
         with self._lock:
             if not self._holder():
-                self._suspensions.clear()  # of those that Ctrl-C kept from ending
+                self._suspensions.clear()  # Ctrl-C may have left some open
                 if self.settings.mode is not Mode.OFF:
                     self._prepare_current_gpu()
                     if self._running:

@@ -12,7 +12,7 @@ from guard_telemetry.state.record import Status
 
 RECENT_S = 600.0
 ENDING_WINDOW_S, ENDING_TIMES = 900.0, 3
-ONE_RISE_S = 15.0  # rises this close together are one, as they are between two scrapes
+ONE_RISE_S = 15.0  # rises this close count as one, as they would between two scrapes
 
 
 class Rule(NamedTuple):
@@ -85,7 +85,7 @@ class Alerts:
                 ("EngineHung", engine.is_local and status == Status.HUNG, "has a step that hangs"),
                 ("RequestsKeepEnding", endings >= ENDING_TIMES, "keeps ending requests"),
                 ("GuardNotActive", is_unguarded, "has a rank that is not fully guarded"),
-                ("EngineIdShared", engine.has_rivals, "is the id of two running engines"),
+                ("EngineIdShared", engine.is_id_shared, "is the id of two running engines"),
             ):
                 if holds:
                     yield _alert(name, engine_id=id_), f"{id_} {what}"
@@ -108,7 +108,7 @@ class Alerts:
                     yield alert, f"GPU {number} had Xid {each.xid}, and needs a reset"
 
     def _rises(self, key: Hashable, count: int, now_s: float, window_s: float) -> int:
-        """How often `count` has risen within the window. One that is first seen above 0 has."""
+        """How often `count` has risen within the window. A first value above 0 is a rise."""
         before, rises_s = self._counts_before.get(key) or (0, deque(maxlen=ENDING_TIMES))
         if count > before and (not rises_s or now_s - rises_s[-1] >= ONE_RISE_S):
             rises_s.append(now_s)

@@ -77,7 +77,7 @@ def _identity_families(every: Sequence[Engine], store_is_up: bool) -> Iterator[M
     yield known_values(
         "engine_id_shared",
         "1 if two processes write the engine's record, or that of one of its ranks",
-        [({"engine_id": engine.engine_id}, 1) for engine in every if engine.has_rivals],
+        [({"engine_id": engine.engine_id}, 1) for engine in every if engine.is_id_shared],
     )
     yield known_values(
         "engine_guarded",

@@ -18,10 +18,10 @@ from guard_telemetry.state.reader import Fleet
 from guard_telemetry.state.record import Key, Record, as_counts, as_number, as_text
 
 RECHECK_FOREIGN_S = 60.0
-FEW_ENGINES = 64  # reading this many costs too little to be put off
+FEW_ENGINES = 64  # up to this many, every reading is a full one
 
-RIVALRY_LASTS_S = 60.0
-MOST_WRITERS = 64  # those before them are taken to have gone for good
+SHARED_FOR_S = 60.0  # how long a key counts as shared after two writers were seen
+MOST_WRITERS = 64  # of one key; older ones are assumed never to write again
 _REQUEST_COUNTS = ("healed", "ended", "drills_healed", "drills_ended")
 
 Counts = Counter[tuple[str, str]]  # (field of GuardState, site or "")
@@ -46,7 +46,7 @@ class Engine:
     is_local: bool = False
     ranks: list[GuardState] = field(default_factory=list)  # this host's, live or not
     live_ranks: list[GuardState] = field(default_factory=list)  # on any host
-    has_rivals: bool = False  # two processes write its record, or that of one of its ranks
+    is_id_shared: bool = False  # two processes write its record, or that of one of its ranks
 
     def number(self, name: str) -> float | None:
         return as_number(self.record.get(name)) if self.record else None
@@ -114,9 +114,9 @@ class EngineTracker:
 
     def _note(self, key: Key, record: Record, now_s: float, age_s: float, is_local: bool) -> None:
         writers = before.writers if (before := self._seen.get(key)) else Writers()
-        were_rivals = writers.are_rivals(now_s)
+        was_shared = writers.is_shared(now_s)
         writers.note(record, now_s)
-        if writers.are_rivals(now_s) and not were_rivals:
+        if writers.is_shared(now_s) and not was_shared:
             log.warning(
                 f"two processes write one record: give each its own {ENGINE_ID}", **key._asdict()
             )
@@ -142,7 +142,7 @@ class EngineTracker:
             seen = self._seen[key]
             if (engine := engines.get(key.engine_id)) is None:
                 engine = engines[key.engine_id] = Engine(key.engine_id)
-            engine.has_rivals |= seen.writers.are_rivals(now_s)
+            engine.is_id_shared |= seen.writers.is_shared(now_s)
             if key.rank is None:
                 engine.record, engine.is_live = seen.record, seen.is_live
                 engine.is_local = seen.is_local
@@ -150,7 +150,7 @@ class EngineTracker:
             rank = seen.writers.with_totals(GuardState.from_record(key, seen.record))
             if seen.is_live:
                 engine.live_ranks.append(rank)
-            else:  # only its counts outlive it
+            else:  # of a dead rank, keep only the counts
                 rank = replace(rank, active=None, parked=None, failing=None, sites=())
                 rank.lost, rank.off = {}, {}
             if seen.is_local:
@@ -188,7 +188,7 @@ class Deaths:
         return found
 
     def note_outage(self, now_s: float) -> None:
-        """Silence means nothing until the engines have had the time to reach the store again."""
+        """After an outage, engines get time to reach the store before they count as dead."""
         self._outage_s = now_s
 
     def note(
@@ -215,7 +215,7 @@ class Deaths:
                 self._silent[engine_id] = death
 
     def prune(self, now_s: float, in_store: Container[str] | None) -> None:
-        """A silent record that is then taken away was a slow, clean stop."""
+        """Forget old deaths. A silent engine that then removes its record has stopped cleanly."""
         if in_store is not None:
             self._silent = {id_: death for id_, death in self._silent.items() if id_ in in_store}
         self._by_id = {
@@ -235,32 +235,35 @@ class Deaths:
 
 
 def writer_of(record: Record) -> str:
-    """A pid alone will not do: in a container, every start may have the same."""
+    """Identifies the process. In a container, every start may have the same pid."""
     return repr([record.get(name) for name in ("host", "pid", "launch_id", "started_ts")])
 
 
 class Writers:
-    """A restart must not wipe out the hit that caused it, and two writers must not repeat one."""
+    """The processes that have written one key, with their counts added up.
+
+    So the totals survive a restart, and two writers that take turns count no hit twice.
+    """
 
     def __init__(self) -> None:
         self._latest: dict[str, Record] = {}  # by writer, in the order in which they last wrote
         self._retired = Counts()
-        self._rivalry_s = -math.inf
+        self._shared_at_s = -math.inf
 
     def note(self, record: Record, now_s: float) -> None:
         writer = writer_of(record)
         if writer in self._latest and writer != next(reversed(self._latest)):
-            self._rivalry_s = now_s  # a writer that was replaced is back
+            self._shared_at_s = now_s  # a writer that was replaced is back
         before = self._latest.pop(writer, record)
         has_changed = any(before.get(f) != record.get(f) for f in ("violations", *_REQUEST_COUNTS))
         if has_changed and _counts(before) - _counts(record):
-            self._retired += _counts(before)  # a count fell: a new process that looks like the old
+            self._retired += _counts(before)  # a count fell, so the process was restarted
         self._latest[writer] = record
         if len(self._latest) > MOST_WRITERS:
             self._retired += _counts(self._latest.pop(next(iter(self._latest))))
 
-    def are_rivals(self, now_s: float) -> bool:
-        return now_s - self._rivalry_s < RIVALRY_LASTS_S
+    def is_shared(self, now_s: float) -> bool:
+        return now_s - self._shared_at_s < SHARED_FOR_S
 
     def with_totals(self, rank: GuardState) -> GuardState:
         """The latest writer's state, with the counts of all."""

@@ -18,8 +18,8 @@ from guard_telemetry.reports.incident import Xid
 
 TOKEN_WINDOW_S = 60.0
 
-# NVIDIA's Xid catalog answers these with a reset of the GPU or a reboot. Most others end one
-# program at worst, and an engine that they end shows as dead.
+# For these, NVIDIA's Xid catalog advises a GPU reset or a reboot. Most others at worst end one
+# process, which we report as a dead engine.
 FATAL_XIDS = frozenset({46, 48, 62, 64, 79, 95, 109, 110, 119, 120, 136, 140, 143, 158})
 
 
@@ -50,36 +50,36 @@ class EnergyLedger:
         self._recover_within_s = recover_within_s
 
     def add(self, now_s: float, samples: Sequence[Sample], engines: Mapping[str, Engine]) -> None:
-        tenants: dict[str | None, dict[str, Engine]] = {}
+        on_gpu: dict[str | None, dict[str, Engine]] = {}
         for engine in engines.values():
             for rank in engine.live_ranks:
                 if rank.gpu_uuid and engine.is_live:
-                    tenants.setdefault(rank.gpu_uuid, {})[engine.engine_id] = engine
+                    on_gpu.setdefault(rank.gpu_uuid, {})[engine.engine_id] = engine
         self.engines = {id_: account for id_, account in self.engines.items() if id_ in engines}
         for sample in samples:
-            self._charge(now_s, sample, list(tenants.get(sample.gpu.uuid, {}).values()))
+            self._charge(now_s, sample, list(on_gpu.get(sample.gpu.uuid, {}).values()))
         for engine_id, account in self.engines.items():
             self._rate(now_s, account, engines[engine_id])
 
-    def _charge(self, now_s: float, sample: Sample, tenants: list[Engine]) -> None:
+    def _charge(self, now_s: float, sample: Sample, on_gpu: list[Engine]) -> None:
         if (gpu := self.gpus.get(sample.gpu.number)) is None:
             gpu = GpuAccount(sample, now_s, HotIdle(self._recover_within_s))
             self.gpus[sample.gpu.number] = gpu
         span_s = now_s - gpu.sampled_s
         used_j = _energy_j(gpu.sample, sample, span_s)
-        idle_s = min((engine.number("idle_s") or 0.0 for engine in tenants), default=None)
+        idle_s = min((engine.number("idle_s") or 0.0 for engine in on_gpu), default=None)
         gpu.sample, gpu.sampled_s = sample, now_s
-        gpu.engine_ids = [engine.engine_id for engine in tenants]
-        gpu.hot_idle.observe(now_s, sample, idle_s, [_life(engine) for engine in tenants])
+        gpu.engine_ids = [engine.engine_id for engine in on_gpu]
+        gpu.hot_idle.observe(now_s, sample, idle_s, [_run_of(engine) for engine in on_gpu])
         if used_j is None:
             return
         idle_j = used_j * min(1.0, idle_s / span_s) if idle_s and idle_s > 0 and span_s else 0.0
         gpu.energy_j = (gpu.energy_j or 0.0) + used_j
         gpu.idle_energy_j = (gpu.idle_energy_j or 0.0) + idle_j
-        for engine in tenants:
+        for engine in on_gpu:
             account = self.engines.setdefault(engine.engine_id, EngineAccount())
-            account.energy_j += used_j / len(tenants)
-            account.idle_energy_j += idle_j / len(tenants)
+            account.energy_j += used_j / len(on_gpu)
+            account.idle_energy_j += idle_j / len(on_gpu)
 
     @staticmethod
     def _rate(now_s: float, account: EngineAccount, engine: Engine) -> None:
@@ -99,14 +99,14 @@ class EnergyLedger:
             )
 
 
-def _life(engine: Engine) -> object:
+def _run_of(engine: Engine) -> object:
     """Changes when the engine is restarted, put to sleep or woken."""
     record = engine.record or {}
     return engine.engine_id, *(record.get(name) for name in ("launch_id", "pid", "status"))
 
 
 def _energy_j(before: Sample, after: Sample, span_s: float) -> float | None:
-    """By the card's counter, which misses no burst; by its power where that stalls or restarts."""
+    """From the card's energy counter, or from its power if the counter stalls or restarts."""
     if before.energy_j is not None and (after.energy_j or 0.0) > before.energy_j:
         return (after.energy_j or 0.0) - before.energy_j
     if before.power_w is None or after.power_w is None:
@@ -119,8 +119,8 @@ def _energy_j(before: Sample, after: Sample, span_s: float) -> float | None:
 class HotIdle:
     """`is_hot` is True only on evidence, and None where the readings allow no verdict.
 
-    The baseline is the lowest level that the card has held under these very engines, long idle.
-    What it drew before their models were loaded is no level that it could return to.
+    The baseline is the lowest steady power of the idle card under the current engines. Readings
+    from before their models were loaded do not count, since the card cannot return to that level.
     """
 
     def __init__(self, within_s: float) -> None:
@@ -171,7 +171,7 @@ def _looks_hot(sample: Sample, baseline: Sample | None, engines: int) -> bool | 
 
 
 def _essentials(sample: Sample) -> Sample:
-    """Without what changes all the time, an idle card's samples repeat and are judged once."""
+    """Drop the noisy fields, so that an idle card's samples hit the cache of `_looks_hot`."""
     return sample._replace(
         power_w=sample.power_w and round(sample.power_w),
         power_instant_w=None,

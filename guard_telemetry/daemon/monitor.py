@@ -79,7 +79,7 @@ class Monitor:
                 **(engine.record or {"engine_id": engine_id}),
                 "ranks": [asdict(rank) for rank in engine.ranks],
                 "guarded": engine.is_guarded,
-                "id_shared": engine.has_rivals,
+                "id_shared": engine.is_id_shared,
                 "energy_j": account and account.energy_j,
                 "idle_energy_j": account and account.idle_energy_j,
                 "joules_per_token": account and account.joules_per_token,

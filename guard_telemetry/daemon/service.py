@@ -109,7 +109,7 @@ class Server(ThreadingHTTPServer):
         if path == "/state":
             with monitor.fresh():
                 return HTTPStatus.OK, _JSON, msgspec.json.encode(monitor.document())
-        # An outage of the store is not the daemon's: a restart would only lose what it remembers.
+        # Healthy even while the store is down: restarting the daemon would only lose its totals.
         health = {"status": "ok", "store_up": monitor.tracker.error is None}
         return HTTPStatus.OK, _JSON, msgspec.json.encode(health)
 

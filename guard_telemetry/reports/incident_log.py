@@ -106,7 +106,7 @@ class IncidentLog:
                 os.replace(path, path + ".1")
                 return False
             if held.st_size and os.pread(file.fileno(), 1, held.st_size - 1) != b"\n":
-                line = b"\n" + line  # a writer was cut off: keep its stump from spoiling this line
+                line = b"\n" + line  # the last line was cut off, and must not spoil this one
             file.write(line)
         return True
 
@@ -115,7 +115,7 @@ class IncidentLog:
         deadline_s = time.monotonic() + (0.0 if self._failing else PATIENCE_S)
         room = select.poll()
         room.register(stream, select.POLLOUT)
-        # Another's line could land between two writes, so only one that could block is cut up.
+        # Split only a write that could block: another writer's line may land between the parts.
         may_block = os.get_blocking(stream) and not stat.S_ISREG(os.fstat(stream).st_mode)
         while rest:
             if not room.poll(max(0.0, deadline_s - time.monotonic()) * 1000):

@@ -22,7 +22,7 @@ class Reading(NamedTuple):
 
     @property
     def status(self) -> str | None:
-        """The first writers gave none, and were always ready."""
+        """A live record with no status, as other writers give, counts as ready."""
         return (as_text(self.record.get("status")) or Status.READY.value) if self.is_live else None
 
 

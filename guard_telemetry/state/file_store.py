@@ -11,7 +11,7 @@ from collections.abc import Container
 from guard_telemetry.errors import StoreError
 from guard_telemetry.state.record import LAST, MAX_RECORD_BYTES, Entry, Key, decode, rank_key
 
-FORGOTTEN_AFTER_S = 3600.0
+EXPIRES_AFTER_S = 3600.0
 _SUFFIXES = {None: ".json", LAST: ".last"}
 
 
@@ -43,7 +43,7 @@ class FileStore:
         if key.rank is None and not self._has_tidied:
             self._has_tidied = True
             with contextlib.suppress(OSError):
-                self._forget_the_long_dead()
+                self._delete_expired()
         return previous[0] if previous else None
 
     def remove(self, key: Key, payload: bytes) -> None:
@@ -73,11 +73,11 @@ class FileStore:
     def close(self) -> None:
         """Nothing is held open."""
 
-    def _forget_the_long_dead(self) -> None:
-        """An id may never be used again. A file that is not one of our records stays."""
+    def _delete_expired(self) -> None:
+        """Delete old records, since nobody may ever overwrite them. Other files stay."""
         for name in os.listdir(self.directory):
             path, key = os.path.join(self.directory, name), _key(name)
-            if key and (found := _read(path)) and found[1] > FORGOTTEN_AFTER_S:
+            if key and (found := _read(path)) and found[1] > EXPIRES_AFTER_S:
                 with contextlib.suppress(OSError, ValueError):
                     if decode(found[0]).get("engine_id") == key.engine_id:
                         os.unlink(path)

@@ -21,7 +21,7 @@ IDENTITY = (
     *("engine_type", "engine_version", "model", "url", "role"),
     *("dp_rank", "num_ranks", "launch_id"),
 )
-# As a key's rank: the place of an engine's last record, where a router does not look.
+# The rank in the key of a dead engine's last record, which routers do not read.
 LAST = -1
 
 _NO_LOAD = {m.field: -1 if m.field.startswith("gpu_") else 0 for m in LOAD}

@@ -24,7 +24,7 @@ TTL_MS = 5000
 TIMEOUT_S = 1.0
 LAST_TTL_MS = int(KEEP_DEAD_S * 1000)
 LIST_EVERY_S = 1.0
-_LISTED_FOR_S = 86_400  # by the writers' clocks, so it is far more than they may differ by
+_LISTED_FOR_S = 86_400  # by the writers' clocks, so far longer than any skew between them
 _ENGINE, _RANK, _LAST, _INDEX = "engine_state:", "engine_guard:", "engine_last:", "engine_index"
 
 BATCH = 5000  # keys per command, so that Redis is never held for long
@@ -109,7 +109,7 @@ class RedisStore:
         if key.rank is None:
             batch.set(_LAST + key.engine_id, payload, px=LAST_TTL_MS)
         batch.zadd(_INDEX, {_listed_name(key): time.time()}).expire(_INDEX, _LISTED_FOR_S)
-        if key not in self._list_at_s:  # what the dead have left
+        if key not in self._list_at_s:  # once, remove the entries of writers that died
             batch.zremrangebyscore(_INDEX, "-inf", time.time() - _LISTED_FOR_S)
 
     def _names(self) -> set[bytes]:
@@ -165,7 +165,7 @@ def _ttl_ms(key: Key) -> int:
 
 
 def _age_s(key: Key, left_ms: int) -> float | None:
-    """The time left to a key tells its age on one clock, whatever the hosts' clocks say."""
+    """A key's TTL gives its age on Redis's clock, so the hosts' clocks may differ."""
     whole_ms = _ttl_ms(key)
     return (whole_ms - left_ms) / 1000 if 0 <= left_ms <= whole_ms else None
 

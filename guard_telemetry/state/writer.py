@@ -29,7 +29,7 @@ class StateWriter:
         self._outage_is_logged = False
         self._failed_at_s = -STEADY_AFTER_S
         self._outages = 0
-        self._has_rival = False
+        self._is_id_shared = False
 
     def publish(self, record: Mapping[str, Any]) -> bool:
         """Replace the record, adding `ts` if it has none. False if the store did not take it.
@@ -49,8 +49,8 @@ class StateWriter:
             return False
         if self._failing:
             self._recovered()
-        elif previous and self._written and previous != self._written and not self._has_rival:
-            self._has_rival = True
+        elif previous and self._written and previous != self._written and not self._is_id_shared:
+            self._is_id_shared = True
             self._log.error(f"engine state has two live writers: give each its own {ENGINE_ID}")
         self._written = payload
         return True
