@@ -15,9 +15,8 @@ import torch
 from support.targets import Figure, show
 
 from guard_telemetry.config import Settings
-from guard_telemetry.demo import model
-from guard_telemetry.demo.engine import PAD_SLOT, Engine
-from guard_telemetry.demo.model import BLOCK_TOKENS, build_decoder
+from guard_telemetry.demo import engine as demo
+from guard_telemetry.demo.engine import BLOCK_TOKENS, PAD_SLOT, Engine, build_decoder
 from guard_telemetry.device.launch import Logits
 from guard_telemetry.runtime import guard
 from guard_telemetry.violations import NO_STEP
@@ -42,7 +41,7 @@ FIGURES = {
 def throughput(device, batch):
     """The reader runs only in the guarded engine's turns."""
     requests = sized(batch, min(batch, 4))
-    shape = dataclasses.replace(model.GPU_SHAPE, vocabulary=VOCABULARY, requests=requests)
+    shape = dataclasses.replace(demo.GPU_SHAPE, vocabulary=VOCABULARY, requests=requests)
     decoder = build_decoder(device, shape)
     engines = {name: Engine(decoder, guarded=name == "on") for name in ("on", "off", "control")}
     seconds = {name: [] for name in engines}
@@ -151,7 +150,7 @@ def main():
     if not torch.cuda.is_available():
         return show("No GPU: torch finds none, or is built without CUDA.", FIGURES.values())
     heading = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
-    model.GPU_SHAPE = sized(model.GPU_SHAPE, model.CPU_SHAPE)
+    demo.GPU_SHAPE = sized(demo.GPU_SHAPE, demo.CPU_SHAPE)
     figures = (FIGURES | measure(torch.device("cuda"))).values()
     if IS_EMULATED:
         heading += ": the benchmark runs, but only a card gives figures."

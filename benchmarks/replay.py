@@ -27,12 +27,9 @@ from pathlib import Path
 
 from guard_telemetry.cli.display import console, table
 from guard_telemetry.replay.energy import Site, compare_policies
-from guard_telemetry.replay.fleet import Fleet
-from guard_telemetry.replay.patterns import synthesize
+from guard_telemetry.replay.fleet import Fleet, serve
 from guard_telemetry.replay.records import EngineConfig, Order
-from guard_telemetry.replay.service import serve
-from guard_telemetry.replay.trace import ReadOptions
-from guard_telemetry.replay.traces.reader import read_trace
+from guard_telemetry.replay.trace import ReadOptions, read_trace, synthesize
 
 ROUNDS = 5
 HASH_TOKENS = EngineConfig.hash_tokens

@@ -25,8 +25,7 @@ from support.usage import usage_of
 import guard_telemetry as gt
 from guard_telemetry.cli.arguments import positive_float
 from guard_telemetry.config import Settings
-from guard_telemetry.demo.engine import Engine
-from guard_telemetry.demo.model import Decoder, Shape
+from guard_telemetry.demo.engine import Decoder, Engine, Shape
 from guard_telemetry.log import LOGGER_NAME
 from guard_telemetry.reports.reporter import LINE_BURST, LINE_PERIOD_S
 from guard_telemetry.runtime import guard

@@ -24,8 +24,7 @@ from guard_telemetry.cli.powerlog.output import EXITS
 from guard_telemetry.errors import import_extra
 
 if TYPE_CHECKING:
-    from guard_telemetry.demo.cards import Card
-    from guard_telemetry.demo.runs import Run
+    from guard_telemetry.demo.runs import Card, Run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,10 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import_extra("torch", "demo")
     from guard_telemetry.demo import runs
-    from guard_telemetry.demo.cards import open_card
 
     progress = console(stderr=True)
-    with open_card(args.gpu, args.simulate) as card:
+    with runs.open_card(args.gpu, args.simulate) as card:
         folder = runs.new_run_folder(args.output)
         progress.print(_source(card), soft_wrap=True)
 

@@ -1,24 +1,31 @@
-"""One run of the demo: rest, decode, meet a bad token id, go idle, and be judged by powerlog."""
+"""The demo's runs: rest, decode, meet a bad token id, go idle, and be judged by powerlog.
+
+The watts come from a real card through NVML, or else from a model of one.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import torch
 
 from guard_telemetry.config import Mode, Settings
-from guard_telemetry.demo.cards import Card, Clock
-from guard_telemetry.demo.engine import Engine
-from guard_telemetry.demo.model import Decoder, build_decoder
+from guard_telemetry.demo.engine import Decoder, Engine, build_decoder
 from guard_telemetry.errors import InputError
 from guard_telemetry.power.judge.verdict import DEFAULT_WITHIN_S, GpuVerdict, judge
 from guard_telemetry.power.logs.reader import read_log
+from guard_telemetry.power.model import RTX_3090, ModelledGpu
+from guard_telemetry.power.record.nvml import Nvml
 from guard_telemetry.power.record.recording import RecordingWriter
 from guard_telemetry.power.record.sampler import ticks
+from guard_telemetry.power.sample import Gpu, Sample
 from guard_telemetry.runtime import guard
 from guard_telemetry.violations import Violation
 
@@ -26,6 +33,9 @@ GUARD_OFF, ALWAYS_POLL, IDLE_AWARE = READERS = ("guard-off", "always-poll", "idl
 # On the card's clock.
 BASELINE_S, LOAD_S, IDLE_S, SAMPLE_S = 4.0, 6.0, DEFAULT_WITHIN_S + 5, 0.25
 BAD_INDEX, BAD_ID = 2, -1
+
+SIMULATED_SPEED = 5.0
+_INSTANT_S = 1e-6
 
 
 @dataclass(frozen=True)
@@ -140,3 +150,105 @@ def _meet_bad_id(engine: Engine) -> str | None:
         engine.token_ids[BAD_INDEX] = 0  # in place of a restart
         return f"{type(error).__name__}: {error}"
     return None
+
+
+class Card(Protocol):
+    name: str
+    device: torch.device  # where the model runs
+    why_simulated: str | None
+    speed: float  # of its clock against the real one
+    settle_s: float  # how long it may take to rest after a warm-up or an earlier run
+
+    def sample(self, now_s: float, steps: int, copies: int) -> list[Sample]:
+        """`steps` and `copies` are running totals. A real card knows without being told."""
+
+
+class MeasuredCard:
+    why_simulated: str | None = None
+    speed, settle_s = 1.0, 20.0
+
+    def __init__(self, device: torch.device, nvml: Nvml) -> None:
+        self.device, self._nvml = device, nvml
+        self.name = nvml.gpus[0].name or f"GPU {nvml.gpus[0].number}"
+
+    def sample(self, now_s: float, steps: int, copies: int) -> list[Sample]:
+        return self._nvml.sample()
+
+
+class SimulatedCard:
+    """Is under load while the engine steps, and kept awake by each copy that the reader makes."""
+
+    def __init__(self, why_simulated: str) -> None:
+        self.why_simulated: str | None = why_simulated
+        self.name, self.device = f"modelled {RTX_3090.name}", torch.device("cpu")
+        self.speed, self.settle_s = SIMULATED_SPEED, 0.0
+        self._model = ModelledGpu(RTX_3090)
+        self._steps = self._copies = 0
+
+    def sample(self, now_s: float, steps: int, copies: int) -> list[Sample]:
+        if not steps:  # each run has a fresh card
+            self._model = ModelledGpu(RTX_3090)
+        elif steps != self._steps:
+            self._model.load(now_s, now_s + _INSTANT_S)
+        elif copies != self._copies:
+            self._model.touch(now_s)
+        self._steps, self._copies = steps, copies
+        level = self._model.level_at(now_s)
+        sample = Sample(
+            Gpu(0, name=self.name),
+            pstate=level.pstate,
+            power_w=level.power_w,
+            sm_clock_mhz=_whole(level.sm_clock_mhz),
+            mem_clock_mhz=_whole(level.mem_clock_mhz),
+            utilization_pct=_whole(level.utilization_pct),
+            compute_processes=1,
+        )
+        return [sample]
+
+
+class Clock:
+    """Seconds since it was made, at a card's speed."""
+
+    def __init__(self, speed: float) -> None:
+        self._speed = speed
+        self.began_unix_s, self._began_s = time.time(), time.monotonic()
+
+    def now_s(self) -> float:
+        return (time.monotonic() - self._began_s) * self._speed
+
+    def sleep(self, duration_s: float) -> None:
+        time.sleep(duration_s / self._speed)
+
+
+@contextlib.contextmanager
+def open_card(gpu: int | None = None, simulate: bool = False) -> Iterator[Card]:
+    """CUDA's device number `gpu`. With none given: the first, or else the model."""
+    if simulate:
+        yield SimulatedCard("--simulate was given")
+        return
+    try:
+        nvml = _open_nvml(gpu or 0)
+    except InputError as error:
+        if gpu is not None:
+            raise InputError(f"cannot measure GPU {gpu}: {error}; or pass --simulate") from error
+        yield SimulatedCard(str(error))
+        return
+    with nvml, torch.cuda.device(gpu or 0):
+        yield MeasuredCard(torch.device("cuda", gpu or 0), nvml)
+
+
+def _open_nvml(index: int) -> Nvml:
+    if not torch.cuda.is_available():
+        has_cuda = torch.version.cuda is not None
+        raise InputError("torch finds no GPU" if has_cuda else "this torch is built without CUDA")
+    if index not in range(count := torch.cuda.device_count()):
+        raise InputError(f"CUDA's devices are numbered 0 to {count - 1}")
+    # NVML numbers the cards differently from CUDA.
+    uuid = getattr(torch.cuda.get_device_properties(index), "uuid", None)
+    if uuid is None:
+        raise InputError("this torch does not give a GPU's UUID, which 2.5 and newer do")
+    return Nvml(select=[f"GPU-{uuid}"])
+
+
+def _whole(value: float | None) -> int | None:
+    return None if value is None else round(value)

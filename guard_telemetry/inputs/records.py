@@ -12,8 +12,19 @@ from typing import Any
 import pandas as pd
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.inputs.lines import HEAD_LINES, LONGEST_TEXT, MAX_JSON_CHARS, Block, Lines
-from guard_telemetry.inputs.table import Chunk, NumberedLines, Record, RecordParser, Subject, Table
+from guard_telemetry.inputs.table import (
+    HEAD_LINES,
+    LONGEST_TEXT,
+    MAX_JSON_CHARS,
+    Block,
+    Chunk,
+    Lines,
+    NumberedLines,
+    Record,
+    RecordParser,
+    Subject,
+    Table,
+)
 
 _BATCH_CHARS = 1 << 20
 _MOST_KEYS, _MOST_VALUES = 2000, 10_000_000

@@ -1,13 +1,20 @@
-"""Spreads a trace over engines, and runs each engine in virtual time."""
+"""Spreads a trace over engines, runs each in virtual time, and sums up how they served it."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from guard_telemetry.replay.engine import Engine, fits
 from guard_telemetry.replay.records import EngineConfig, Pass, Request, Role
+
+Span = tuple[float, float]
+
+_BINS_PER_E = 100  # a bin is 1% wide
+_SHORTEST_S = 1e-9
+_PROGRESS_EVERY = 1000
 
 
 @dataclass(frozen=True)
@@ -70,3 +77,129 @@ def run(
         done = engine.step(now_s, now_s + longest_jump_s)
         now_s = done.end_s
         yield done
+
+
+class Latencies:
+    """A histogram with logarithmic bins, so that its size does not depend on the count."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._sum_s = 0.0
+        self._bins: defaultdict[int, int] = defaultdict(int)
+
+    def add(self, count: int, first_s: float, last_s: float) -> None:
+        """Add `count` values that rise evenly from `first_s` to `last_s`."""
+        self.count += count
+        self._sum_s += count * (first_s + last_s) / 2
+        place = round(math.log(first_s + _SHORTEST_S) * _BINS_PER_E)
+        while first_s < last_s and (edge_s := math.exp((place + 0.5) / _BINS_PER_E)) < last_s:
+            below = round(count * (edge_s - first_s) / (last_s - first_s))
+            self._bins[place] += below
+            count, first_s, place = count - below, edge_s, place + 1
+        self._bins[place] += count
+
+    def mean_s(self) -> float | None:
+        return self._sum_s / self.count if self.count else None
+
+    def percentile_s(self, percent: float) -> float | None:
+        seen = 0
+        for place in sorted(self._bins):
+            seen += self._bins[place]
+            if seen >= self.count * percent / 100:
+                return round(math.exp(place / _BINS_PER_E), 7)
+        return None
+
+
+@dataclass
+class EngineLog:
+    role: Role
+    requests: int
+    passes: int = 0
+    peak_blocks: int = 0
+    busy: list[Span] = field(default_factory=list)
+
+    @property
+    def busy_s(self) -> float:
+        return sum(end_s - start_s for start_s, end_s in self.busy)
+
+
+@dataclass
+class Service:
+    """The token counts are those of the completed requests."""
+
+    requests: int
+    rejected: list[Request]
+    first_arrival_s: float
+    end_s: float
+    completed: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    reused_tokens: int = 0
+    retractions: int = 0
+    ttft: Latencies = field(default_factory=Latencies)
+    inter_token: Latencies = field(default_factory=Latencies)
+    engines: list[EngineLog] = field(default_factory=list)
+
+    @property
+    def duration_s(self) -> float:
+        return self.end_s - self.first_arrival_s
+
+
+def serve(
+    requests: Sequence[Request], fleet: Fleet, progress: Callable[[float], None] = lambda _: None
+) -> Service:
+    """`requests` are in order of arrival, and numbered so. `progress` is told the share done."""
+    shares, rejected = spread(requests, fleet)
+    service = Service(len(requests), rejected, requests[0].arrival_s, requests[-1].arrival_s)
+    total, before = sum(len(share.requests) for share in shares), 0
+
+    def report(finished: int) -> None:
+        progress((before + finished) / total)
+
+    for share in shares:
+        service.engines.append(_serve_share(share, requests, service, fleet, report))
+        before += len(share.requests)
+    return service
+
+
+def _serve_share(
+    share: Share,
+    requests: Sequence[Request],
+    service: Service,
+    fleet: Fleet,
+    report: Callable[[int], None],
+) -> EngineLog:
+    log = EngineLog(share.config.role, len(share.requests))
+    sees_prompts = share.hands_over or not fleet.prefill_engines
+    finished, start_s, end_s = 0, 0.0, 0.0
+    for done in run(Engine(share.config), share.requests):
+        if done.start_s > end_s:
+            if end_s > start_s:
+                log.busy.append((start_s, end_s))
+            start_s = done.start_s
+        end_s = done.end_s
+        log.passes += done.count
+        log.peak_blocks = max(log.peak_blocks, done.active_blocks)
+        service.retractions += len(done.retracted)
+        for admission in done.admissions:
+            if sees_prompts and not admission.again:
+                service.reused_tokens += admission.reused_tokens
+        for request in done.finished:
+            finished += 1
+            if not finished % _PROGRESS_EVERY:
+                report(finished)
+            if not share.hands_over:
+                service.completed += 1
+                service.input_tokens += request.input_tokens
+        if share.hands_over:
+            continue
+        service.output_tokens += done.output_tokens
+        for request in done.first_tokens:
+            ttft_s = end_s - requests[request.id].arrival_s  # from before any handover
+            service.ttft.add(1, ttft_s, ttft_s)
+        for gaps in done.token_gaps:
+            service.inter_token.add(*gaps)
+    if end_s > start_s:
+        log.busy.append((start_s, end_s))
+    service.end_s = max(service.end_s, end_s)
+    return log

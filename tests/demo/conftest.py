@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from guard_telemetry.demo.model import build_decoder
+from guard_telemetry.demo.engine import build_decoder
 from guard_telemetry.runtime import guard
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from guard_telemetry.cli.main import main
-from guard_telemetry.demo import cards, runs
+from guard_telemetry.demo import runs
 from guard_telemetry.device.counters import Counters
 from guard_telemetry.power.logs.reader import read_log
 from tests.power.scripted_nvml import BUSY, IDLE, STUCK, driver  # noqa: F401
@@ -18,7 +18,7 @@ SPEED = 20.0
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch, tmp_path):
-    monkeypatch.setattr(cards, "SIMULATED_SPEED", SPEED)
+    monkeypatch.setattr(runs, "SIMULATED_SPEED", SPEED)
     monkeypatch.chdir(tmp_path)
 
 
@@ -58,7 +58,7 @@ def test_simulated_watts_follow_the_copies_and_not_the_name_of_the_run(
     decoder, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(Counters, "begin_copy", lambda _: dict)  # polls that reach no device
-    run = runs.run_once(runs.ALWAYS_POLL, decoder, cards.SimulatedCard("a test"), tmp_path)
+    run = runs.run_once(runs.ALWAYS_POLL, decoder, runs.SimulatedCard("a test"), tmp_path)
     monkeypatch.undo()
     runs.guard.drain()  # the hit that this reader never read
     assert run.idle_polls > 0
@@ -67,7 +67,7 @@ def test_simulated_watts_follow_the_copies_and_not_the_name_of_the_run(
 
 def test_measured_watts_come_from_the_card_that_cuda_uses(driver, cuda, monkeypatch, capsys):  # noqa: F811
     driver.add(uuid="GPU-a", **BUSY)
-    gpu, measure = driver.add(uuid="GPU-b", pids=[1]), cards.MeasuredCard.sample
+    gpu, measure = driver.add(uuid="GPU-b", pids=[1]), runs.MeasuredCard.sample
     seen = {"steps": 0}
 
     def sample(card, now_s, steps, copies):  # a card that something else keeps awake
@@ -75,11 +75,11 @@ def test_measured_watts_come_from_the_card_that_cuda_uses(driver, cuda, monkeypa
         seen["steps"] = steps
         return measure(card, now_s, steps, copies)
 
-    monkeypatch.setattr(cards.MeasuredCard, "sample", sample)
-    monkeypatch.setattr(cards.MeasuredCard, "speed", SPEED)
-    monkeypatch.setattr(cards.MeasuredCard, "settle_s", 0)
+    monkeypatch.setattr(runs.MeasuredCard, "sample", sample)
+    monkeypatch.setattr(runs.MeasuredCard, "speed", SPEED)
+    monkeypatch.setattr(runs.MeasuredCard, "settle_s", 0)
     monkeypatch.setattr(runs, "READERS", (runs.IDLE_AWARE,))
-    build = sys.modules["guard_telemetry.demo.model"].build_decoder
+    build = sys.modules["guard_telemetry.demo.engine"].build_decoder
     on_cpu = lambda _: build(torch.device("cpu"))  # noqa: E731
     monkeypatch.setattr("guard_telemetry.demo.runs.build_decoder", on_cpu)
 
@@ -95,7 +95,7 @@ def test_measured_watts_come_from_the_card_that_cuda_uses(driver, cuda, monkeypa
 
 def test_a_gpu_that_cannot_be_measured_is_simulated_with_the_reason(driver, cuda):  # noqa: F811
     driver.init_error = 9
-    with cards.open_card() as card:
+    with runs.open_card() as card:
         assert "driver is not loaded" in card.why_simulated
         assert card.device.type == "cpu"
 

@@ -2,8 +2,7 @@ import pytest
 import torch
 
 import guard_telemetry as gt
-from guard_telemetry.demo.engine import Engine
-from guard_telemetry.demo.model import BLOCK_TOKENS
+from guard_telemetry.demo.engine import BLOCK_TOKENS, Engine
 
 
 def decode(engine, steps):

@@ -6,7 +6,7 @@ import torch
 
 import guard_telemetry as gt
 from guard_telemetry.config import Settings
-from guard_telemetry.demo import model
+from guard_telemetry.demo import engine as demo
 from guard_telemetry.demo.engine import Engine
 from guard_telemetry.device.launch import KvGroup, Launch, Rows
 from guard_telemetry.runtime import guard
@@ -76,9 +76,9 @@ def test_a_capture_that_the_guard_was_not_told_of_survives_the_readers_polls(dev
 def test_the_built_in_model_decodes_the_same_when_guarded_and_survives_a_bad_id(
     device, monkeypatch
 ):
-    monkeypatch.setattr(model, "GPU_SHAPE", sized(model.GPU_SHAPE, model.CPU_SHAPE))
+    monkeypatch.setattr(demo, "GPU_SHAPE", sized(demo.GPU_SHAPE, demo.CPU_SHAPE))
     gt.start_reader()
-    decoder, tokens = model.build_decoder(device), []
+    decoder, tokens = demo.build_decoder(device), []
     for guarded in (False, True):
         with gt.suspended():
             engine = Engine(decoder, guarded)

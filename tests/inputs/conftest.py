@@ -1,8 +1,7 @@
 import pytest
 
 from guard_telemetry.power.logs.reader import read_log
-from guard_telemetry.replay.trace import ReadOptions
-from guard_telemetry.replay.traces.reader import read_trace
+from guard_telemetry.replay.trace import ReadOptions, read_trace
 
 
 @pytest.fixture(scope="session")

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.inputs import lines, records, table
-from guard_telemetry.replay.traces import columns
+from guard_telemetry.inputs import records, table
+from guard_telemetry.replay import columns
 
 LOG = "time,watts\n0,100\n1,100\n2,100\n"
 TRACE = "time,input_tokens,output_tokens\n0,5,1\n2,5,1\n"
@@ -53,7 +53,7 @@ def test_json_that_is_nested_too_deep_has_its_depth_named(log_of, trace_of, cont
 
 @pytest.mark.parametrize("indent", [None, 2])
 def test_one_json_document_has_a_limit(trace_of, monkeypatch, indent):
-    for module in (lines, records):
+    for module in (table, records):
         monkeypatch.setattr(module, "MAX_JSON_CHARS", 100)
     with pytest.raises(InputError, match="over 100 characters"):
         trace_of(json.dumps({"time": 0, "itls": [1] * 100}, indent=indent))
@@ -122,7 +122,7 @@ def test_a_key_that_first_comes_late_in_a_file_is_not_missed(trace_of, monkeypat
 
 
 def test_a_quoted_cell_may_run_over_lines_and_blocks(trace_of, monkeypatch):
-    monkeypatch.setattr(lines, "_BLOCK_CHARS", 60)
+    monkeypatch.setattr(table, "_BLOCK_CHARS", 60)
     row = '{},"Dear Sir,\n\n# 1,2\n""so""\n' + "and so on\n" * 9 + '",7\n'
     trace = trace_of("time,text,output_tokens\n" + "".join(map(row.format, range(3))))
     assert [(r.arrival_s, r.output_tokens) for r in trace.requests] == [(0, 7), (1, 7), (2, 7)]

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guard_telemetry.inputs import lines, records
+from guard_telemetry.inputs import records, table
 
 START = datetime(2026, 3, 31, 23, 59, 50, tzinfo=timezone.utc)
 CLOCKS = {
@@ -73,7 +73,7 @@ def files(draw, rows):
 
 
 def small_blocks():
-    return mock.patch.object(lines, "_BLOCK_CHARS", 500)
+    return mock.patch.object(table, "_BLOCK_CHARS", 500)
 
 
 STEPS_S = st.lists(st.integers(1, 4), min_size=5, max_size=12)

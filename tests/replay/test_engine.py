@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from guard_telemetry.replay.engine import FIRST_RATIO, LEAST_RATIO, Engine, fits
 from guard_telemetry.replay.fleet import run
-from guard_telemetry.replay.records import EngineConfig, Order, Request, Role, Work
-from guard_telemetry.replay.timing import Timing
+from guard_telemetry.replay.records import EngineConfig, Order, Request, Role, Timing, Work
 
 
 def numbered(*rows):

@@ -8,11 +8,10 @@ from hypothesis import strategies as st
 
 import guard_telemetry as gt
 from guard_telemetry.idle import Action, IdlePolicy
+from guard_telemetry.replay.energy import predict_polling
 from guard_telemetry.replay.engine import Engine
-from guard_telemetry.replay.fleet import Fleet, run
-from guard_telemetry.replay.polling import predict_polling
+from guard_telemetry.replay.fleet import Fleet, run, serve
 from guard_telemetry.replay.records import EngineConfig, Request
-from guard_telemetry.replay.service import serve
 
 TICK_S = 1 / 16  # exact in binary, so that no rounding decides a tie
 

@@ -10,11 +10,9 @@ from guard_telemetry.errors import InputError
 from guard_telemetry.power.model import RTX_3090
 from guard_telemetry.replay.energy import Site, compare_policies
 from guard_telemetry.replay.engine import Engine
-from guard_telemetry.replay.fleet import Fleet, run
-from guard_telemetry.replay.patterns import synthesize
+from guard_telemetry.replay.fleet import EngineLog, Fleet, Latencies, Service, run, serve
 from guard_telemetry.replay.records import EngineConfig, Request, Role
-from guard_telemetry.replay.service import EngineLog, Latencies, Service, serve
-from guard_telemetry.replay.trace import ReadOptions
+from guard_telemetry.replay.trace import ReadOptions, synthesize
 
 BURST = synthesize("bursty", 30, 1, ReadOptions(4000, 100)).requests
 

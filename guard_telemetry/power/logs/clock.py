@@ -8,11 +8,21 @@ import numpy as np
 import pandas as pd
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.inputs import times
+from guard_telemetry.inputs.cells import (
+    DAY_S,
+    HOUR_S,
+    SPREADSHEET_DAYS,
+    Floats,
+    Spelling,
+    choose_times,
+    known_unit_s,
+    past_midnight,
+    read_times,
+    spelling_of,
+    with_dates,
+)
 from guard_telemetry.inputs.names import Column
-from guard_telemetry.inputs.numbers import Floats, Texts
-from guard_telemetry.inputs.table import Chunk, Found, Table
-from guard_telemetry.inputs.times import DAY_S, HOUR_S, Spelling, choose_times
+from guard_telemetry.inputs.table import Chunk, Found, Table, Texts
 from guard_telemetry.power.series import Indices, Log, Mask, Values
 
 _SURE_NAMES = ("timestamp", "time", "datetime", "epoch")  # others yield to a date and time
@@ -41,7 +51,7 @@ class Clock:
             self._table.note(
                 "the times were read as hours and minutes; write minutes and seconds as 0:00:05"
             )
-        is_number = times.spelling_of([first]) is Spelling.NUMBER
+        is_number = spelling_of([first]) is Spelling.NUMBER
         self.quantities = set(self.meanings) if is_number else set()
         self.texts = set(self.meanings) - self.quantities
 
@@ -54,7 +64,7 @@ class Clock:
             self._latest = [np.where(np.abs(cells) < _LARGEST_COUNT, cells, np.nan)]
         else:
             dates = chunk.texts(self._date.place) if self._date else None
-            self._latest = self._parse(times.with_dates(chunk.texts(self._column.place), dates))
+            self._latest = self._parse(with_dates(chunk.texts(self._column.place), dates))
         has_time = ~(np.isnan(self._latest[0]) & np.isnan(self._latest[-1]))
         if self._stamp is not None:
             # A spreadsheet's row of totals has a leap in elapsed seconds, and no timestamp.
@@ -77,7 +87,7 @@ class Clock:
             seconds *= self._unit_s(seconds)
         elif self._spelling in (Spelling.CLOCK, Spelling.MINUTES):
             period_s = DAY_S if self._spelling is Spelling.CLOCK else HOUR_S
-            return times.past_midnight(seconds, period_s)
+            return past_midnight(seconds, period_s)
         return seconds
 
     def _parse(self, cells: Texts) -> list[Floats]:
@@ -85,8 +95,8 @@ class Clock:
         if len(set(cells[:32])) <= 16:  # the GPUs of a round share a timestamp
             rows, cells = pd.factorize(cells)
         cells = np.array(list(map(str, cells)), object) if self.quantities else cells
-        self._spelling = self._spelling or times.spelling_of(cells)
-        readings = times.read_times(cells, self._spelling or Spelling.NUMBER, None)
+        self._spelling = self._spelling or spelling_of(cells)
+        readings = read_times(cells, self._spelling or Spelling.NUMBER, None)
         if self._spelling is Spelling.NUMBER:  # 1.500 and 1,500 are both a second and a half
             counts = np.fmin(*readings)
             readings = [np.where(np.abs(counts) < _LARGEST_COUNT, counts, np.nan)]
@@ -108,11 +118,11 @@ class Clock:
     def _unit_s(self, counts: Floats) -> float:
         assert self._column is not None
         first = float(counts[0])
-        if unit_s := times.known_unit_s(first, self._column.scale, self._column.name):
+        if unit_s := known_unit_s(first, self._column.scale, self._column.name):
             return unit_s
         steps = np.abs(np.diff(counts[:1000]))
         step = float(np.median(steps[steps > 0])) if steps.any() else 0.0
-        is_dated = times.SPREADSHEET_DAYS[0] < first < times.SPREADSHEET_DAYS[1]
+        is_dated = SPREADSHEET_DAYS[0] < first < SPREADSHEET_DAYS[1]
         is_daily = self._column.known_as == "date"
         in_whole_s = step * DAY_S > 0.9 and np.all((steps * DAY_S + 0.1) % 1 < 0.2)
         is_time_of_day = 0.01 < first < 1 and step < 1e-3 and in_whole_s

@@ -11,10 +11,9 @@ from typing import Any
 import pandas as pd
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.inputs.lines import Block
 from guard_telemetry.inputs.names import listed
 from guard_telemetry.inputs.records import RecordTable
-from guard_telemetry.inputs.table import Table
+from guard_telemetry.inputs.table import Block, Table
 from guard_telemetry.power.logs.columns import LABELS, is_reading, labels_in, series_labels
 
 _GAPS = ("", "undefined", "null")  # where Grafana has joined series that have no value

@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 
 from guard_telemetry.errors import InputError
+from guard_telemetry.inputs.detect import open_table
 from guard_telemetry.inputs.names import listed
-from guard_telemetry.inputs.numbers import Texts
-from guard_telemetry.inputs.reader import open_table
-from guard_telemetry.inputs.table import Chunk, Subject, Table
+from guard_telemetry.inputs.table import Chunk, Subject, Table, Texts
 from guard_telemetry.power.logs import rounds
 from guard_telemetry.power.logs.clock import set_times
 from guard_telemetry.power.logs.columns import FIELDS, find_columns

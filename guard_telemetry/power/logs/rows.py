@@ -14,9 +14,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from guard_telemetry.errors import InputError
+from guard_telemetry.inputs.cells import Floats, read_numbers
 from guard_telemetry.inputs.names import NUMBERED, Column
-from guard_telemetry.inputs.numbers import Floats, Texts, read_numbers
-from guard_telemetry.inputs.table import Chunk, Table
+from guard_telemetry.inputs.table import Chunk, Table, Texts
 from guard_telemetry.power.logs.clock import Clock
 from guard_telemetry.power.logs.columns import FIELDS, LOST, READINGS, UNREADABLE, Card, find_cards
 from guard_telemetry.power.series import Indices, Mask, Values

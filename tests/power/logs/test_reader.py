@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.inputs import lines
+from guard_telemetry.inputs import table
 from guard_telemetry.power.diagnose.diagnosis import diagnose
 from guard_telemetry.power.diagnose.observation import Observation
 from guard_telemetry.power.judge.summary import summarize
@@ -73,7 +73,7 @@ SAVED_AGAIN = {
 @pytest.mark.parametrize("how", SAVED_AGAIN)
 @pytest.mark.parametrize("block", [1 << 20, 300])
 def test_a_log_reads_the_same_however_it_was_saved(read, monkeypatch, how, block):
-    monkeypatch.setattr(lines, "_BLOCK_CHARS", block)
+    monkeypatch.setattr(table, "_BLOCK_CHARS", block)
     log = read(SAVED_AGAIN[how](smi()))
     assert (figures(log), log.notes) == (CLEAN, [])
     assert log.gpus[0]["sm_clock_mhz"][0] == 1695
@@ -88,7 +88,7 @@ def test_a_log_reads_the_same_however_it_was_saved(read, monkeypatch, how, block
     ],
 )
 def test_times_are_read_in_any_spelling_across_midnight(read, monkeypatch, spelling):
-    monkeypatch.setattr(lines, "_BLOCK_CHARS", 300)
+    monkeypatch.setattr(table, "_BLOCK_CHARS", 300)
     assert figures(read(smi(lambda t: t.strftime(spelling)))) == CLEAN
 
 
@@ -199,7 +199,7 @@ def test_a_file_that_is_no_usable_log_gets_one_clear_line(read, content, words):
 
 def test_a_log_past_the_limits_is_refused(read, monkeypatch, tmp_path):
     with open(tmp_path / "huge", "wb") as file:
-        file.truncate(lines.MAX_FILE_BYTES + 1)
+        file.truncate(table.MAX_FILE_BYTES + 1)
     with pytest.raises(InputError, match="over 4 GiB"):
         read_log(tmp_path / "huge")
     monkeypatch.setattr(logs, "POWER_LOG", replace(logs.POWER_LOG, max_rows=9))

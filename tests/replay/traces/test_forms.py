@@ -6,7 +6,7 @@ import pytest
 
 from guard_telemetry.cli.main import main
 from guard_telemetry.errors import InputError
-from guard_telemetry.replay.traces.reader import read_trace
+from guard_telemetry.replay.trace import read_trace
 
 FORMS = (
     *("bailian_seconds.jsonl", "created_at_iso.jsonl", "date_and_time_keys.jsonl"),

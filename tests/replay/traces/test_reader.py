@@ -7,12 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.replay.fleet import Fleet
-from guard_telemetry.replay.patterns import synthesize
-from guard_telemetry.replay.service import serve
-from guard_telemetry.replay.trace import ReadOptions
-from guard_telemetry.replay.traces import reader
-from guard_telemetry.replay.traces.reader import read_trace
+from guard_telemetry.replay.fleet import Fleet, serve
+from guard_telemetry.replay.trace import TRACE, ReadOptions, read_trace, synthesize
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +127,7 @@ def test_times_that_a_spreadsheet_cut_to_the_minute_get_a_warning(read):
 
 
 def test_a_trace_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(reader, "TRACE", replace(reader.TRACE, max_rows=100))
+    monkeypatch.setattr("guard_telemetry.replay.trace.TRACE", replace(TRACE, max_rows=100))
     with pytest.raises(InputError, match="over 100 rows"):
         read("1\n" * 1000)
 

@@ -1,4 +1,4 @@
-"""Opens a power log or a trace as a table, in whichever form it is."""
+"""Detects the format of a power log or a trace, and opens it as a table."""
 
 from __future__ import annotations
 
@@ -7,13 +7,17 @@ from collections.abc import Sequence
 from functools import partial
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.inputs import layout
-from guard_telemetry.inputs.delimited import DelimitedTable
-from guard_telemetry.inputs.lines import JSON_STARTS, Block, Lines
+from guard_telemetry.inputs.cells import spelling_of
+from guard_telemetry.inputs.delimited import (
+    DelimitedTable,
+    find_header,
+    find_rows,
+    has_rows,
+    is_mostly_numbers,
+)
 from guard_telemetry.inputs.names import listed
 from guard_telemetry.inputs.records import DEEPEST_KEY, RecordTable, parse_indented_json, parse_json
-from guard_telemetry.inputs.table import BLANK, COMMENT, Subject, Table
-from guard_telemetry.inputs.times import spelling_of
+from guard_telemetry.inputs.table import BLANK, COMMENT, JSON_STARTS, Block, Lines, Subject, Table
 
 _CONTROL = re.compile("[\x01-\x07\x0e-\x19]")
 _DOCKERS_LOG = '{"log":'  # which wraps each line of a program's output
@@ -56,8 +60,8 @@ def _find_table(lines: Lines, block: Block, subject: Subject, columns: list[str]
     # A table's title may be a line of JSON, and a script may print a line or two before its JSON.
     objects = [place for place, line in enumerate(head) if line.lstrip().startswith(JSON_STARTS)]
     others = ["" if place in objects else line for place, line in enumerate(head)]
-    header = layout.find_header(others, subject)
-    if header and len(header.names) > 1 and layout.has_rows(others, header):
+    header = find_header(others, subject)
+    if header and len(header.names) > 1 and has_rows(others, header):
         cells = header.split(head[header.first_row])
         if columns and len(cells) == len(columns) > len(header.names) and cells[-1]:
             header = header._replace(names=columns)  # as when a logger's times hold a comma
@@ -72,7 +76,7 @@ def _find_table(lines: Lines, block: Block, subject: Subject, columns: list[str]
     for known, what in _NOT_READ.items():
         if re.search(known, block.text[:100_000]):
             raise InputError(f"{lines.source} is {what}")
-    rows = layout.find_rows(head, len(columns) if columns else None)
+    rows = find_rows(head, len(columns) if columns else None)
     if columns and rows:
         return DelimitedTable(lines, subject, block, rows)
     cells = rows.split(first) if rows else []
@@ -82,11 +86,11 @@ def _find_table(lines: Lines, block: Block, subject: Subject, columns: list[str]
     if header:
         return DelimitedTable(lines, subject, block, header)
     words = cells if cells[1:] else first.split()
-    if (rows := layout.find_rows(head, max(len(words), 2))) and rows.first_row and rows.names[1:]:
+    if (rows := find_rows(head, max(len(words), 2))) and rows.first_row and rows.names[1:]:
         below = [cell for line in head[rows.first_row :] for cell in rows.split(line)]
         raise _no_columns(lines, subject, rows.names, below)
     numbers = [cell for cell in words if ":" not in cell]
-    if layout.is_mostly_numbers(cells) and _can_be_named(numbers) and not lines.zeros_at:
+    if is_mostly_numbers(cells) and _can_be_named(numbers) and not lines.zeros_at:
         remedy = f"name its columns in order, as in --columns {subject.example}"
         raise InputError(f"{lines.source} has no header; {remedy}")
     raise _no_columns(lines, subject)

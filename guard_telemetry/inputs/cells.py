@@ -1,6 +1,6 @@
-"""Finds the time's column, and turns its cells into seconds.
+"""Turns cells into numbers and times, and finds the column that holds the times.
 
-`01/02/2026` has two readings, and the caller chooses between them.
+`1,234` and `01/02/2026` each have two readings, and the caller chooses between them.
 """
 
 from __future__ import annotations
@@ -16,10 +16,18 @@ from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from guard_telemetry.inputs.names import Column, words_of
-from guard_telemetry.inputs.numbers import Floats, Texts, read_numbers
-from guard_telemetry.inputs.table import Found, Table
+from guard_telemetry.inputs.table import Found, Table, Texts
+
+Floats = NDArray[np.float64]
+
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?:_\d{3})+(?:\.\d*)?")
+_MARKS = {
+    ".": str.maketrans(dict.fromkeys(",' \u2019", "_")),
+    ",": str.maketrans({**dict.fromkeys(".' \u2019", "_"), ",": "."}),
+}
 
 HOUR_S, DAY_S = 3600, 86_400
 DATE_ORDERS = ("dmy", "mdy")
@@ -38,6 +46,30 @@ _DATE_ALONE = r"\W?(\w{3}, )?(\d{4}|\w\w?|[a-z]+)[-/. ]+(\d\d?|[a-z]+)[-/., ]+\d
 _ZONE_NAME = re.compile(r"(?i:utc|gmt|z)\s*(?=[+-])|\b[A-Z]{3,5}\b")
 _YEAR = re.compile(r"(?<![\w:])20\d\d(?![\w:])")
 _DIGITS_OF_A_DATE = re.compile(r"20\d\d[01]\d[0-3]\d")
+
+
+def read_numbers(cells: Texts, decimal: str | None) -> list[Floats]:
+    """One reading for each decimal mark that the file may have, with NaN where it does not fit."""
+    as_written = _to_floats(cells)
+    readings = []
+    for mark in decimal or ".,":
+        is_plain = ~np.isnan(as_written)
+        if mark == ",":
+            is_plain &= np.array(["." not in cell for cell in cells], bool)
+        values = as_written.copy()
+        values[~is_plain] = _to_floats([_ungrouped(cell, mark) for cell in cells[~is_plain]])
+        readings.append(values)
+    return readings
+
+
+def _ungrouped(cell: str, decimal: str) -> str:
+    text = unicodedata.normalize("NFKC", cell).strip().translate(_MARKS[decimal])
+    return text.replace("_", "") if _GROUPED.fullmatch(text) else text
+
+
+def _to_floats(cells: Texts | list[str]) -> Floats:
+    values = np.asarray(pd.to_numeric(np.asarray(cells, object), errors="coerce"), np.float64)
+    return np.where(np.isfinite(values), values, np.nan)
 
 
 class Spelling(enum.Enum):

@@ -12,11 +12,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from guard_telemetry.errors import InputError
+from guard_telemetry.inputs.cells import Floats, choose_times, is_stamp, spelling_of, with_dates
 from guard_telemetry.inputs.names import TIME_FILLERS, TIME_UNITS, Column, Vocabulary
-from guard_telemetry.inputs.numbers import Floats, Texts
-from guard_telemetry.inputs.table import COMMENT, Chunk, Found, Table
-from guard_telemetry.inputs.times import choose_times, is_stamp, spelling_of, with_dates
-from guard_telemetry.replay.traces.access import DURATION, RAN_MODEL
+from guard_telemetry.inputs.table import COMMENT, Chunk, Found, Table, Texts
+from guard_telemetry.replay.server_logs import DURATION, RAN_MODEL
 
 MAX_HASH_IDS = 20_000_000
 A_TIME = "a number, or a date and time such as 2025-01-31 09:00:00.250"

@@ -1,1 +1,0 @@
-"""Reads request traces: what is particular to them, beside `inputs`."""
