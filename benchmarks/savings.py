@@ -27,7 +27,7 @@ from support.engines import ENGINES, generate, launcher
 from support.targets import Figure, show
 
 from guard_telemetry.inputs.client import Client
-from guard_telemetry.power.diagnose.engine_watch import EngineWatch
+from guard_telemetry.power.diagnose.engine import EngineWatch
 
 ENGINE = replace(ENGINES["sglang"], sleep_on_idle=False)
 SERVERS = {"on": {"VLLM_E2_GUARD_SAVE": "on"}, "off": {}, "control": {}}

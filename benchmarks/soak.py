@@ -23,7 +23,7 @@ from support.targets import Figure, show
 from support.usage import usage_of
 
 import guard_telemetry as gt
-from guard_telemetry.cli.arguments import positive_float
+from guard_telemetry.cli.options import positive_float
 from guard_telemetry.config import Settings
 from guard_telemetry.demo.engine import Decoder, Engine, Shape
 from guard_telemetry.log import LOGGER_NAME

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from guard_telemetry import config, sites
-from guard_telemetry.power.diagnose.causes import CAUSES
+from guard_telemetry.power.diagnose.diagnosis import CAUSES
 
 ROOT = Path(__file__).parents[1]
 DOCS, PACKAGE = ROOT / "docs", ROOT / "guard_telemetry"

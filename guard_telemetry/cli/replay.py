@@ -22,9 +22,9 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from guard_telemetry.cli.arguments import between, whole, word_list
 from guard_telemetry.cli.common import Exit, print_json
 from guard_telemetry.cli.display import console, number, printable, table
+from guard_telemetry.cli.options import between, whole, word_list
 from guard_telemetry.errors import InputError
 from guard_telemetry.inputs.names import UNITS_S
 from guard_telemetry.power.energy import J_PER_KWH

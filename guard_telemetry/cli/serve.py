@@ -14,8 +14,8 @@ import os
 import sys
 import urllib.parse
 
-from guard_telemetry.cli.arguments import positive_float
 from guard_telemetry.cli.common import Exit
+from guard_telemetry.cli.options import positive_float
 from guard_telemetry.config import DEFAULT_URI, URI, uri_to_read
 from guard_telemetry.daemon import webhook
 from guard_telemetry.daemon.service import ASSETS, RUNBOOK, Options, asset, serve

@@ -20,8 +20,8 @@ from rich.live import Live
 from rich.text import Text
 
 from guard_telemetry.cli import display
-from guard_telemetry.cli.arguments import positive_float
 from guard_telemetry.cli.common import Exit, print_json
+from guard_telemetry.cli.options import positive_float
 from guard_telemetry.config import DEFAULT_URI, URI, uri_to_read
 from guard_telemetry.errors import InputError
 from guard_telemetry.log import LOGGER_NAME, make_visible

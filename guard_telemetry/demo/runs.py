@@ -20,11 +20,10 @@ from guard_telemetry.config import Mode, Settings
 from guard_telemetry.demo.engine import Decoder, Engine, build_decoder
 from guard_telemetry.errors import InputError
 from guard_telemetry.power.judge.verdict import DEFAULT_WITHIN_S, GpuVerdict, judge
-from guard_telemetry.power.logs.reader import read_log
+from guard_telemetry.power.logs.parse import read_log
 from guard_telemetry.power.model import RTX_3090, ModelledGpu
 from guard_telemetry.power.record.nvml import Nvml
-from guard_telemetry.power.record.recording import RecordingWriter
-from guard_telemetry.power.record.sampler import ticks
+from guard_telemetry.power.record.recording import RecordingWriter, ticks
 from guard_telemetry.power.sample import Gpu, Sample
 from guard_telemetry.runtime import guard
 from guard_telemetry.violations import Violation

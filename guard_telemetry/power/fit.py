@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from guard_telemetry.errors import InputError
+from guard_telemetry.power.judge.card import find_load
 from guard_telemetry.power.judge.idle_state import classify
-from guard_telemetry.power.judge.load import find_load
 from guard_telemetry.power.judge.recovery import LASTING_S, Loads
 from guard_telemetry.power.model import Level, Profile
 from guard_telemetry.power.series import Log, Mask, Series, Values, known, median

@@ -18,6 +18,8 @@ Values = NDArray[np.floating[Any]]
 Mask = NDArray[np.bool_]
 Indices = NDArray[np.intp]
 
+PHASE_LOAD, PHASE_FAILED = 1.0, 2.0  # values of the reading "phase", which `cycle` records
+
 _SAMPLED = (
     *("power_w", "energy_j", "pstate", "sm_clock_mhz", "mem_clock_mhz", "utilization_pct"),
     *("memory_used_mib", "temperature_c", "pcie_gen", "compute_processes"),
@@ -109,6 +111,20 @@ class Log:
     @property
     def xids(self) -> list[int]:
         return sorted({xid for gpu in self.gpus for xid in gpu.xids})
+
+
+class Meter:
+    """Energy and measured time up to each sample. No step spans a gap."""
+
+    def __init__(self, gpu: Series) -> None:
+        has_power = ~np.isnan(gpu["power_w"])
+        power_w, steps_s = gpu["power_w"][has_power].astype(float), gpu.steps_s(has_power)
+        self.energy_j, self.measured_s = np.zeros(len(gpu)), np.zeros(len(gpu))
+        ends = np.flatnonzero(has_power)[1:]
+        self.energy_j[ends] = energy.step_energy_j(power_w[:-1], power_w[1:], steps_s)
+        self.measured_s[ends] = steps_s
+        np.cumsum(self.energy_j, out=self.energy_j)
+        np.cumsum(self.measured_s, out=self.measured_s)
 
 
 def runs(mask: Mask) -> tuple[Indices, Indices]:

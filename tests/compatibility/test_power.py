@@ -5,7 +5,7 @@ import json
 import pytest
 
 from guard_telemetry.cli.powerlog import main
-from guard_telemetry.power.diagnose.causes import CAUSES
+from guard_telemetry.power.diagnose.diagnosis import CAUSES
 from tests.power.made_up import LOAD, P2, P8, record
 
 ABOUT = "file label simulated skipped_rows notes"

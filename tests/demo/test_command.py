@@ -10,7 +10,7 @@ import torch
 from guard_telemetry.cli.main import main
 from guard_telemetry.demo import runs
 from guard_telemetry.device.counters import Counters
-from guard_telemetry.power.logs.reader import read_log
+from guard_telemetry.power.logs.parse import read_log
 from tests.power.scripted_nvml import BUSY, IDLE, STUCK, driver  # noqa: F401
 
 SPEED = 20.0

@@ -1,6 +1,6 @@
 import pytest
 
-from guard_telemetry.power.logs.reader import read_log
+from guard_telemetry.power.logs.parse import read_log
 from guard_telemetry.replay.trace import ReadOptions, read_trace
 
 

@@ -4,7 +4,6 @@ from typing import NamedTuple
 import pytest
 
 from guard_telemetry.cli.powerlog import main
-from guard_telemetry.power.record import suspend
 from tests.inputs.scripted_server import server  # noqa: F401
 from tests.power.scripted_nvml import driver  # noqa: F401
 
@@ -36,5 +35,5 @@ def runtime_status(tmp_path, monkeypatch):
     (power := tmp_path / "pci" / "fffe:00:00.0" / "power").mkdir(parents=True)
     (power / "control").write_text("auto\n")
     (power / "runtime_status").write_text("active\n")
-    monkeypatch.setattr(suspend, "PCI_DEVICES", tmp_path / "pci")
+    monkeypatch.setattr("guard_telemetry.power.record.nvml.PCI_DEVICES", tmp_path / "pci")
     return power / "runtime_status"

@@ -9,14 +9,38 @@ from __future__ import annotations
 
 import argparse
 import os
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 
-from guard_telemetry.cli.arguments import between
+from guard_telemetry.cli import options
 from guard_telemetry.cli.common import Exit, print_json
 from guard_telemetry.cli.display import console, number, table
-from guard_telemetry.cli.powerlog import options, output
-from guard_telemetry.power.judge.comparison import Run, add_savings, describe
-from guard_telemetry.power.logs.reader import read_log
+from guard_telemetry.cli.options import between
+from guard_telemetry.cli.powerlog import output
+from guard_telemetry.power.energy import kwh_per_year
+from guard_telemetry.power.judge.summary import Serving, serving_of, summarize
+from guard_telemetry.power.judge.verdict import Verdict, judge
+from guard_telemetry.power.logs.parse import read_log
+from guard_telemetry.power.series import Log
+
+
+@dataclass
+class Run:
+    file: str
+    label: str | None
+    simulated: bool
+    gpu_count: int
+    verdict: Verdict
+    recovery_s: float | None  # of the slowest card
+    duration_s: float | None
+    mean_power_w: float | None
+    energy_j: float | None
+    idle_power_w: float | None
+    xids: list[int]
+    serving: Serving | None
+    notes: list[str]
+    idle_saved_w: float | None = None  # against the first run
+    saved_kwh_per_year: float | None = None
+    saved_cost_per_year: float | None = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,10 +61,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     runs = [
-        describe(read_log(path, args.columns, args.interval), args.within)
+        _describe(read_log(path, args.columns, args.interval), args.within)
         for path in (args.first, *args.others)
     ]
-    add_savings(runs, args.idle_hours, args.price)
+    _add_savings(runs, args.idle_hours, args.price)
     simulated = any(run.simulated for run in runs)
     if args.json:
         assumed = {"idle_hours_per_day": args.idle_hours, "price_per_kwh": args.price}
@@ -80,3 +104,48 @@ def _cells(run: Run) -> dict[str, object]:
         **output.serving_rows(run.serving),
         "Xids": " ".join(map(str, run.xids)) or None,
     }
+
+
+def _describe(log: Log, within_s: float) -> Run:
+    judgement, total = judge(log, within_s), summarize(log, most_phases=0).total
+    times_s = [gpu.recovery_s for gpu in judgement.gpus if gpu.recovery_s is not None]
+    is_back = all(
+        gpu.recovery_s is not None or gpu.verdict == "recovered" for gpu in judgement.gpus
+    )
+    levels_w = [gpu.idle_power_w for gpu in judgement.gpus]
+    return Run(
+        file=log.source,
+        label=log.label,
+        simulated=log.simulated,
+        gpu_count=len(log.gpus),
+        verdict=judgement.verdict,
+        recovery_s=max(times_s) if times_s and is_back else None,
+        duration_s=total.duration_s,
+        mean_power_w=total.mean_power_w,
+        energy_j=total.energy_j,
+        idle_power_w=None if None in levels_w else round(sum(filter(None, levels_w)), 2),
+        xids=log.xids,
+        serving=serving_of(log),
+        notes=log.remarks,
+    )
+
+
+def _add_savings(runs: list[Run], idle_hours_per_day: float, price_per_kwh: float) -> None:
+    first = runs[0]
+    for run in runs[1:]:
+        if run.gpu_count != first.gpu_count:
+            run.notes.append(
+                f"it has {run.gpu_count} GPU(s) and the first run {first.gpu_count}, so no saving "
+                "is given"
+            )
+        elif run.simulated != first.simulated:
+            run.notes.append("a simulated run and a measured one give no saving")
+        elif first.idle_power_w is None or run.idle_power_w is None:
+            run.notes.append("a saving needs idle power, so both runs must end with no load")
+        else:
+            run.idle_saved_w = round(first.idle_power_w - run.idle_power_w, 2)
+            saved_kwh = kwh_per_year(run.idle_saved_w, idle_hours_per_day)
+            run.saved_kwh_per_year = round(saved_kwh, 1)
+            run.saved_cost_per_year = round(saved_kwh * price_per_kwh, 2)
+            if "inconclusive" in (first.verdict, run.verdict):
+                run.notes.append("a run is inconclusive, so its idle power may not have settled")

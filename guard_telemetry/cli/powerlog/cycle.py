@@ -11,25 +11,40 @@ examples:
 from __future__ import annotations
 
 import argparse
+import contextlib
+import itertools
 import os
+import statistics
+import threading
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 
-from guard_telemetry.cli.arguments import between, positive_float, whole
+from guard_telemetry.cli import options
 from guard_telemetry.cli.common import print_json
 from guard_telemetry.cli.display import console, table
-from guard_telemetry.cli.powerlog import options, output
+from guard_telemetry.cli.options import between, positive_float, whole
+from guard_telemetry.cli.powerlog import output
 from guard_telemetry.cli.powerlog.progress import Steps
 from guard_telemetry.errors import InputError
-from guard_telemetry.inputs.client import Client
-from guard_telemetry.power.judge.comparison import serving_of
+from guard_telemetry.inputs.client import Client, Completion, ServerError
+from guard_telemetry.power.judge.summary import serving_of
 from guard_telemetry.power.judge.verdict import judge
-from guard_telemetry.power.logs.reader import read_log
-from guard_telemetry.power.record.cycle import Plan, run_cycle
-from guard_telemetry.power.record.recording import RecordingWriter
+from guard_telemetry.power.logs.parse import read_log
+from guard_telemetry.power.record.recording import (
+    Progress,
+    Recorder,
+    RecordingWriter,
+    steady_s,
+    ticks,
+)
 from guard_telemetry.power.record.watch import GpuWatch
+from guard_telemetry.power.sample import Sample
 
 _PROMPT = "Write a long story about a lighthouse keeper. It was the first night of the storm, and"
+
+_PROGRESS_S = 0.25
+_ALIVE_CHECK_S = 5.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,34 +78,133 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"cycle reads its recording back, so {path} will not do; name a file")
     with GpuWatch(args.gpus, args.interval) as gpus:
         gpus.expects_work = True
-        plan = Plan(
-            model=args.model or client.first_model(),
-            prompt=args.prompt,
-            max_tokens=args.max_tokens,
-            concurrency=args.concurrency,
-            before_s=args.before,
-            load_s=args.load,
-            after_s=args.within + 10 if args.after is None else args.after,
-            interval_s=args.interval,
-        )
+        args.model = args.model or client.first_model()
+        args.after = args.within + 10 if args.after is None else args.after
         with (
             RecordingWriter(path, label=args.label, overwrite=args.force) as writer,
             Steps() as steps,
         ):
-            run_cycle(client, plan, gpus.sample, writer, steps.show)
+            _run_cycle(client, args, gpus.sample, writer, steps.show)
     log = read_log(path)
     judgement, serving = judge(log, args.within), serving_of(log)
     if args.json:
         found = {"xids": log.xids if log.xids or gpus.watches_xids else None}
-        figures = {"model": plan.model, "serving": serving and asdict(serving)}
+        figures = {"model": args.model, "serving": serving and asdict(serving)}
         print_json(output.about(log) | asdict(judgement) | found | figures)
     else:
         output.say_heading(log)
         output.say_judgement(judgement)
         no_xids = "none" if gpus.watches_xids else "not reported by this driver"
         rows = output.serving_rows(serving) | {"Xids": " ".join(map(str, log.xids)) or no_xids}
-        console().print(table(("Model", plan.model), rows.items()))
+        console().print(table(("Model", args.model), rows.items()))
         output.say()
         output.say_notes(log.notes)
         output.say_verdict(judgement)
     return output.EXITS[judgement.verdict]
+
+
+def _run_cycle(
+    client: Client,
+    args: argparse.Namespace,
+    sample: Callable[[], list[Sample]],
+    writer: RecordingWriter,
+    progress: Progress,
+) -> None:
+    """The last rows hold the server's figures, or else the phase `failed`."""
+    load = _Load(client, args)
+    try:
+        with Recorder(sample, writer, args.interval, phase="baseline") as recorder:
+            _idle("idle before", args.before, client, recorder, progress)
+            recorder.phase = "load"
+            for done_s in load.run():
+                recorder.check()
+                progress("load", min(done_s, args.load), args.load, recorder.latest)
+            recorder.phase = "recovery"
+            _idle("idle after", args.after, client, recorder, progress)
+        # Taken first, so that the request which proves the server alive is no part of the log.
+        unix_s, now_s, last = time.time(), steady_s(), sample()
+        workload = load.figures() | {"first_token_after_idle_s": load.request().first_token_s}
+        rounded = {name: value and round(value, 4) for name, value in workload.items()}
+        writer.write(unix_s, last, steady_s=now_s, phase="recovery", workload=rounded)
+    except BaseException as error:
+        load.stop.set()
+        with contextlib.suppress(InputError):  # a full disk may be the very error being raised
+            writer.write(time.time(), sample(), steady_s=steady_s(), phase="failed")
+        if isinstance(error, ServerError):
+            raise InputError(f"the cycle failed ({writer.path} has its start): {error}") from error
+        raise
+
+
+def _idle(
+    step: str, length_s: float, client: Client, recorder: Recorder, progress: Progress
+) -> None:
+    checked_s = 0.0
+    for done_s in ticks(_PROGRESS_S, length_s):
+        recorder.check()
+        progress(step, min(done_s, length_s), length_s, recorder.latest)
+        if done_s - checked_s >= _ALIVE_CHECK_S:
+            checked_s = done_s
+            try:
+                client.get("/v1/models")  # unlike some health checks, this runs nothing on a GPU
+            except ServerError as error:
+                if error.status not in (404, 405):
+                    raise
+
+
+class _Load:
+    def __init__(self, client: Client, args: argparse.Namespace) -> None:
+        self.stop = threading.Event()
+        self._client, self._args = client, args
+        self._numbers = itertools.count(1)
+        self._use_chat = False
+        self._completions: list[Completion] = []
+        self._errors: list[Exception] = []
+        self._start_s = self._end_s = 0.0
+
+    def request(self) -> Completion:
+        # A different first word each time, so that no request is served from the prefix cache.
+        args, prompt = self._args, f"{next(self._numbers)}. {self._args.prompt}"
+        if not self._use_chat:
+            try:
+                return self._client.complete(args.model, prompt, args.max_tokens)
+            except ServerError as error:
+                if error.status not in (404, 405):
+                    raise
+                self._use_chat = True
+        return self._client.complete(args.model, prompt, args.max_tokens, chat=True)
+
+    def run(self) -> Iterator[float]:
+        """Keep the server busy, yielding the seconds done, until the last request is answered."""
+        self._start_s = time.monotonic()
+        workers = [
+            threading.Thread(target=self._work, name="powerlog-load", daemon=True)
+            for _ in range(self._args.concurrency)
+        ]
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            while worker.is_alive() and not self._errors:
+                yield time.monotonic() - self._start_s
+                worker.join(_PROGRESS_S)
+        self._end_s = time.monotonic()
+        if self._errors:
+            raise self._errors[0]
+
+    def figures(self) -> dict[str, float | None]:
+        counts = [completion.tokens for completion in self._completions]
+        waits_s = sorted(completion.first_token_s for completion in self._completions)
+        return {
+            "requests": len(counts),
+            "output_tokens": None if None in counts else sum(filter(None, counts)),
+            "load_s": self._end_s - self._start_s,
+            "first_token_s": statistics.median(waits_s),
+            "first_token_p95_s": waits_s[int(0.95 * len(waits_s))],
+        }
+
+    def _work(self) -> None:
+        try:
+            self._completions.append(self.request())
+            while time.monotonic() - self._start_s < self._args.load and not self.stop.is_set():
+                self._completions.append(self.request())
+        except Exception as error:
+            self._errors.append(error)

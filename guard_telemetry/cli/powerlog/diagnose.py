@@ -19,17 +19,17 @@ import argparse
 from contextlib import nullcontext
 from dataclasses import asdict
 
-from guard_telemetry.cli.arguments import between
+from guard_telemetry.cli import options
 from guard_telemetry.cli.common import Exit, print_json
-from guard_telemetry.cli.powerlog import options
+from guard_telemetry.cli.options import between
 from guard_telemetry.cli.powerlog.output import SIMULATED, say, say_costs, say_notes
 from guard_telemetry.cli.powerlog.progress import Steps
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.diagnose import engine_causes, observation
+from guard_telemetry.power.diagnose import observation
 from guard_telemetry.power.diagnose.diagnosis import Diagnosis, diagnose
-from guard_telemetry.power.diagnose.engine_watch import EngineWatch
-from guard_telemetry.power.judge.cost import total_cost
-from guard_telemetry.power.logs.reader import read_log
+from guard_telemetry.power.diagnose.engine import REQUESTS, EngineWatch, add_engine_findings
+from guard_telemetry.power.judge.summary import total_cost
+from guard_telemetry.power.logs.parse import read_log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
         seen, notes, simulated = observation.observe_log(log), log.notes, log.simulated
         columns = log.columns
     diagnoses = diagnose(seen, args.price)
-    notes = notes + (engine_causes.join(engine, seen, diagnoses) if engine else [])
+    notes = notes + (add_engine_findings(engine, seen, diagnoses) if engine else [])
     total = total_cost(diagnoses)
     if args.json:
         found = {"gpus": list(map(asdict, diagnoses)), "total": asdict(total), "notes": notes}
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
             _say(diagnosis)
         say_costs([(diagnosis.gpu, diagnosis) for diagnosis in diagnoses], total)
         say_notes([SIMULATED] * simulated + notes)
-    if any(f.signature != engine_causes.REQUESTS for d in diagnoses for f in d.findings):
+    if any(f.signature != REQUESTS for d in diagnoses for f in d.findings):
         return Exit.FINDING
     return Exit.OK if all(d.state == "idle" for d in diagnoses) else Exit.INCONCLUSIVE
 

@@ -9,18 +9,18 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from rich.live import Live
 
-from guard_telemetry.cli.arguments import positive_float
+from guard_telemetry.cli import options
 from guard_telemetry.cli.common import Exit
 from guard_telemetry.cli.display import console, number, table
-from guard_telemetry.cli.powerlog import options
+from guard_telemetry.cli.options import positive_float
 from guard_telemetry.cli.powerlog.output import energy, say
-from guard_telemetry.power.record.sampler import ticks
+from guard_telemetry.power.energy import longest_step_s, step_energy_j
+from guard_telemetry.power.record.recording import ticks
 from guard_telemetry.power.record.signals import Signals
-from guard_telemetry.power.record.tally import Tally
 from guard_telemetry.power.record.watch import GpuWatch
 from guard_telemetry.power.sample import Gpu, Sample
 
@@ -86,3 +86,33 @@ def _totals(gpu: Gpu, tally: Tally) -> tuple[object, ...]:
         ", ".join(f"P{s} {n / count:.0%}" for s, n in sorted(tally.pstates.items())) or None,
         " ".join(map(str, sorted(tally.xids))) or None,
     )
+
+
+class Tally:
+    """Running totals of one GPU, so that a table left open for weeks holds no history."""
+
+    def __init__(self, interval_s: float) -> None:
+        self.energy_j: float | None = None
+        self.min_power_w: float | None = None
+        self.max_power_w: float | None = None
+        self.pstates: Counter[int] = Counter()
+        self.xids: set[int] = set()
+        self._longest_step_s, self._measured_s = longest_step_s(interval_s), 0.0
+        self._last: tuple[float, float] | None = None  # seconds and watts
+
+    @property
+    def mean_power_w(self) -> float | None:
+        return self.energy_j / self._measured_s if self.energy_j else self.min_power_w
+
+    def add(self, time_s: float, sample: Sample) -> None:
+        self.xids.update(sample.xids)
+        if sample.pstate is not None:
+            self.pstates[sample.pstate] += 1
+        if (power_w := sample.power_w) is None:
+            return
+        if self._last and (step_s := time_s - self._last[0]) <= self._longest_step_s:
+            self.energy_j = (self.energy_j or 0.0) + step_energy_j(self._last[1], power_w, step_s)
+            self._measured_s += step_s
+        self._last = time_s, power_w
+        self.min_power_w = min(power_w, self.min_power_w or power_w)
+        self.max_power_w = max(power_w, self.max_power_w or power_w)

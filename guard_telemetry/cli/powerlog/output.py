@@ -12,8 +12,7 @@ from guard_telemetry.cli.display import console, number, printable, table
 from guard_telemetry.power.energy import J_PER_KWH
 
 if TYPE_CHECKING:
-    from guard_telemetry.power.judge.comparison import Serving
-    from guard_telemetry.power.judge.cost import IdleCost
+    from guard_telemetry.power.judge.summary import IdleCost, Serving
     from guard_telemetry.power.judge.verdict import Judgement
     from guard_telemetry.power.series import Log
 

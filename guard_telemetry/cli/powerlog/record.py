@@ -16,15 +16,20 @@ import os
 import shutil
 import sys
 import threading
+import time
 
-from guard_telemetry.cli.arguments import between, positive_float
+from guard_telemetry.cli import options
 from guard_telemetry.cli.common import Exit
-from guard_telemetry.cli.powerlog import options
+from guard_telemetry.cli.options import between, positive_float
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.record.recording import RecordingWriter
-from guard_telemetry.power.record.session import LONGEST_RECOVERY_S, SETTLED_S, Session
+from guard_telemetry.power.record.recording import Recorder, RecordingWriter, steady_s, ticks
 from guard_telemetry.power.record.signals import Signals
 from guard_telemetry.power.record.watch import GpuWatch
+from guard_telemetry.power.sample import IDLE_PSTATE
+
+LONGEST_RECOVERY_S = 35.0  # past verify's default of 30 s, with time for idle to last
+SETTLED_S = 5.0
+_LOOK_S = 0.1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,10 +65,11 @@ def run(args: argparse.Namespace) -> int:
     ):
         until = "" if command or args.duration else "; Ctrl-C ends it"
         _tell(f"recording {len(gpus.gpus)} GPU(s) to {args.output}{until}")
-        session = Session(gpus, writer, signals, args.interval, args.duration, _tell)
         if command:
-            return session.record_around(command, args.before, args.after)
-        session.record()
+            return _record_around(command, args, gpus, writer, signals)
+        for _ in ticks(args.interval, args.duration, signals.wait):
+            unix_s, now_s = time.time(), steady_s()
+            writer.write(unix_s, gpus.sample(), steady_s=now_s)
     return Exit.OK
 
 
@@ -77,3 +83,45 @@ def _tell(message: str) -> None:
     if sys.stderr is not None:  # or else descriptor 2 may be the recording's
         (writer := threading.Thread(target=write, daemon=True)).start()
         writer.join(timeout=1.0)
+
+
+def _record_around(
+    command: list[str],
+    args: argparse.Namespace,
+    gpus: GpuWatch,
+    writer: RecordingWriter,
+    signals: Signals,
+) -> int:
+    """Gives the command's exit status, whatever becomes of the recording."""
+
+    def on_error(error: Exception) -> None:
+        _tell(f"the recording has stopped: {error}")
+
+    gpus.expects_work = True
+    with Recorder(
+        gpus.sample, writer, args.interval, args.duration, "baseline", on_error
+    ) as recorder:
+        signals.wait(args.before)
+        recorder.phase = "command"
+        signals.start(command)
+        signals.wait_for_command()
+        recorder.phase, gpus.expects_work = "recovery", False
+        if signals.ended_by is None and recorder.is_running and args.after != 0:
+            status = signals.exit_status
+            _tell(f"the command ended with status {status}; recording the recovery")
+            _await_recovery(recorder, signals, args.after)
+    try:
+        writer.close()
+    except OSError as error:  # a network file system tells of a full disk only now
+        _tell(f"the recording may not be whole: {error.strerror}")
+    return signals.exit_status
+
+
+def _await_recovery(recorder: Recorder, signals: Signals, after_s: float | None) -> None:
+    awake_s = 0.0
+    for time_s in ticks(_LOOK_S, after_s or LONGEST_RECOVERY_S, signals.wait):
+        latest = recorder.latest
+        if not all((s.pstate or 0) >= IDLE_PSTATE or s.status == "asleep" for s in latest):
+            awake_s = time_s
+        if not recorder.is_running or (after_s is None and time_s - awake_s >= SETTLED_S):
+            return

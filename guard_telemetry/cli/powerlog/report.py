@@ -13,13 +13,14 @@ from __future__ import annotations
 import argparse
 from dataclasses import asdict
 
+from guard_telemetry.cli import options
 from guard_telemetry.cli.common import Exit, print_json
 from guard_telemetry.cli.display import console, number, table
-from guard_telemetry.cli.powerlog import options, output
+from guard_telemetry.cli.powerlog import output
 from guard_telemetry.cli.powerlog.output import energy, say, say_notes
 from guard_telemetry.power.judge.card import mishaps
 from guard_telemetry.power.judge.summary import DEFAULT_MOST_PHASES, GpuSummary, Summary, summarize
-from guard_telemetry.power.logs.reader import read_log
+from guard_telemetry.power.logs.parse import read_log
 
 _PHASES_SHOWN = 8
 

@@ -12,11 +12,12 @@ from __future__ import annotations
 import argparse
 from dataclasses import asdict
 
-from guard_telemetry.cli.arguments import positive_float
+from guard_telemetry.cli import options
 from guard_telemetry.cli.common import print_json
-from guard_telemetry.cli.powerlog import options, output
+from guard_telemetry.cli.options import positive_float
+from guard_telemetry.cli.powerlog import output
 from guard_telemetry.power.judge.verdict import judge
-from guard_telemetry.power.logs.reader import read_log
+from guard_telemetry.power.logs.parse import read_log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,17 +1,141 @@
-"""Says of each card what state it is in, what that costs, and what is likely to cause it."""
+"""Says of each card what state it ends in, what that costs, and which known cause fits."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
-from guard_telemetry.power.diagnose.causes import Finding
-from guard_telemetry.power.diagnose.ending import STEP_DOWN_S, Ending, State
-from guard_telemetry.power.diagnose.observation import Observation
-from guard_telemetry.power.diagnose.processes import Process
-from guard_telemetry.power.diagnose.signatures import find_causes
-from guard_telemetry.power.judge.card import mishaps
-from guard_telemetry.power.judge.cost import IdleCost, idle_cost
+import numpy as np
+
+from guard_telemetry.power.diagnose.observation import Observation, Process
+from guard_telemetry.power.judge.card import (
+    CUDA_PSTATES,
+    DISPLAY_PSTATE,
+    EMPTY_MIB,
+    PINNED_PCT,
+    describe_level,
+    find_loss,
+    holds_context,
+    is_geforce,
+    is_workstation,
+    mishaps,
+)
+from guard_telemetry.power.judge.idle_state import USUAL_IDLE_W, classify
+from guard_telemetry.power.judge.recovery import burst_starts_s, fixed_period
+from guard_telemetry.power.judge.summary import IdleCost, idle_cost
+from guard_telemetry.power.sample import DESKTOP_MIB, IDLE_PSTATE
+from guard_telemetry.power.series import Mask, Series, is_flat, known, median
+
+State = Literal["idle", "awake", "busy", "lost", "unknown"]
+STEP_DOWN_S = 20.0  # no card needs longer than this
+_LATE_S = 10.0
+
+_HIGH_IDLE_SHARE = 0.11  # a card in P8 draws about 6% of its limit
+_ABOVE_EQUALS = 1.7
+# For a log that gives no power limit: the lowest that each kind of card is sold with.
+_LOWEST_LIMITS_W = {
+    r"\bG?[HB][128]00\b": 350.0,
+    r"\b(A[18]00|V100|A40|L40S?)\b": 250.0,
+    r"RTX [345]0[89]0(?!.*Laptop)": 320.0,
+}
+_KNOWN_TO_BOOST = re.compile(r"\bL40S\b")
+_DESKTOP_PROGRAMS = re.compile(r"mpv|vlc|totem|kodi|obs|firefox.*|RDD Process|chrom(e|ium).*")
+
+# Each signature's cause and remedy. The keys are part of `diagnose --json`.
+CAUSES = {
+    "periodic_device_work": (
+        "small periodic device work, such as a polling reader, keeps the card awake",
+        "unset VLLM_E2_GUARD_IDLE_TAIL and set VLLM_E2_GUARD_SAVE=on, or upgrade a fork whose "
+        "reader has no idle tail",
+    ),
+    "health_probe": (
+        "a health probe that generates a token wakes the card each time",
+        "probe a route that runs no model: /v1/models, vLLM's /health, or SGLang's /health with "
+        "VLLM_E2_GUARD_SAVE=on",
+    ),
+    "requests": (
+        "requests ran the model, which is no fault",
+        "to see what else wakes the card, diagnose it while none come",
+    ),
+    "reader_tail": (
+        "the guard's own reader goes on copying after the last step",
+        "set VLLM_E2_GUARD_SAVE=on, and unset VLLM_E2_GUARD_IDLE_TAIL and VLLM_E2_GUARD_IDLE",
+    ),
+    "waking_thread": (
+        "a thread works while the engine is idle; it is a suspect, since this is no proof that "
+        "it calls the GPU",
+        "read the code in its stack, and turn it off to see whether the card idles; if it is "
+        "SGLang's own loop, set VLLM_E2_GUARD_SAVE=on",
+    ),
+    "high_idle_power": (
+        "the card or its driver draws this much in its idle state; the engine does not hold it",
+        "compare with the server stopped, and try another driver version",
+    ),
+    "spinning_kernel": (
+        "a collective or kernel spins on the GPU while there is no work",
+        "if no request is running, look for a rank that waits in a collective; upgrade the engine",
+    ),
+    "stuck_utilization": (
+        "the driver shows the card as busy, though no process is on it",
+        "reset the card with nvidia-smi --gpu-reset, or reboot; there is no rank to look for",
+    ),
+    "gpu_lost": (
+        "the card is lost: it has fallen off the bus, or needs a reset",
+        "look for an Xid in the kernel log, then reset the card or reboot",
+    ),
+    "context_boost": (
+        "the driver raises the clocks for as long as a CUDA context exists",
+        "start the program with CUDA_DISABLE_PERF_BOOST=1, or a guarded server with "
+        "VLLM_E2_GUARD_SAVE=max; it needs driver 580.105.08 or newer, and slows a first request",
+    ),
+    "held_by_memory": (
+        "the driver holds this kind of card in a high P-state while memory is allocated",
+        "unload the model when idle, or manage the P-state yourself",
+    ),
+    "cpu_spin": (
+        "the engine's loop spins on a CPU core while the GPU has no work",
+        "start SGLang with VLLM_E2_GUARD_SAVE=on or --sleep-on-idle, or an older vLLM with "
+        "VLLM_SLEEP_WHEN_IDLE=1",
+    ),
+    "monitor_wakeups": (
+        "with persistence mode off, each query by a monitor starts the card up",
+        "turn persistence mode on: run nvidia-persistenced, or nvidia-smi -pm 1",
+    ),
+    "held_open": (
+        "a process holds the device open, so this laptop GPU cannot suspend",
+        "stop that process, or have it release the GPU when idle",
+    ),
+    "fixed_clocks": (
+        "locked or application clocks keep the card from stepping down",
+        "reset them with nvidia-smi --reset-gpu-clocks and --reset-applications-clocks",
+    ),
+    "display": (
+        "an attached display keeps the clocks up",
+        "move the display to another GPU, or lower its refresh rate",
+    ),
+}
+
+
+@dataclass
+class Finding:
+    signature: str
+    evidence: str
+    cause: str
+    remedy: str
+    processes: list[Process]
+    period_s: float | None = None  # of a cause that comes like clockwork
+
+    @classmethod
+    def of(
+        cls,
+        signature: str,
+        evidence: str,
+        processes: Iterable[Process] = (),
+        period_s: float | None = None,
+    ) -> Finding:
+        return cls(signature, evidence, *CAUSES[signature], list(processes), period_s)
 
 
 @dataclass
@@ -73,3 +197,202 @@ def _notes(card: Ending, state: State, findings: list[Finding]) -> Iterator[str]
             f"{card.bursts_s.size} short burst(s) came at no fixed period, as people's requests "
             "do; a probe shows once the watch holds three of its periods"
         )
+
+
+class Ending:
+    """A card at the end of its watch. At the start it may still be stepping down from a load."""
+
+    def __init__(self, seen: Observation, all_gpus: Sequence[Series]) -> None:
+        self.seen, self.gpu, self.settings = seen, seen.series, seen.settings
+        self.states, time_s = classify(self.gpu), self.gpu.time_s
+        self.late: Mask = time_s >= time_s[-1] - min(_LATE_S, (time_s[-1] - time_s[0]) / 3)
+        self.loss = find_loss(self.gpu, all_gpus)
+        self.state = self._state()
+        busy_s = time_s[self.states.busy]
+        self.quiet_s = float(time_s[-1] - (busy_s[-1] if busy_s.size else time_s[0]))
+        self.has_process = bool(self.level("compute_processes") or seen.processes)
+        # In a container, memory may be all that shows of a process.
+        holds_memory = (self.level("memory_used_mib") or 0) > DESKTOP_MIB
+        self.has_context = self.has_process or (holds_memory and not self.settings.display_active)
+        self.bursts_s = time_s[:0] if self._only_draws() else burst_starts_s(self.gpu, self.states)
+        self.period = fixed_period(self.bursts_s, time_s[0], time_s[-1], self.gpu.interval_s)
+
+    def level(self, reading: str) -> float | None:
+        return median(self.gpu[reading][self.late])
+
+    @property
+    def is_stepping_down(self) -> bool:
+        """Whether it worked or woke too recently for its being awake to mean anything."""
+        has_just_woken = np.any(self.bursts_s > self.gpu.time_s[-1] - STEP_DOWN_S)
+        return bool(has_just_woken or (self.states.busy.any() and self.quiet_s < STEP_DOWN_S))
+
+    @property
+    def summary(self) -> str:
+        parts = [describe_level(self.gpu, self.late)]
+        if (utilization_pct := self.level("utilization_pct")) is not None:
+            parts.append(f"{utilization_pct:.0f}% utilization")
+        nothing = "suspended" if self.state == "idle" else "no readings"
+        return ", ".join(filter(None, parts)) or nothing
+
+    @property
+    def may_be_a_desktop(self) -> bool:
+        has_no_model = (self.level("memory_used_mib") or 0) < 4 * DESKTOP_MIB
+        shows_cuda = self.has_process or self.level("pstate") in CUDA_PSTATES
+        return is_geforce(self.gpu) and has_no_model and not shows_cuda
+
+    def _only_draws(self) -> bool:
+        """Whether all its work is a desktop's blips, which are neither requests nor a probe."""
+        gpu, display_active = self.gpu, self.settings.display_active
+        worked = self.states.busy.any() or np.isin(gpu["pstate"], CUDA_PSTATES).any()
+        would_show = display_active is None and gpu.has("pstate") and gpu.has("memory_used_mib")
+        return bool(display_active or would_show) and self.may_be_a_desktop and not worked
+
+    def _state(self) -> State:
+        """`verify` passes a card that only its CUDA context holds up; those watts count here."""
+        states, judged = self.states, self.late & self.states.judged
+        if self.loss:
+            return "lost"
+        if states.busy[self.late].mean() > 0.5:
+            return "busy"
+        if not (judged & ~states.busy).any():
+            return "unknown"
+        return "idle" if (states.idle & ~states.boosted)[judged].mean() > 0.5 else "awake"
+
+
+def find_causes(card: Ending, all_cards: Sequence[Ending]) -> list[Finding]:
+    """The likeliest first, and each signature once."""
+    if card.loss:
+        return [Finding.of("gpu_lost", card.loss)]
+    if _spins(card):
+        return [_spin(card)]
+    if card.state == "busy" and not card.period:
+        return []
+    found: dict[str, Finding] = {}
+    for finding in (*_wakers(card), *_high_floor(card, all_cards), *_on_the_host(card)):
+        found.setdefault(finding.signature, finding)
+    return list(found.values())
+
+
+def _spins(card: Ending) -> bool:
+    """Nobody diagnoses under load, so a watch needs less evidence of a spin than `verify` does."""
+    if card.states.spinning_from is not None:
+        return True
+    gpu, power_w = card.gpu, card.level("power_w")
+    utilization_pct = known(gpu["utilization_pct"])
+    usual_w = (w for kind, w in _LOWEST_LIMITS_W.items() if re.search(kind, gpu.name or ""))
+    limit_w = gpu.power_limit_w or next(usual_w, None)
+    if not (card.state == "busy" and limit_w and power_w and utilization_pct.size):
+        return False
+    is_pinned = bool(np.percentile(utilization_pct, 10) >= PINNED_PCT)
+    return is_pinned and power_w < 0.45 * limit_w and is_flat(gpu["power_w"], 0.05)
+
+
+def _spin(card: Ending) -> Finding:
+    shows_holders = card.gpu.has("compute_processes") or card.gpu.has("memory_used_mib")
+    if shows_holders and not (card.has_context or holds_context(card.gpu)[-1]):
+        return Finding.of("stuck_utilization", f"{card.summary}, flat, with no process at all")
+    evidence = f"{card.summary}, flat and far below full load"
+    return Finding.of("spinning_kernel", evidence, card.seen.processes)
+
+
+def _wakers(card: Ending) -> Iterator[Finding]:
+    if period := card.period:
+        bursts = f"{period.bursts} short bursts, one every {period.period_s:.1f} s"
+        if card.has_context or not card.gpu.has("compute_processes"):
+            yield Finding.of("health_probe", bursts, card.seen.processes, period.period_s)
+            return
+        if card.settings.persistence_mode is False:
+            evidence = f"{bursts}, with no compute process"
+            yield Finding.of("monitor_wakeups", evidence, card.seen.holders, period.period_s)
+            return
+    if card.state == "awake" and not card.is_stepping_down:
+        yield from _held_awake(card)
+
+
+def _held_awake(card: Ending) -> Iterator[Finding]:
+    settings, summary = card.settings, card.summary
+    set_mhz, default_mhz = settings.application_clock_mhz, settings.default_application_clock_mhz
+    is_empty = bool(np.all(card.gpu["memory_used_mib"][card.late] < EMPTY_MIB))
+    yield from _display(card)
+    if card.seen.clocks_are_set or (set_mhz and default_mhz and set_mhz > default_mhz):
+        yield Finding.of("fixed_clocks", f"{summary}, with clocks set by an administrator")
+    elif card.has_context or not (card.gpu.has("compute_processes") or is_empty):
+        yield _held_by_a_process(card)
+    elif settings.persistence_mode is False:
+        evidence = f"{summary}, with no compute process"
+        yield Finding.of("monitor_wakeups", evidence, card.seen.holders)
+    elif not settings.display_active:
+        yield Finding.of("fixed_clocks", f"{summary}, with no compute process and no display")
+
+
+def _display(card: Ending) -> Iterator[Finding]:
+    # A load that the card never came down from is the likelier cause, where nothing else is known.
+    is_left_up = card.states.busy.any() and not card.gpu.has("pstate")
+    if card.settings.display_active:
+        yield Finding.of("display", f"{card.summary}, with a display active")
+    elif card.settings.display_active is None and card.may_be_a_desktop and not is_left_up:
+        yield Finding.of("display", f"{card.summary}; the log shows no process, and a display fits")
+
+
+def _held_by_a_process(card: Ending) -> Finding:
+    gpu, bar, cost_w = card.gpu, card.states.bar, card.states.context_cost_w
+    held = "with a CUDA context" if card.has_process or cost_w else "with no record of processes"
+    evidence = f"{card.summary}, {held}" + (f", which added {cost_w:.0f} W" if cost_w else "")
+    steps_down = not gpu.name and bar and bar.reading in ("pstate", "mem_clock_mhz", "pcie_gen")
+    if _needs_no_model(card) or _KNOWN_TO_BOOST.search(gpu.name or ""):
+        signature = "context_boost"
+    elif is_workstation(gpu):
+        signature = "held_by_memory"
+    else:
+        signature = "periodic_device_work" if is_geforce(gpu) or steps_down else "context_boost"
+    return Finding.of(signature, evidence, card.seen.processes)
+
+
+def _needs_no_model(card: Ending) -> bool:
+    """Whether a context holds the card up with no model in it, as a video player's does."""
+    gpu, names = card.gpu, [process.name or "" for process in card.seen.processes]
+    if names and all(map(_DESKTOP_PROGRAMS.fullmatch, names)):
+        return True
+    up = card.states.judged & ~card.states.busy & (card.states.boosted | ~card.states.idle)
+    has_context = holds_context(gpu) | np.isin(gpu["pstate"], CUDA_PSTATES)
+    bare = up & has_context & (gpu["memory_used_mib"] <= DESKTOP_MIB)
+    if is_geforce(gpu):
+        return bool(bare[-1]) and card.level("pstate") in (*CUDA_PSTATES, None)
+    return bool(bare[-1] or gpu.steps_s()[bare[:-1]].sum() > STEP_DOWN_S)
+
+
+def _high_floor(card: Ending, all_cards: Sequence[Ending]) -> Iterator[Finding]:
+    power_w, name = card.level("power_w") or 0.0, card.gpu.name
+    equals_w = median(
+        np.array(
+            [
+                other.level("power_w")
+                for other in all_cards
+                if other is not card
+                and (other.gpu.name, other.state) == (name, "idle")
+                and other.has_context >= card.has_context
+            ],
+            float,
+        )
+    )
+    is_settled = card.state == "idle" or not (card.period or card.is_stepping_down)
+    is_settled &= not (card.has_context and card.level("pstate") in CUDA_PSTATES)
+    is_unequal = name and is_settled and equals_w and power_w > _ABOVE_EQUALS * equals_w + 3
+    most_w = max(USUAL_IDLE_W, _HIGH_IDLE_SHARE * (card.gpu.power_limit_w or 350.0))
+    is_high = (card.level("pstate") or 0) >= IDLE_PSTATE and power_w > most_w
+    rests_in_p5 = card.state == "idle" and card.level("pstate") == DISPLAY_PSTATE
+    if rests_in_p5 or (card.settings.display_active and (is_high or is_unequal)):
+        yield from _display(card)
+    elif is_unequal:
+        yield Finding.of("fixed_clocks", f"{card.summary}, where its equals draw {equals_w:.0f} W")
+    elif is_high:
+        yield Finding.of("high_idle_power", card.summary)
+
+
+def _on_the_host(card: Ending) -> Iterator[Finding]:
+    if spinning := [process for process in card.seen.processes if process.spins]:
+        use = ", ".join(f"{process.cpu_pct:.0f}%" for process in spinning)
+        yield Finding.of("cpu_spin", f"no GPU load, and {use} of a CPU core", spinning)
+    holders = card.seen.holders or card.seen.processes
+    if card.settings.may_suspend and holders and not np.any(card.gpu["asleep"] == 1):
+        yield Finding.of("held_open", "it may suspend, and never did", holders)

@@ -11,8 +11,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from guard_telemetry.power.judge.card import DISPLAY_PSTATE, Card, is_workstation
-from guard_telemetry.power.judge.load import allowance_w, find_load, find_spin
+from guard_telemetry.power.judge.card import (
+    DISPLAY_PSTATE,
+    Card,
+    allowance_w,
+    find_load,
+    find_spin,
+    is_workstation,
+)
 from guard_telemetry.power.sample import IDLE_PSTATE
 from guard_telemetry.power.series import Mask, Series, Values
 

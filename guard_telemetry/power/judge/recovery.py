@@ -1,15 +1,25 @@
-"""Finds a card's loads, and after each one the first sample of lasting idle state."""
+"""When a card returned to idle after each load, when it woke again, and whether at a period."""
 
 from __future__ import annotations
 
+import math
+from typing import NamedTuple
+
 import numpy as np
 
+from guard_telemetry.power.judge.card import BUSY_PCT, LONGEST_BLIP_S, POWER_LAG_S
 from guard_telemetry.power.judge.idle_state import States
-from guard_telemetry.power.judge.load import LONGEST_BLIP_S
-from guard_telemetry.power.series import Indices, Mask, Series, Values, runs
+from guard_telemetry.power.series import Indices, Mask, Series, Values, median, runs
 
 LASTING_S = 3.0
 _EPSILON_S = 1e-6
+
+_MOST_BURSTS = 40  # the latest ones tell what goes on now
+_JITTER_SHARE, _JITTER_S = 0.1, 0.3
+_SCHEDULING_S = 0.04  # no prober is more punctual than this
+_LONGEST_STRIDE = 3  # in periods: a burst can fall between samples, or into someone's request
+_MOST_CHANCE = 0.05
+_LATE_START_ODDS = 1000  # of the many places where a series could begin, one may fit by chance
 
 
 class Loads:
@@ -78,3 +88,104 @@ class IdleRuns:
         candidates = np.append(self.lasting, np.iinfo(np.intp).max)
         first = candidates[np.searchsorted(candidates, since, side="right")]
         return np.where(first < before, first, -1)
+
+
+class Wakeup(NamedTuple):
+    start_s: float  # the first sample out of idle state
+    end_s: float  # the first one back in it, or the log's last
+
+
+class Period(NamedTuple):
+    period_s: float
+    bursts: int
+
+
+def at_floor(gpu: Series, states: States) -> Mask:
+    """The samples in the lowest idle state that the log shows."""
+    lower_states = (gpu["asleep"] == 1, states.idle & ~states.boosted)
+    return next((rows for rows in lower_states if rows.any()), states.idle)
+
+
+def wakeups(gpu: Series, states: States) -> list[Wakeup]:
+    """Each time that the card left its idle state, for a load or not."""
+    time_s = gpu.time_s[states.judged]
+    firsts, lasts = runs(~at_floor(gpu, states)[states.judged])
+    ends = np.minimum(lasts + 1, len(time_s) - 1)
+    return list(map(Wakeup, time_s[firsts[firsts > 0]].tolist(), time_s[ends[firsts > 0]].tolist()))
+
+
+def burst_starts_s(gpu: Series, states: States) -> Values:
+    """When each short burst of work began, whether it woke the card or found it awake."""
+    time_s, power_w = gpu.time_s, gpu["power_w"]
+    up = states.judged & ~(states.idle & ~states.boosted) if states.bar else np.ones(len(gpu), bool)
+    usual_w = median(power_w[up]) or np.inf
+    is_used = gpu["utilization_pct"] >= BUSY_PCT
+    is_sure = up & (is_used | (power_w > 1.25 * usual_w + 5))
+    # Utilization can miss a burst altogether, and the state that it leaves behind cannot.
+    woke_s = np.array([-np.inf, *(wakeup.start_s for wakeup in wakeups(gpu, states))])
+    is_sure |= up & (time_s - woke_s[np.searchsorted(woke_s, time_s, "right") - 1] < POWER_LAG_S)
+    if not is_sure.any():
+        return time_s[is_sure]
+    # A burst lasts while the power stays raised at all, or noise would cut it into several.
+    is_burst = is_sure | (up & (power_w > 1.12 * usual_w + 3))
+    firsts, lasts = runs(is_burst)
+    has_sure = np.logical_or.reduceat(is_sure, firsts)
+    firsts, lasts = firsts[has_sure], lasts[has_sure]
+    is_new = np.append(True, firsts[1:] - lasts[:-1] > 2)
+    firsts, lasts = firsts[is_new], lasts[np.append(is_new[1:], True)]
+    # Work that takes up much of the time until the next is a load. Power outlasts the work.
+    worked = np.append(0, np.cumsum(is_used if gpu.has("utilization_pct") else is_sure))
+    room = np.diff(firsts, append=firsts[-1] + (np.diff(firsts[-2:]).sum() or len(gpu)))
+    starts_s: Values = time_s[firsts[worked[lasts + 1] - worked[firsts] <= 0.4 * room]]
+    return starts_s
+
+
+def fixed_period(
+    starts_s: Values, from_s: float, until_s: float, interval_s: float
+) -> Period | None:
+    """The period of events that still come like clockwork at the end of a watch, if there is one.
+
+    People's requests can fall into step too, so a series counts only if that is unlikely: the
+    fewer its events, the more exact they must be, and the more of the watch they must account for.
+    """
+    times_s: list[float] = starts_s[-_MOST_BURSTS:].tolist()
+    found = []
+    for last in range(len(times_s))[-4:]:
+        for before in range(last)[-4:]:
+            guess_s = times_s[last] - times_s[before]
+            slack_s = max(_JITTER_SHARE * guess_s, _JITTER_S, 1.1 * interval_s)
+            if guess_s < 2.5 * slack_s or until_s - times_s[last] > guess_s + slack_s:
+                continue
+            beats_s = _beats_s(times_s[: last + 1], guess_s, slack_s)
+            for first in range(len(beats_s) - 2):
+                period, chance = _weigh(beats_s[first:], guess_s, times_s, interval_s)
+                if beats_s[first] - from_s > guess_s + slack_s:
+                    chance *= _LATE_START_ODDS
+                found.append((chance, period))
+    return min(found)[1] if found and min(found)[0] <= _MOST_CHANCE else None
+
+
+def _beats_s(times_s: list[float], period_s: float, slack_s: float) -> list[float]:
+    """The events that lead up to the last one in steps of whole periods, the earliest first."""
+    beats_s, stride = [times_s[-1]], 1
+    while stride <= _LONGEST_STRIDE:
+        due_s = beats_s[0] - stride * period_s
+        off_s, time_s = min((abs(time_s - due_s), time_s) for time_s in times_s)
+        beats_s, stride = ([time_s, *beats_s], 1) if off_s <= slack_s else (beats_s, stride + 1)
+    return beats_s
+
+
+def _weigh(
+    beats_s: list[float], guess_s: float, times_s: list[float], interval_s: float
+) -> tuple[Period, float]:
+    """The beats' period, and roughly how often as many random events would keep one as well."""
+    gaps_s, count = np.diff(beats_s), len(beats_s)
+    strides = np.round(gaps_s / guess_s)
+    period_s = float(gaps_s.sum() / strides.sum())
+    # How near to its due time an event had to fall. Sampling makes a near miss look exact.
+    off_s = float(np.abs(gaps_s - strides * period_s).mean())
+    window_s = max(8 * (off_s - _SCHEDULING_S), 0.4 * interval_s, 4 * _SCHEDULING_S)
+    events = sum(time_s > beats_s[0] - period_s for time_s in times_s)
+    # The ways to pick these events among all, and their places among those that were due.
+    ways = math.comb(events, count) * math.comb(int(strides.sum()) + 1, count)
+    return Period(round(period_s, 1), count), ways * (window_s / period_s) ** (count - 2)

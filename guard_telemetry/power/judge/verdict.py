@@ -8,12 +8,18 @@ from typing import Literal
 import numpy as np
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.judge.card import describe_level, find_loss, mishaps
+from guard_telemetry.power.judge.card import CONTEXT_MIB, describe_level, find_loss, mishaps
 from guard_telemetry.power.judge.idle_state import States, classify
-from guard_telemetry.power.judge.load import CONTEXT_MIB
 from guard_telemetry.power.judge.recovery import LASTING_S, IdleRuns, Loads
-from guard_telemetry.power.logs.columns import PHASE_FAILED, PHASE_LOAD
-from guard_telemetry.power.series import Indices, Log, Series, is_flat, median
+from guard_telemetry.power.series import (
+    PHASE_FAILED,
+    PHASE_LOAD,
+    Indices,
+    Log,
+    Series,
+    is_flat,
+    median,
+)
 
 Verdict = Literal["recovered", "stuck", "inconclusive"]
 DEFAULT_WITHIN_S = 30.0

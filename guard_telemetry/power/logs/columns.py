@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from guard_telemetry.inputs.names import NUMBERED, TIME_FILLERS, TIME_UNITS, Column, Vocabulary
+from guard_telemetry.power.series import PHASE_FAILED, PHASE_LOAD
 
-PHASE_LOAD, PHASE_FAILED = 1.0, 2.0
 UNREADABLE, LOST = -1.0, -2.0  # no reading is negative; an unknown one is NaN
 
 _WATTS = {

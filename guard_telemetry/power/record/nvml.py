@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+import re
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pynvml
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.record.suspend import Suspension
 from guard_telemetry.power.sample import Gpu, Sample
 
 _FIELD_POWER_INSTANT, _FIELD_POWER_AVERAGE = 186, 185
@@ -30,6 +32,10 @@ _REMEDIES = {
     "with --gpus all",
     18: "the NVIDIA driver and its library differ in version; reboot to finish the driver update",
 }
+
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+# "Max-Q" alone does not tell: the RTX PRO 6000 Max-Q Workstation Edition is a desktop card.
+_LAPTOP = re.compile(r"laptop|mobile|max-q design|\bMX\d", re.IGNORECASE)
 
 
 class NoGpuError(InputError):
@@ -262,3 +268,30 @@ def _watts(milliwatts: int | None) -> float | None:
 
 def _address(handle: Any) -> int | None:
     return None if handle is None else ctypes.cast(handle, ctypes.c_void_p).value
+
+
+@dataclass(frozen=True)
+class Suspension:
+    """What the kernel says of a laptop GPU's runtime suspend. Reading it wakes no card."""
+
+    folder: Path
+
+    @classmethod
+    def of(cls, pci: Any, name: str | None) -> Suspension | None:
+        """`None` for a card that never suspends. Desktops often allow it too, to no effect."""
+        if pci is None:
+            return None
+        self = cls(PCI_DEVICES / f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" / "power")
+        has_suspended = self.is_suspended or self._word("runtime_suspended_time") not in ("", "0")
+        is_laptop = has_suspended or _LAPTOP.search(name or "")
+        return self if is_laptop and self._word("control") == "auto" else None
+
+    @property
+    def is_suspended(self) -> bool:
+        return self._word("runtime_status") == "suspended"
+
+    def _word(self, name: str) -> str:
+        try:
+            return (self.folder / name).read_text().strip()
+        except OSError:
+            return ""

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from guard_telemetry.power.diagnose import processes
+from guard_telemetry.power.diagnose import observation
 
 
 @pytest.fixture
@@ -11,7 +11,7 @@ def proc(tmp_path, monkeypatch):
     """A /proc of the host."""
     (tmp_path / "self/ns").mkdir(parents=True)
     (tmp_path / "self/ns/pid").symlink_to("pid:[4026531836]")
-    monkeypatch.setattr(processes, "PROC", tmp_path)
+    monkeypatch.setattr(observation, "PROC", tmp_path)
     return tmp_path
 
 

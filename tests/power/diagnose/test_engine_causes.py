@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 from guard_telemetry.engines.inspection import Listener
-from guard_telemetry.power.diagnose.engine_causes import _is_suspect, sort_arrivals
-from guard_telemetry.power.diagnose.engine_watch import RankWatch
+from guard_telemetry.power.diagnose.engine import RankWatch, _is_suspect, sort_arrivals
 from guard_telemetry.state.inspection import (
     HTTP_SOCKETS,
     Arrival,

@@ -2,7 +2,7 @@ import pytest
 
 from guard_telemetry.errors import InputError
 from guard_telemetry.power.judge.verdict import judge
-from guard_telemetry.power.logs.reader import read_log
+from guard_telemetry.power.logs.parse import read_log
 from tests.power.made_up import (
     GAP,
     H100,

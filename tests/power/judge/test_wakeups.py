@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from guard_telemetry.power.judge.idle_state import classify
-from guard_telemetry.power.judge.wakeups import burst_starts_s, fixed_period
+from guard_telemetry.power.judge.recovery import burst_starts_s, fixed_period
 from guard_telemetry.power.series import Series
 
 

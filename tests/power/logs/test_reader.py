@@ -16,8 +16,8 @@ from guard_telemetry.power.diagnose.diagnosis import diagnose
 from guard_telemetry.power.diagnose.observation import Observation
 from guard_telemetry.power.judge.summary import summarize
 from guard_telemetry.power.judge.verdict import judge
-from guard_telemetry.power.logs import reader as logs
-from guard_telemetry.power.logs.reader import read_log
+from guard_telemetry.power.logs import parse as logs
+from guard_telemetry.power.logs.parse import read_log
 
 DATA = Path(__file__).parents[2] / "data" / "power"
 HEADER = "timestamp, index, pstate, clocks.current.sm [MHz], power.limit [W], power.draw [W]\n"

@@ -11,8 +11,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from guard_telemetry.power.logs.reader import read_log
-from guard_telemetry.power.record.sampler import ticks
+from guard_telemetry.power.logs.parse import read_log
+from guard_telemetry.power.record.recording import ticks
 from tests.power.made_up import P8, record
 from tests.power.scripted_nvml import BUSY, DRIVER_NOT_LOADED, GPU_IS_LOST, NOT_SUPPORTED
 
