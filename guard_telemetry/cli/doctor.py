@@ -17,8 +17,9 @@ import os
 from rich.text import Text
 
 from guard_telemetry.cli.common import Exit, print_json
-from guard_telemetry.cli.display import console, printable
+from guard_telemetry.cli.display import console
 from guard_telemetry.doctor.report import Level, Report
+from guard_telemetry.inputs.text import printable
 
 _STYLES = {
     Level.OK: "green",

@@ -17,8 +17,9 @@ from pathlib import Path
 
 from guard_telemetry.cli import options
 from guard_telemetry.cli.common import Exit, print_json
-from guard_telemetry.cli.display import console, number, printable, table
+from guard_telemetry.cli.display import console, number, table
 from guard_telemetry.errors import InputError
+from guard_telemetry.inputs.text import printable
 from guard_telemetry.power.fit import fit_profile
 from guard_telemetry.power.logs.parse import read_log
 from guard_telemetry.power.model import Profile, profile_document, read_profile

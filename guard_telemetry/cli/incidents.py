@@ -18,6 +18,7 @@ import msgspec
 
 from guard_telemetry.cli import display
 from guard_telemetry.cli.common import Exit
+from guard_telemetry.inputs.text import printable
 from guard_telemetry.reports.bug_report import bug_report
 from guard_telemetry.reports.incident import Incident
 from guard_telemetry.reports.reading import Skipped, read_incidents, sorted_as_json
@@ -69,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
             summary.add(each)
         _show(summary)
     if skipped.first:
-        first = display.printable(skipped.first)
+        first = printable(skipped.first)
         print(f"skipped {skipped.count} unreadable lines, first {first}", file=sys.stderr)
     return Exit.OK
 
@@ -110,7 +111,7 @@ def _show_sites(sites: list[SiteSummary]) -> None:
     for each in sites:
         if each.common_features and not each.drill:
             features = _listed(each.common_features)
-            console.print(display.printable(f"{each.site}: on in every engine hit: {features}"))
+            console.print(printable(f"{each.site}: on in every engine hit: {features}"))
 
 
 def _show_violations(violations: Latest) -> None:

@@ -18,15 +18,17 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import monotonic
 from typing import Any
 
 from guard_telemetry.cli.common import Exit, print_json
-from guard_telemetry.cli.display import console, number, printable, table
+from guard_telemetry.cli.display import console, number, progress_bars, table
 from guard_telemetry.cli.options import between, whole, word_list
 from guard_telemetry.errors import InputError
 from guard_telemetry.inputs.names import UNITS_S
+from guard_telemetry.inputs.text import printable
 from guard_telemetry.power.energy import J_PER_KWH
 from guard_telemetry.power.model import RTX_3090, read_profile
 from guard_telemetry.replay.energy import DEFAULT_TAILS_S, Site, compare_policies
@@ -116,9 +118,11 @@ def run(args: argparse.Namespace) -> int:
     fleet = fleet.for_hashes_of(trace.hash_tokens)
     if args.live:
         _play(trace, fleet, period_s, args)
-    service = serve(trace.requests, fleet, _progress("scheduling"))
+    with _progress("scheduling") as progress:
+        service = serve(trace.requests, fleet, progress)
     window_s = max(period_s, service.end_s, site.interval_s)
-    outcomes = compare_policies(service, window_s, site, _progress("comparing tails"))
+    with _progress("comparing tails") as progress:
+        outcomes = compare_policies(service, window_s, site, progress)
     report = build_report(service, fleet, site, window_s, outcomes, trace.notes)
     if args.json:
         print_json(report | {"columns": trace.columns and trace.columns.document()})
@@ -151,26 +155,25 @@ def _play(trace: Trace, fleet: Fleet, period_s: float, args: argparse.Namespace)
         signal.signal(signal.SIGTERM, before)
 
 
-def _progress(task: str) -> Callable[[float], None]:
-    """Says nothing of a short task. A terminal gets one line, and a log a line now and then."""
-    is_terminal = sys.stderr.isatty()
+@contextmanager
+def _progress(task: str) -> Iterator[Callable[[float], None]]:
+    """A terminal gets a bar. A log gets a line every few seconds, and none for a short task."""
     due_s = monotonic() + 2
+    with progress_bars("{task.percentage:3.0f}%", transient=True) as bars:
+        bar = bars.add_task(task, total=1)
 
-    def show(share: float) -> None:
-        nonlocal due_s
-        if (now_s := monotonic()) >= due_s:
-            due_s = now_s + (0.2 if is_terminal else 5)
-            # The line is erased from its start by whatever is printed next.
-            end = "\x1b[K\r" if is_terminal else "\n"
-            print(f"{task}: {math.floor(share * 100)}%", end=end, file=sys.stderr, flush=True)
+        def show(fraction: float) -> None:
+            nonlocal due_s
+            bars.update(bar, completed=fraction)
+            if not bars.console.is_terminal and (now_s := monotonic()) >= due_s:
+                due_s = now_s + 5
+                bars.console.print(f"{task}: {fraction:.0%}")
 
-    return show
+        yield show
 
 
 def _show(report: Report) -> None:
     out, card, window_s = console(), report["profile"], report["window_s"]
-    if sys.stderr.isatty():
-        print("\x1b[K", end="", file=sys.stderr, flush=True)
     facts = {
         "Requests": "{completed:,} of {requests:,} completed in {duration_s:,.1f} s, "
         "{retractions:,} retractions".format_map(report),

@@ -15,7 +15,7 @@ import sys
 import urllib.parse
 
 from guard_telemetry.cli.common import Exit
-from guard_telemetry.cli.options import positive_float
+from guard_telemetry.cli.options import positive_float, whole
 from guard_telemetry.config import DEFAULT_URI, URI, uri_to_read
 from guard_telemetry.daemon import webhook
 from guard_telemetry.daemon.service import ASSETS, RUNBOOK, Options, asset, serve
@@ -29,7 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--uri", help=f"the store (default: ${URI}, else {DEFAULT_URI})")
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    add("--port", type=_port, default=DEFAULT_PORT, metavar="N", help="default: %(default)s")
+    add(
+        "--port",
+        type=whole(0, 65535),
+        default=DEFAULT_PORT,
+        metavar="N",
+        help="0 takes any free one (default: %(default)s)",
+    )
     add("--all-hosts", action="store_true", help="export every host's engines, not only this one's")
     add(
         "--keep-dead",
@@ -81,9 +87,3 @@ def run(args: argparse.Namespace) -> int:
 
 def _link(text: str) -> str:
     return urllib.parse.quote(text.partition("#")[0], safe="/:?&=%@+,;")
-
-
-def _port(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 6 and int(text) <= 65535):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port: use 1 to 65535, or 0 for any")
-    return int(text)

@@ -24,6 +24,7 @@ from guard_telemetry.cli.common import Exit, print_json
 from guard_telemetry.cli.options import positive_float
 from guard_telemetry.config import DEFAULT_URI, URI, uri_to_read
 from guard_telemetry.errors import InputError
+from guard_telemetry.inputs.text import printable
 from guard_telemetry.log import LOGGER_NAME, make_visible
 from guard_telemetry.state.death import LIVE_AGE_S, is_dead
 from guard_telemetry.state.guard import Guarding
@@ -106,10 +107,10 @@ def _watch(overview: Overview) -> None:
 def _page(overview: Overview, view: View) -> Group:
     rows, _, fleet = view
     if fleet.error:
-        return Group(Text(display.printable(_outage(overview, fleet)), "red"))
+        return Group(Text(printable(_outage(overview, fleet)), "red"))
     if not rows:
         hint = f"no live engine in {overview.store_name}: start one with {URI} set to this store"
-        return Group(Text(display.printable(hint)), *_remarks(view))
+        return Group(Text(printable(hint)), *_remarks(view))
     headers = ("engine", "status", *_NUMBERS, "guard", "hits", "host", "model")
     cells = [_cells(row) for row in rows]
     table = display.table(headers, cells)
@@ -146,7 +147,7 @@ def _figure(value: object, spec: str) -> str:
 
 
 def _word(value: object) -> Text | None:
-    word = display.printable(str(value))
+    word = printable(str(value))
     return None if value is None else Text(word, _COLOURS.get(word, ""))
 
 
@@ -171,4 +172,4 @@ def _remarks(view: View) -> list[Text]:
         (f"left out a record of {key.engine_id}: {why}", "yellow")
         for key, why in view.fleet.bad_records.items()
     ]
-    return [Text(display.printable(line), colour) for line, colour in (*deaths, *losses, *left_out)]
+    return [Text(printable(line), colour) for line, colour in (*deaths, *losses, *left_out)]

@@ -13,6 +13,7 @@ from typing import Any
 import httpx
 
 from guard_telemetry.errors import InputError
+from guard_telemetry.inputs.text import printable
 
 API_KEY_VARIABLES = ("VLLM_API_KEY", "OPENAI_API_KEY")
 _LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1")
@@ -174,8 +175,7 @@ class Client:
     def _quote(self, text: str) -> str:
         """The server's words on one printable line, without our key."""
         text = text.replace(self._key, "***") if self._key else text
-        shown = "".join(c if c.isprintable() else " " for c in text[:_MAX_QUOTED_CHARACTERS])
-        return " ".join(shown.split())
+        return printable(" ".join(text[:_MAX_QUOTED_CHARACTERS].split()))
 
 
 def _lines(chunks: Iterator[bytes]) -> Iterator[bytes]:

@@ -1,4 +1,4 @@
-"""Opens a user's text file however it was saved: gzipped, with a BOM, in UTF-16, or piped in."""
+"""Text from outside: opens a file however it was saved, and makes what it holds safe to print."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _GZIP_MAGIC = b"\x1f\x8b"
 
 @contextmanager
 def open_text(path: str) -> Iterator[TextIO]:
-    """Open `path`, or standard input for `-`. A failure to read it raises `InputError`."""
+    """Open `path`, or standard input for `-`. It may be gzipped, have a BOM, or be in UTF-16.
+
+    A failure to read it raises `InputError`.
+    """
     try:
         with ExitStack() as stack:
             stream: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
@@ -29,3 +32,8 @@ def open_text(path: str) -> Iterator[TextIO]:
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read {path}: {reason}; check the path and the file") from error
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which could otherwise drive the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -14,13 +14,17 @@ import json
 import math
 import operator
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from guard_telemetry.errors import InputError
 from guard_telemetry.inputs.text import open_text
 
 PROFILE_FORMAT = 1
 _MAX_PROFILE_CHARS = 100_000
+_RANGE = msgspec.Meta(ge=0, le=1_000_000)
+Figure = Annotated[float, _RANGE]
 
 ASSUMPTIONS = (
     "a card draws one fixed power under load, whatever the batch",
@@ -33,11 +37,11 @@ ASSUMPTIONS = (
 class Level:
     """What a card shows in one state. `pstate` is 2 for P2."""
 
-    power_w: float
-    pstate: int | None = None
-    sm_clock_mhz: float | None = None
-    mem_clock_mhz: float | None = None
-    utilization_pct: float | None = None
+    power_w: Figure
+    pstate: Annotated[int, _RANGE] | None = None
+    sm_clock_mhz: Figure | None = None
+    mem_clock_mhz: Figure | None = None
+    utilization_pct: Figure | None = None
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ class Profile:
     load: Level
     awake: Level
     idle: Level
-    step_down_s: float
+    step_down_s: Figure
 
 
 RTX_3090 = Profile(
@@ -119,38 +123,14 @@ def read_profile(path: str) -> Profile:
     with open_text(path) as file:
         text = file.read(_MAX_PROFILE_CHARS)
     try:
-        document = json.loads(text)
-        if document["format"] != PROFILE_FORMAT:
-            raise ValueError(f"its format is {document['format']!r}, not {PROFILE_FORMAT}")
-        return Profile(
-            name=str(document["name"]),
-            source=str(document["source"]),
-            load=_level(document["load"]),
-            awake=_level(document["awake"]),
-            idle=_level(document["idle"]),
-            step_down_s=_figure(document, "step_down_s"),
-        )
-    except (KeyError, TypeError, ValueError, RecursionError) as error:
-        reason = f"it has no {error}" if isinstance(error, KeyError) else error
+        document = msgspec.convert(json.loads(text), dict)
+        if (found := document.get("format")) != PROFILE_FORMAT:
+            raise ValueError(f"its format is {found!r:.40}, not {PROFILE_FORMAT}")
+        return msgspec.convert(document, Profile, strict=False)  # so that 2.0 is a P-state
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise InputError(
-            f"{path} is not a power profile ({reason}): make one with guard-telemetry fit"
+            f"{path} is not a power profile ({error}): make one with guard-telemetry fit"
         ) from None
-
-
-def _level(entry: dict[str, Any]) -> Level:
-    power_w = _figure(entry, "power_w")
-    pstate, *others = (
-        None if entry.get(key) is None else _figure(entry, key)
-        for key in ("pstate", "sm_clock_mhz", "mem_clock_mhz", "utilization_pct")
-    )
-    return Level(power_w, None if pstate is None else int(pstate), *others)
-
-
-def _figure(entry: dict[str, Any], key: str) -> float:
-    value = entry[key]
-    if type(value) not in (int, float) or not 0 <= value <= 1e6:
-        raise ValueError(f"{key} is {value!r:.40}, not a number from 0 to 1000000")
-    return float(value)
 
 
 class _Spans:

@@ -36,7 +36,7 @@ from guard_telemetry.replay.server_logs import TOOLS, expand_benchmark
 
 MAX_REQUESTS = 5_000_000
 MAX_TOKENS = 100_000_000
-MAX_SPAN_S = 400 * 86400
+MAX_SPAN_S = 400 * DAY_S
 
 TRACE = Subject(
     row_noun="request",
@@ -253,25 +253,16 @@ def _unit_s(columns: Columns, values: Floats, hash_tokens: int | None, notes: li
 
 
 class Pattern(NamedTuple):
-    summary: str
     duration_s: float
     rate_per_s: float
     is_open: Callable[[float], bool]
 
 
 PATTERNS = {
-    "steady": Pattern("2 requests a second, for an hour", HOUR_S, 2.0, lambda _: True),
-    "bursty": Pattern(
-        "5 requests a second in the first 30 s of every 5 minutes, for an hour",
-        HOUR_S,
-        5.0,
-        lambda at_s: at_s % 300 < 30,
-    ),
-    "office-hours": Pattern(
-        "a request every 10 s from 9:00 to 17:00 on weekdays, for a week",
-        7 * DAY_S,
-        0.1,
-        lambda at_s: at_s // DAY_S % 7 < 5 and 9 <= at_s % DAY_S / HOUR_S < 17,
+    "steady": Pattern(HOUR_S, 2.0, lambda _: True),
+    "bursty": Pattern(HOUR_S, 5.0, lambda at_s: at_s % 300 < 30),  # 30 s of every 5 minutes
+    "office-hours": Pattern(  # from 9:00 to 17:00 on weekdays
+        7 * DAY_S, 0.1, lambda at_s: at_s // DAY_S % 7 < 5 and 9 <= at_s % DAY_S / HOUR_S < 17
     ),
 }
 

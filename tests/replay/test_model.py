@@ -52,13 +52,20 @@ def test_a_stored_profile_reads_back(tmp_path):
     assert read_profile(str(path)) == RTX_3090
 
 
+def test_a_profile_opens_with_a_file_name_that_is_no_text_and_a_state_as_a_float(tmp_path):
+    change = {"source": "fitted to \udcff.csv", "idle": {"power_w": 20, "pstate": 8.0}}
+    (path := tmp_path / "card.json").write_text(json.dumps(profile_document(RTX_3090) | change))
+    profile = read_profile(str(path))
+    assert (profile.source, profile.idle.pstate) == (change["source"], 8)
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
         ({"format": 2}, "its format is 2"),
-        ({"idle": {}}, "it has no 'power_w'"),
-        ({"idle": {"power_w": -1}}, "power_w is -1"),
-        ({"step_down_s": float("nan")}, "step_down_s is nan"),
+        ({"idle": {}}, "missing required field `power_w`"),
+        ({"idle": {"power_w": -1}}, ">= 0.*idle.power_w"),
+        ({"step_down_s": float("nan")}, ">= 0.*step_down_s"),
         ({"load": [350]}, "not a power profile"),
     ],
 )

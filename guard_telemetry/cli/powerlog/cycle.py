@@ -25,7 +25,6 @@ from guard_telemetry.cli.common import print_json
 from guard_telemetry.cli.display import console, table
 from guard_telemetry.cli.options import between, positive_float, whole
 from guard_telemetry.cli.powerlog import output
-from guard_telemetry.cli.powerlog.progress import Steps
 from guard_telemetry.errors import InputError
 from guard_telemetry.inputs.client import Client, Completion, ServerError
 from guard_telemetry.power.judge.summary import serving_of
@@ -82,9 +81,9 @@ def run(args: argparse.Namespace) -> int:
         args.after = args.within + 10 if args.after is None else args.after
         with (
             RecordingWriter(path, label=args.label, overwrite=args.force) as writer,
-            Steps() as steps,
+            output.step_progress() as progress,
         ):
-            _run_cycle(client, args, gpus.sample, writer, steps.show)
+            _run_cycle(client, args, gpus.sample, writer, progress)
     log = read_log(path)
     judgement, serving = judge(log, args.within), serving_of(log)
     if args.json:

@@ -22,8 +22,7 @@ from dataclasses import asdict
 from guard_telemetry.cli import options
 from guard_telemetry.cli.common import Exit, print_json
 from guard_telemetry.cli.options import between
-from guard_telemetry.cli.powerlog.output import SIMULATED, say, say_costs, say_notes
-from guard_telemetry.cli.powerlog.progress import Steps
+from guard_telemetry.cli.powerlog.output import SIMULATED, say, say_costs, say_notes, step_progress
 from guard_telemetry.errors import InputError
 from guard_telemetry.power.diagnose import observation
 from guard_telemetry.power.diagnose.diagnosis import Diagnosis, diagnose
@@ -51,9 +50,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     simulated, columns, engine = False, None, None
     if args.file is None:
-        with EngineWatch(args.url) if args.url else nullcontext() as engine, Steps() as steps:
+        with (
+            EngineWatch(args.url) if args.url else nullcontext() as engine,
+            step_progress() as progress,
+        ):
             interval_s = args.interval or observation.INTERVAL_S
-            seen, notes = observation.observe(args.gpus, interval_s, args.duration, steps.show)
+            seen, notes = observation.observe(args.gpus, interval_s, args.duration, progress)
     elif args.gpus:
         raise InputError("--gpus chooses among this machine's GPUs; leave it out with a FILE")
     elif args.url:

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from rich.text import Text
 
 from guard_telemetry.cli.common import Exit
-from guard_telemetry.cli.display import console, number, printable, table
+from guard_telemetry.cli.display import console, number, progress_bars, table
+from guard_telemetry.inputs.text import printable
 from guard_telemetry.power.energy import J_PER_KWH
 
 if TYPE_CHECKING:
     from guard_telemetry.power.judge.summary import IdleCost, Serving
     from guard_telemetry.power.judge.verdict import Judgement
+    from guard_telemetry.power.record.recording import Progress
+    from guard_telemetry.power.sample import Sample
     from guard_telemetry.power.series import Log
 
 EXITS = {"recovered": Exit.OK, "stuck": Exit.FINDING, "inconclusive": Exit.INCONCLUSIVE}
@@ -129,3 +133,21 @@ def serving_rows(serving: Serving | None) -> dict[str, str | None]:
         "First token, 95th percentile": figure("first_token_p95_s", ".0f", " ms", 1000),
         "First token after idle": figure("first_token_after_idle_s", ".0f", " ms", 1000),
     }
+
+
+@contextmanager
+def step_progress() -> Iterator[Progress]:
+    """Shows how far each timed step has come: a bar with the watts, or in a pipe one line."""
+    with progress_bars("{task.completed:3.0f} of {task.total:g} s  {task.fields[now]}") as bars:
+
+        def show(step: str, done_s: float, length_s: float, samples: list[Sample]) -> None:
+            if not bars.tasks or bars.tasks[-1].description != step:
+                bars.add_task(step, total=length_s, now="")
+                if not bars.console.is_terminal:
+                    bars.console.print(f"{step}: {length_s:g} s")
+            watts = [sample.power_w for sample in samples if sample.power_w is not None]
+            states = [f"P{sample.pstate}" for sample in samples if sample.pstate is not None]
+            now = " ".join([f"{sum(watts):.0f} W"] * bool(watts) + states)
+            bars.update(bars.tasks[-1].id, completed=done_s, now=now)
+
+        yield show

@@ -21,6 +21,7 @@ from guard_telemetry.cli import options
 from guard_telemetry.cli.common import Exit
 from guard_telemetry.cli.powerlog import output
 from guard_telemetry.errors import InputError, import_extra
+from guard_telemetry.inputs.text import printable
 from guard_telemetry.power.judge.summary import summarize
 from guard_telemetry.power.judge.verdict import Judgement, judge
 from guard_telemetry.power.logs.parse import read_log
@@ -105,7 +106,7 @@ def _draw(logs: list[Log], out: IO[bytes], kind: str, within_s: float, title: st
         for row, (first, *_) in zip(rows, grid, strict=True):
             _scale(first, row, gpus)
         if title:
-            figure.suptitle(_plain(title), fontsize=12, fontweight="bold")
+            figure.suptitle(printable(title), fontsize=12, fontweight="bold")
         figure.savefig(out, format=kind, dpi=130)
 
 
@@ -182,7 +183,7 @@ def _write_title(panel: Any, log: Log, judgement: Judgement, line_length: int) -
     lines = textwrap.wrap(f"{judgement.verdict}: {which}{worst.reason}", line_length)
     names = sorted({gpu.name for gpu in log.gpus if gpu.name})
     heading = textwrap.shorten(
-        _plain(", ".join([log.label or os.path.basename(log.source), *names])), line_length - 12
+        printable(", ".join([log.label or os.path.basename(log.source), *names])), line_length - 12
     )
     heading = ("SIMULATED: " if log.simulated else "") + heading
     panel.set_title(heading, loc="left", fontweight="bold", fontsize=10, pad=10 + 11 * len(lines))
@@ -219,7 +220,3 @@ def _line(gpu: Series, reading: str) -> tuple[Values, Values]:
         time_s, values = np.repeat(time_s[firsts], 2), np.column_stack(extremes).ravel()
         gaps = 2 * np.searchsorted(firsts, gaps)
     return np.insert(time_s, gaps, np.nan), np.insert(values, gaps, np.nan)
-
-
-def _plain(text: str) -> str:
-    return "".join(c if c.isprintable() else " " for c in text)

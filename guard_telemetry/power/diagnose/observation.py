@@ -51,7 +51,6 @@ class Process:
 @dataclass
 class Observation:
     series: Series
-    began_unix_s: float | None = None  # of the series' time 0; not known for a log
     settings: Settings = field(default_factory=Settings)
     processes: list[Process] = field(default_factory=list)  # with a CUDA context
     holders: list[Process] = field(default_factory=list)  # with the device file open
@@ -86,7 +85,7 @@ class _Watch:
         self._pids: dict[Gpu, set[int]] = defaultdict(set)
         self._times_s: dict[Gpu, list[float]] = defaultdict(list)
         self._samples: dict[Gpu, list[Sample]] = defaultdict(list)
-        self._began_unix_s, self._began_s = time.time(), time.monotonic()
+        self._began_s = time.monotonic()
 
     def run(self, step: str, length_s: float) -> None:
         for done_s in ticks(self._interval_s, length_s):
@@ -110,7 +109,6 @@ class _Watch:
             users = holding  # NVML gave the host's pids; these are the same processes' pids here
         return Observation(
             Series.of(self._times_s[gpu], samples),
-            self._began_unix_s,
             settings,
             [self._cpus.process(pid) for pid in sorted(users)],
             [self._cpus.process(pid) for pid in sorted(holding)],

@@ -90,11 +90,6 @@ class IdleRuns:
         return np.where(first < before, first, -1)
 
 
-class Wakeup(NamedTuple):
-    start_s: float  # the first sample out of idle state
-    end_s: float  # the first one back in it, or the log's last
-
-
 class Period(NamedTuple):
     period_s: float
     bursts: int
@@ -106,12 +101,10 @@ def at_floor(gpu: Series, states: States) -> Mask:
     return next((rows for rows in lower_states if rows.any()), states.idle)
 
 
-def wakeups(gpu: Series, states: States) -> list[Wakeup]:
-    """Each time that the card left its idle state, for a load or not."""
-    time_s = gpu.time_s[states.judged]
-    firsts, lasts = runs(~at_floor(gpu, states)[states.judged])
-    ends = np.minimum(lasts + 1, len(time_s) - 1)
-    return list(map(Wakeup, time_s[firsts[firsts > 0]].tolist(), time_s[ends[firsts > 0]].tolist()))
+def wakeups_s(gpu: Series, states: States) -> Values:
+    """Each time at which the card left its idle state, for a load or not."""
+    firsts, _ = runs(~at_floor(gpu, states)[states.judged])
+    return gpu.time_s[states.judged][firsts[firsts > 0]]
 
 
 def burst_starts_s(gpu: Series, states: States) -> Values:
@@ -122,7 +115,7 @@ def burst_starts_s(gpu: Series, states: States) -> Values:
     is_used = gpu["utilization_pct"] >= BUSY_PCT
     is_sure = up & (is_used | (power_w > 1.25 * usual_w + 5))
     # Utilization can miss a burst altogether, and the state that it leaves behind cannot.
-    woke_s = np.array([-np.inf, *(wakeup.start_s for wakeup in wakeups(gpu, states))])
+    woke_s = np.append(-np.inf, wakeups_s(gpu, states))
     is_sure |= up & (time_s - woke_s[np.searchsorted(woke_s, time_s, "right") - 1] < POWER_LAG_S)
     if not is_sure.any():
         return time_s[is_sure]

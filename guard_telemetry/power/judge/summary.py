@@ -11,7 +11,7 @@ import numpy as np
 from guard_telemetry.power.energy import kwh_per_year
 from guard_telemetry.power.judge.card import find_load, find_loss
 from guard_telemetry.power.judge.idle_state import States, classify
-from guard_telemetry.power.judge.recovery import Loads, at_floor, wakeups
+from guard_telemetry.power.judge.recovery import Loads, at_floor, wakeups_s
 from guard_telemetry.power.series import (
     PHASE_LOAD,
     Indices,
@@ -307,7 +307,7 @@ def idle_cost(gpu: Series, states: States, price_per_kwh: float | None = None) -
 
     cost, floor = IdleCost(), at_floor(gpu, states)
     if states.bar is not None:
-        cost.wakeups = len(wakeups(gpu, states))
+        cost.wakeups = len(wakeups_s(gpu, states))
     if gpu.has_times:
         steps_s = gpu.steps_s()
         cost.watched_s = round(float(steps_s.sum()), 3)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,7 +54,7 @@ class Settings(NamedTuple):
     minor_number: int | None = None  # the N of /dev/nvidiaN
 
 
-class Nvml:
+class Nvml(AbstractContextManager["Nvml"]):
     """An open NVML session over all GPUs, or over those named by index or UUID.
 
     While it is open, no card can suspend or be reset: to sample for long, use a `GpuWatch`.
@@ -77,9 +78,6 @@ class Nvml:
         self.watches_xids = self._events is not None and all(
             [device.watch_xids(self._events) for device in self.devices]  # noqa: C419
         )
-
-    def __enter__(self) -> Nvml:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import math
@@ -10,9 +9,11 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
 from datetime import datetime, timezone
 
 from guard_telemetry.errors import InputError
+from guard_telemetry.inputs.text import printable
 from guard_telemetry.power.sample import Gpu, Sample
 
 FORMAT_VERSION = 1
@@ -28,7 +29,7 @@ MAX_LABEL_LENGTH = 200
 Progress = Callable[[str, float, float, list[Sample]], None]  # step, done, length, latest samples
 
 
-class RecordingWriter:
+class RecordingWriter(AbstractContextManager["RecordingWriter"]):
     """`simulated` marks every row as coming from a model, and every command then says so."""
 
     def __init__(
@@ -65,9 +66,6 @@ class RecordingWriter:
             self.close()
             raise
 
-    def __enter__(self) -> RecordingWriter:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
@@ -100,7 +98,7 @@ class RecordingWriter:
             while rest:
                 rest = rest[os.write(self._fd, rest) :]
         except OSError as error:
-            with contextlib.suppress(OSError):  # a pipe cannot take back half a row
+            with suppress(OSError):  # a pipe cannot take back half a row
                 os.ftruncate(self._fd, self._whole_bytes)
                 os.lseek(self._fd, self._whole_bytes, os.SEEK_SET)
             raise InputError(
@@ -131,7 +129,7 @@ def _identity(gpu: Gpu) -> str:
 
 def _text(text: str) -> str:
     """One cell on one line, which a spreadsheet will not run as a formula."""
-    text = "".join(c if c.isprintable() else " " for c in text).strip()
+    text = printable(" ".join(text.split()))
     if text.startswith(("=", "+", "-", "@", "'")):
         text = "'" + text
     return '"' + text.replace('"', '""') + '"' if any(c in text for c in ',;"') else text

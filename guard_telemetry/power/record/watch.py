@@ -15,6 +15,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 from guard_telemetry.power.record.nvml import Device, NoGpuError, Nvml
 from guard_telemetry.power.sample import DESKTOP_MIB, IDLE_PSTATE, Gpu, Sample
@@ -25,7 +26,7 @@ LAPTOP_REST_S = 4.0  # so that a recording shows lasting idle state before it br
 LAPTOP_SUSPEND_S = 30.0  # left alone for this long, a card that can suspend has done so
 
 
-class GpuWatch:
+class GpuWatch(AbstractContextManager["GpuWatch"]):
     """With `needs_driver`, having no GPU at the start raises `NoGpuError`; else see `error`."""
 
     def __init__(
@@ -48,9 +49,6 @@ class GpuWatch:
         self._open()
         if self.error and needs_driver:
             raise self.error
-
-    def __enter__(self) -> GpuWatch:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -180,7 +180,7 @@ def test_a_probe_is_named_at_any_period_and_irregular_requests_are_not(
 def test_a_watch_goes_on_until_dockers_probe_can_show(
     driver, proc, powerlog, monkeypatch, probe_s, watched_s
 ):
-    gpu, clock = driver.add(**SERVER), SimpleNamespace(now_s=0.0, time=lambda: 0.0)
+    gpu, clock = driver.add(**SERVER), SimpleNamespace(now_s=0.0)
     clock.monotonic = lambda: clock.now_s
 
     def ticks(interval_s, length_s):
