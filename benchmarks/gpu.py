@@ -16,7 +16,7 @@ from support.targets import Figure, show
 
 from guard_telemetry.config import Settings
 from guard_telemetry.demo import engine as demo
-from guard_telemetry.demo.engine import BLOCK_TOKENS, PAD_SLOT, Engine, build_decoder
+from guard_telemetry.demo.engine import BLOCK_TOKENS, PAD_SLOT, DecodeLoop, build_decoder
 from guard_telemetry.device.launch import Logits
 from guard_telemetry.runtime import guard
 from guard_telemetry.violations import NO_STEP
@@ -43,7 +43,7 @@ def throughput(device, batch):
     requests = sized(batch, min(batch, 4))
     shape = dataclasses.replace(demo.GPU_SHAPE, vocabulary=VOCABULARY, requests=requests)
     decoder = build_decoder(device, shape)
-    engines = {name: Engine(decoder, guarded=name == "on") for name in ("on", "off", "control")}
+    engines = {name: DecodeLoop(decoder, guarded=name == "on") for name in ("on", "off", "control")}
     seconds = {name: [] for name in engines}
     for order in itertools.islice(itertools.cycle(itertools.permutations(engines)), ROUNDS):
         for name in order:
@@ -137,7 +137,7 @@ def measure(device):
     guard.start_reader(Settings())
     guard.suspend()
     results = [result for batch in BATCHES for result in throughput(device, batch)]
-    engine = Engine(decoder, guarded=True)
+    engine = DecodeLoop(decoder, guarded=True)
     results += check_times(engine)
     guard.resume()
     results += host_times(engine)

@@ -26,9 +26,9 @@ import tracemalloc
 from pathlib import Path
 
 from guard_telemetry.cli.display import console, table
-from guard_telemetry.replay.energy import Site, compare_policies
+from guard_telemetry.replay.energy import Deployment, compare_policies
 from guard_telemetry.replay.fleet import Fleet, serve
-from guard_telemetry.replay.records import EngineConfig, Order
+from guard_telemetry.replay.records import EngineConfig, SchedulePolicy
 from guard_telemetry.replay.trace import ReadOptions, read_trace, synthesize
 
 ROUNDS = 5
@@ -82,7 +82,7 @@ def replay(path, config):
     """All that the command does: read, schedule, and compare seven policies."""
     began = time.perf_counter(), time.process_time()
     service = serve(read_trace(str(path)).requests, Fleet(config))
-    compare_policies(service, service.end_s, Site())
+    compare_policies(service, service.end_s, Deployment())
     return {
         "wall_s": time.perf_counter() - began[0],
         "cpu_s": time.process_time() - began[1],
@@ -101,7 +101,7 @@ def side_by_side(python, path, config):
         "num_gpu_blocks": config.kv_blocks,
         "max_num_seqs": config.max_running,
         "sglang": {
-            "schedule_policy": "lpm" if config.order is Order.LONGEST_PREFIX else "fifo",
+            "schedule_policy": "lpm" if config.order is SchedulePolicy.LONGEST_PREFIX else "fifo",
             "chunked_prefill_size": config.chunk_tokens,
         },
     }
@@ -129,7 +129,7 @@ def compare(python, traces, folder):
     for name, requests in traces.items():
         write_mooncake(requests, folder / "trace.jsonl")
         has_prefixes = any(request.hash_ids for request in requests)
-        for order in Order if has_prefixes else [Order.FIRST_COME]:
+        for order in SchedulePolicy if has_prefixes else [SchedulePolicy.FIRST_COME]:
             ours, theirs = side_by_side(python, folder / "trace.jsonl", EngineConfig(order=order))
             row = [name, order.value, "equal" if ours["counts"] == theirs["counts"] else "DIFFER"]
             agrees &= ours["counts"] == theirs["counts"]
@@ -173,7 +173,7 @@ def busy_day():
     began_s = time.process_time()
     service = serve(requests, Fleet())
     served_s = time.process_time()
-    compare_policies(service, 86400, Site())
+    compare_policies(service, 86400, Deployment())
     print(
         f"a day of {len(requests):,} requests: {served_s - began_s:.1f} s to schedule, "
         f"{time.process_time() - served_s:.1f} s for seven policies"

@@ -25,7 +25,7 @@ from support.usage import usage_of
 import guard_telemetry as gt
 from guard_telemetry.cli.options import positive_float
 from guard_telemetry.config import Settings
-from guard_telemetry.demo.engine import Decoder, Engine, Shape
+from guard_telemetry.demo.engine import DecodeLoop, Decoder, Shape
 from guard_telemetry.log import LOGGER_NAME
 from guard_telemetry.reports.reporter import LINE_BURST, LINE_PERIOD_S
 from guard_telemetry.runtime import guard
@@ -118,7 +118,7 @@ def many_steps(steps, seed):
 
 def storm():
     """Clean and corrupt steps in turn give the slowdown. Corrupt steps alone give the log."""
-    engine = Engine(Decoder(STORM_SHAPE), guarded=True)
+    engine = DecodeLoop(Decoder(STORM_SHAPE), guarded=True)
 
     def step_s(token_id):
         engine.token_ids[0] = token_id

@@ -1,1 +1,1 @@
-"""Thin commands over the rest of the package."""
+"""The commands, one to a module, each with its arguments and its output."""

@@ -25,7 +25,7 @@ from guard_telemetry.errors import import_extra
 from guard_telemetry.inputs.text import printable
 
 if TYPE_CHECKING:
-    from guard_telemetry.demo.runs import Card, Run
+    from guard_telemetry.demo.runs import PowerSource, Run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     return EXITS[results[-1].power.verdict] if runs.reported_once(results) else Exit.FINDING
 
 
-def _source(card: Card) -> str:
+def _source(card: PowerSource) -> str:
     if card.why_simulated is None:
         return f"Watts are measured on {printable(card.name)}."
     return (
@@ -84,7 +84,7 @@ def _violation(run: Run) -> str | None:
     return "; ".join(f"{v.site}[{v.index}] = {v.value}" for v in run.violations) or None
 
 
-def _show(card: Card, results: Sequence[Run], folder: Path) -> None:
+def _show(card: PowerSource, results: Sequence[Run], folder: Path) -> None:
     mark = " (simulated)" if card.why_simulated else ""
     rows: dict[str, Callable[[Run], object]] = {
         "steps": lambda run: run.steps,
@@ -111,7 +111,7 @@ def _show(card: Card, results: Sequence[Run], folder: Path) -> None:
         out.print(printable(line), soft_wrap=True)
 
 
-def _document(card: Card, results: Sequence[Run]) -> dict[str, object]:
+def _document(card: PowerSource, results: Sequence[Run]) -> dict[str, object]:
     return {
         "simulated": card.why_simulated is not None,
         "card": card.name,

@@ -31,9 +31,9 @@ from guard_telemetry.inputs.names import UNITS_S
 from guard_telemetry.inputs.text import printable
 from guard_telemetry.power.energy import J_PER_KWH
 from guard_telemetry.power.model import RTX_3090, read_profile
-from guard_telemetry.replay.energy import DEFAULT_TAILS_S, Site, compare_policies
+from guard_telemetry.replay.energy import DEFAULT_TAILS_S, Deployment, compare_policies
 from guard_telemetry.replay.fleet import Fleet, serve, spread
-from guard_telemetry.replay.records import EngineConfig, Order, Role, Timing
+from guard_telemetry.replay.records import EngineConfig, Role, SchedulePolicy, Timing
 from guard_telemetry.replay.report import Report, build_report, check_plot_path, plot
 from guard_telemetry.replay.trace import MAX_SPAN_S, MAX_TOKENS, ReadOptions, Trace, load_traffic
 
@@ -80,8 +80,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--role", choices=[role.value for role in Role], help="run one half of a split fleet")
     add(
         "--schedule",
-        choices=[order.value for order in Order],
-        default=Order.FIRST_COME.value,
+        choices=[order.value for order in SchedulePolicy],
+        default=SchedulePolicy.FIRST_COME.value,
         help="first come first served (the default), or longest prefix match",
     )
     option("--kv-blocks", whole(1, 10**9), EngineConfig.kv_blocks, "blocks of KV cache")
@@ -98,10 +98,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LIST",
         help=f"idle tails in seconds (default {','.join(f'{t:g}' for t in DEFAULT_TAILS_S)})",
     )
-    option("--interval", between(1e-4, 3600), Site.interval_s, "seconds between counter copies")
+    option(
+        "--interval", between(1e-4, 3600), Deployment.interval_s, "seconds between counter copies"
+    )
     add("--profile", metavar="FILE", help="from guard-telemetry fit (default: an RTX 3090)")
-    option("--gpus", whole(1, 10**6), Site.gpus_per_engine, "GPUs in each engine")
-    option("--price", between(0, 1e6), Site.price_per_kwh, "of a kWh, in any currency")
+    option("--gpus", whole(1, 10**6), Deployment.gpus_per_engine, "GPUs in each engine")
+    option("--price", between(0, 1e6), Deployment.price_per_kwh, "of a kWh, in any currency")
 
     add = parser.add_argument_group("real time").add_argument
     add("--live", action="store_true", help="run in real time, and publish state records")
@@ -110,20 +112,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    fleet, site = _fleet(args), _site(args)
+    fleet, deployment = _fleet(args), _deployment(args)
     if args.plot:
         check_plot_path(args.plot)
     options = _read_options(args)
     trace, period_s = load_traffic(args.trace, options, args.duration, args.rate_scale, args.seed)
-    fleet = fleet.for_hashes_of(trace.hash_tokens)
+    fleet = fleet.with_hash_tokens(trace.hash_tokens)
     if args.live:
         _play(trace, fleet, period_s, args)
     with _progress("scheduling") as progress:
         service = serve(trace.requests, fleet, progress)
-    window_s = max(period_s, service.end_s, site.interval_s)
+    window_s = max(period_s, service.end_s, deployment.interval_s)
     with _progress("comparing tails") as progress:
-        outcomes = compare_policies(service, window_s, site, progress)
-    report = build_report(service, fleet, site, window_s, outcomes, trace.notes)
+        outcomes = compare_policies(service, window_s, deployment, progress)
+    report = build_report(service, fleet, deployment, window_s, outcomes, trace.notes)
     if args.json:
         print_json(report | {"columns": trace.columns and trace.columns.document()})
     else:
@@ -141,7 +143,7 @@ def _play(trace: Trace, fleet: Fleet, period_s: float, args: argparse.Namespace)
     from guard_telemetry.replay.live import play
 
     make_visible()
-    shares, _ = spread(trace.requests, fleet)
+    assignments, _ = spread(trace.requests, fleet)
     print(
         f"Playing {len(trace.requests):,} requests in real time. Watch them with "
         "guard-telemetry state --watch, on the same store; Ctrl-C stops.",
@@ -150,7 +152,7 @@ def _play(trace: Trace, fleet: Fleet, period_s: float, args: argparse.Namespace)
     # Records that were left behind would be taken for engines that died.
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        play(shares, uri_to_read(args.uri), args.name, period_s)
+        play(assignments, uri_to_read(args.uri), args.name, period_s)
     finally:
         signal.signal(signal.SIGTERM, before)
 
@@ -253,7 +255,7 @@ def _fleet(args: argparse.Namespace) -> Fleet:
         raise InputError("a prefill pass computes at least a block: raise --chunk-tokens")
     config = EngineConfig(
         role=Role(args.role or Role.AGGREGATED),
-        order=Order(args.schedule),
+        order=SchedulePolicy(args.schedule),
         kv_blocks=args.kv_blocks,
         block_tokens=args.block_tokens,
         chunk_tokens=args.chunk_tokens,
@@ -263,9 +265,9 @@ def _fleet(args: argparse.Namespace) -> Fleet:
     return Fleet(config, args.engines, args.prefill_engines)
 
 
-def _site(args: argparse.Namespace) -> Site:
+def _deployment(args: argparse.Namespace) -> Deployment:
     profile = read_profile(args.profile) if args.profile else RTX_3090
-    return Site(profile, args.gpus, args.price, args.interval, args.tails)
+    return Deployment(profile, args.gpus, args.price, args.interval, args.tails)
 
 
 def _tails(text: str) -> list[float]:

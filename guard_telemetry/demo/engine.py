@@ -19,12 +19,12 @@ from guard_telemetry.runtime import guard
 from guard_telemetry.violations import NO_STEP
 
 WARM_UP_STEPS = 3
-PAD_SLOT = 0  # in the block that is nobody's
+PAD_SLOT = 0  # in the null block
 
 BLOCK_TOKENS = 16
 
 
-class Engine:
+class DecodeLoop:
     """On a GPU a step is one CUDA graph, checks included. A full request starts over."""
 
     def __init__(self, decoder: Decoder, guarded: bool) -> None:
@@ -122,7 +122,7 @@ class Shape:
 
     @property
     def blocks(self) -> int:
-        return 1 + self.requests * self.columns  # block 0 is nobody's
+        return 1 + self.requests * self.columns  # block 0 is the null block
 
 
 CPU_SHAPE = Shape(vocabulary=1000, width=64, heads=4, layers=2, requests=4, max_tokens=64)

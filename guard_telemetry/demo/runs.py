@@ -17,7 +17,7 @@ from typing import Protocol
 import torch
 
 from guard_telemetry.config import Mode, Settings
-from guard_telemetry.demo.engine import Decoder, Engine, build_decoder
+from guard_telemetry.demo.engine import DecodeLoop, Decoder, build_decoder
 from guard_telemetry.errors import InputError
 from guard_telemetry.power.judge.verdict import DEFAULT_WITHIN_S, GpuVerdict, judge
 from guard_telemetry.power.logs.parse import read_log
@@ -50,9 +50,9 @@ class Run:
     power: GpuVerdict
 
 
-def duration_s(card: Card) -> float:
+def duration_s(card: PowerSource) -> float:
     """Of one run, in real time."""
-    return (card.settle_s + BASELINE_S + LOAD_S + IDLE_S) / card.speed
+    return (card.cooldown_s + BASELINE_S + LOAD_S + IDLE_S) / card.speed
 
 
 def new_run_folder(parent: Path) -> Path:
@@ -72,7 +72,7 @@ def new_run_folder(parent: Path) -> Path:
     return folder
 
 
-def run_all(card: Card, folder: Path, announce: Callable[[int, str], None]) -> list[Run]:
+def run_all(card: PowerSource, folder: Path, announce: Callable[[int, str], None]) -> list[Run]:
     """One run with each of `READERS`, which `announce` is told with its place from 1 on."""
     torch.set_num_threads(1)  # on so small a model, more threads only wait for each other
     results = []
@@ -94,9 +94,9 @@ def reported_once(results: Sequence[Run]) -> bool:
     return all(sum(report.count for report in run.violations) == 1 for run in guarded)
 
 
-def run_once(reader: str, decoder: Decoder, card: Card, folder: Path) -> Run:
-    engine = Engine(decoder, guarded=reader != GUARD_OFF)
-    Clock(card.speed).sleep(card.settle_s)
+def run_once(reader: str, decoder: Decoder, card: PowerSource, folder: Path) -> Run:
+    engine = DecodeLoop(decoder, guarded=reader != GUARD_OFF)
+    Clock(card.speed).sleep(card.cooldown_s)
     clock, path = Clock(card.speed), folder / f"{reader}.csv"
 
     def decode(for_s: float) -> None:
@@ -117,7 +117,7 @@ def run_once(reader: str, decoder: Decoder, card: Card, folder: Path) -> Run:
         guard.start_reader(_settings(reader, card.speed))
         try:
             record("load", LOAD_S / 2, decode)
-            crash = _meet_bad_id(engine)
+            crash = _inject_bad_id(engine)
             record("load", LOAD_S / 2, decode)
             load_polls = guard.stats().polls
             record("recovery", IDLE_S, clock.sleep)
@@ -139,7 +139,7 @@ def _settings(reader: str, speed: float) -> Settings:
     )
 
 
-def _meet_bad_id(engine: Engine) -> str | None:
+def _inject_bad_id(engine: DecodeLoop) -> str | None:
     if engine.checker is None and engine.token_ids.is_cuda:
         return None  # a device-side assert would end the CUDA context, and the demo with it
     engine.token_ids[BAD_INDEX] = BAD_ID
@@ -151,12 +151,12 @@ def _meet_bad_id(engine: Engine) -> str | None:
     return None
 
 
-class Card(Protocol):
+class PowerSource(Protocol):
     name: str
     device: torch.device  # where the model runs
     why_simulated: str | None
     speed: float  # of its clock against the real one
-    settle_s: float  # how long it may take to rest after a warm-up or an earlier run
+    cooldown_s: float  # how long it may take to idle after a warm-up or an earlier run
 
     def sample(self, now_s: float, steps: int, copies: int) -> list[Sample]:
         """`steps` and `copies` are running totals. A real card knows without being told."""
@@ -164,7 +164,7 @@ class Card(Protocol):
 
 class MeasuredCard:
     why_simulated: str | None = None
-    speed, settle_s = 1.0, 20.0
+    speed, cooldown_s = 1.0, 20.0
 
     def __init__(self, device: torch.device, nvml: Nvml) -> None:
         self.device, self._nvml = device, nvml
@@ -180,7 +180,7 @@ class SimulatedCard:
     def __init__(self, why_simulated: str) -> None:
         self.why_simulated: str | None = why_simulated
         self.name, self.device = f"modelled {RTX_3090.name}", torch.device("cpu")
-        self.speed, self.settle_s = SIMULATED_SPEED, 0.0
+        self.speed, self.cooldown_s = SIMULATED_SPEED, 0.0
         self._model = ModelledGpu(RTX_3090)
         self._steps = self._copies = 0
 
@@ -220,7 +220,7 @@ class Clock:
 
 
 @contextlib.contextmanager
-def open_card(gpu: int | None = None, simulate: bool = False) -> Iterator[Card]:
+def open_card(gpu: int | None = None, simulate: bool = False) -> Iterator[PowerSource]:
     """CUDA's device number `gpu`. With none given: the first, or else the model."""
     if simulate:
         yield SimulatedCard("--simulate was given")

@@ -19,7 +19,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from guard_telemetry.inputs.names import Column, words_of
-from guard_telemetry.inputs.table import Found, Table, Texts
+from guard_telemetry.inputs.table import ColumnMap, Table, Texts
 
 Floats = NDArray[np.float64]
 
@@ -72,7 +72,7 @@ def _to_floats(cells: Texts | list[str]) -> Floats:
     return np.where(np.isfinite(values), values, np.nan)
 
 
-class Spelling(enum.Enum):
+class TimeFormat(enum.Enum):
     """How a column writes its times. A cell has the first of these whose pattern fits it."""
 
     MINUTES = r"\d\d:\d\d[.,]\d+"  # what Excel makes of nvidia-smi's times
@@ -82,15 +82,15 @@ class Spelling(enum.Enum):
 
 
 def choose_times(
-    table: Table, found: Found, vague_names: Collection[str]
+    table: Table, found: ColumnMap, vague_names: Collection[str]
 ) -> tuple[Column | None, Column | None]:
-    """The time, and its date if it is a time of day. A date gives itself away under any name."""
+    """The time, and its date if it is a time of day. A date is found under any name."""
     row, named_dates = table.first_row, found.get("date", [])
     columns = [Column(at, None, None, "", name) for at, name in enumerate(table.names)]
     columns = [column for column in columns if column.name != "_"]
     dates = [column for column in columns if _is_date(row[column.place])]
-    stamps = [column for column in dates if ":" in row[column.place]]
-    if not (named := found.get("time", []) + named_dates or stamps):
+    timestamps = [column for column in dates if ":" in row[column.place]]
+    if not (named := found.get("time", []) + named_dates or timestamps):
         return None, None
     time = named[0]
     if time.known_as in vague_names and named_dates and ":" in row[named_dates[0].place]:
@@ -103,7 +103,7 @@ def choose_times(
         for date in named_dates + [day for day in days if day in dates]:
             if date.place != time.place:
                 return time, date
-    lacks_date = _is_clock(table, time) or not is_stamp(table, time)
+    lacks_date = _is_clock(table, time) or not is_timestamp(table, time)
     if lacks_date and days and days[0].place != time.place:
         table.note(
             f"{days[0].name!r} was not read as the date of {time.name!r}: if the file spans days, "
@@ -112,53 +112,53 @@ def choose_times(
     return time, None
 
 
-def is_stamp(table: Table, column: Column) -> bool:
-    """Whether it holds moments, and not some count of seconds."""
+def is_timestamp(table: Table, column: Column) -> bool:
+    """Whether the column holds points in time, and not durations."""
     cell = table.first_row[column.place]
     return ":" in cell or bool(known_unit_s(pd.to_numeric(cell, errors="coerce"), None))
 
 
-def spelling_of(cells: Texts | list[str]) -> Spelling | None:
-    """The usual spelling among the first cells, if any of them is a time."""
-    spellings = (
-        next((s for s in Spelling if re.fullmatch(s.value, _plain(cell[:100]), re.I)), None)
+def time_format_of(cells: Texts | list[str]) -> TimeFormat | None:
+    """The usual format among the first cells, if any of them is a time."""
+    formats = (
+        next((s for s in TimeFormat if re.fullmatch(s.value, _plain(cell[:100]), re.I)), None)
         for cell in cells[:_CELLS_SAMPLED]
     )
-    counts = Counter(filter(None, spellings))
+    counts = Counter(filter(None, formats))
     return counts.most_common(1)[0][0] if counts else None
 
 
 def with_dates(cells: Texts, dates: Texts | None) -> Texts:
     """Join the dates of another column to times of day."""
-    if dates is None or spelling_of(cells) is not Spelling.CLOCK:
+    if dates is None or time_format_of(cells) is not TimeFormat.CLOCK:
         return cells
     return np.array([f"{d.strip()} {c.strip()}" for d, c in zip(dates, cells, strict=True)], object)
 
 
-def read_times(cells: Texts, spelling: Spelling, decimal: str | None) -> list[Floats]:
+def read_times(cells: Texts, time_format: TimeFormat, decimal: str | None) -> list[Floats]:
     """The readings of a column, with NaN where one does not fit.
 
     Dates have one for each of `DATE_ORDERS`, and are in UTC unless they name a zone. Bare numbers
     stay in their own unit.
     """
-    if spelling is Spelling.NUMBER:
+    if time_format is TimeFormat.NUMBER:
         return read_numbers(np.array([cell.rstrip(" s") for cell in cells], object), decimal)
-    if spelling is Spelling.MINUTES:
+    if time_format is TimeFormat.MINUTES:
         cells = "0:" + cells
     seconds = np.full(len(cells), np.nan)
-    if spelling is Spelling.DATE:
+    if time_format is TimeFormat.DATE:
         seconds = _unix_s(pd.to_datetime(cells, format="ISO8601", utc=True, errors="coerce"))
         seconds[np.fromiter(map(len, cells), int, len(cells)) < _SHORTEST_DATE] = np.nan
     if not (is_left := np.isnan(seconds)).any():
         return [seconds, seconds]
     codes, texts = pd.factorize(cells[is_left])
     readings = np.array([seconds, seconds])
-    readings[:, is_left] = _read_each(texts, spelling is Spelling.DATE)[codes].T
+    readings[:, is_left] = _read_each(texts, time_format is TimeFormat.DATE)[codes].T
     return list(readings)
 
 
 def past_midnight(seconds: Floats, period_s: int = DAY_S) -> Floats:
-    """Count the days into times that have no date, and that are in order but for a few."""
+    """Add a day at each midnight to times that have no date and are mostly in order."""
     steps_s = np.diff(seconds)
     short_s = steps_s[np.abs(steps_s) < period_s / 24]
     is_newest_first = np.count_nonzero(short_s < 0) > 2 * np.count_nonzero(short_s > 0) + 1
@@ -166,8 +166,8 @@ def past_midnight(seconds: Floats, period_s: int = DAY_S) -> Floats:
     is_next_day = direction * steps_s < -period_s / 2
     if not is_next_day.any():
         return seconds
-    is_straggler = direction * steps_s > period_s * 23 / 24  # logged late, from before midnight
-    days = np.append(0, np.cumsum(is_next_day.astype(np.int32) - is_straggler))
+    is_late_row = direction * steps_s > period_s * 23 / 24  # logged late, from before midnight
+    days = np.append(0, np.cumsum(is_next_day.astype(np.int32) - is_late_row))
     return np.asarray(seconds + direction * days * period_s)
 
 
@@ -184,7 +184,7 @@ def known_unit_s(value: float, named_s: float | None, name: str = "") -> float |
 
 
 def _read_each(cells: Texts, has_date: bool) -> Floats:
-    """Failing is slow, so whatever follows a long run of junk is taken for more of it."""
+    """A failed parse is slow, so give up after a long run of failures."""
     readings, failures = np.full((len(cells), len(DATE_ORDERS)), np.nan), 0
     for row, cell in enumerate(cells):
         readings[row] = pair = _read(cell, has_date)
@@ -195,11 +195,11 @@ def _read_each(cells: Texts, has_date: bool) -> Floats:
 
 
 def _read(cell: str, has_date: bool) -> tuple[float, float]:
-    """Parsing any spelling is slow, so it is done once for each hour, and the minutes are added."""
+    """Parsing a free format is slow, so each hour is parsed once, and the minutes are added."""
     text = re.sub(f"^{_COMPACT}$", r"\1 \2:\3:\4", _plain(cell).strip("[]"))  # as in file names
     text = re.sub(r"(?<=[-/.]\d{4}):|_", " ", text)  # as in access logs
     if not (parts := _AROUND_MINUTES.fullmatch(text)):
-        is_date = has_date and ":" not in text and spelling_of([text]) is Spelling.DATE
+        is_date = has_date and ":" not in text and time_format_of([text]) is TimeFormat.DATE
         return _read_hour(text) if is_date else (math.nan, math.nan)
     hour, minutes, seconds, rest = parts.groups("0")
     within_s = int(minutes) * 60 + float(seconds.replace(",", "."))
@@ -242,12 +242,12 @@ def _plain(cell: str) -> str:
 
 
 def _is_date(cell: str) -> bool:
-    is_spelled_out = _YEAR.search(cell) and spelling_of([cell]) is Spelling.DATE
+    is_spelled_out = _YEAR.search(cell) and time_format_of([cell]) is TimeFormat.DATE
     return bool(is_spelled_out or _DIGITS_OF_A_DATE.fullmatch(cell))
 
 
 def _is_clock(table: Table, column: Column) -> bool:
-    return spelling_of(table.first_cells(column)) is Spelling.CLOCK
+    return time_format_of(table.first_cells(column)) is TimeFormat.CLOCK
 
 
 def _called(columns: list[Column], *words: str) -> list[Column]:

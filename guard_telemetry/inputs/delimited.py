@@ -23,9 +23,9 @@ from guard_telemetry.inputs.table import (
     LONGEST_TEXT,
     Block,
     Chunk,
-    Found,
+    ColumnMap,
     Lines,
-    Subject,
+    Schema,
     Table,
 )
 
@@ -37,7 +37,7 @@ _SHORT_TEXT = f"S{LONGEST_TEXT}"
 _ROWS_COMPARED = 32
 
 SPACES = " "  # any run of them
-ALIGNED = "\x1e"  # stands for two spaces or more, where a cell may hold one
+ALIGNED = "\x1e"  # two spaces or more, for tables whose cells may hold a single space
 NO_SEPARATOR = "\x1f"  # for one column, whose commas are decimal marks
 _SEPARATORS = (",", ";", "\t", "|", SPACES)
 _STARTS_AS_NUMBER = re.compile(r"[P\[+-]?\d|N/A$|-$")
@@ -46,15 +46,15 @@ _ROWS_BELOW_A_HEADER = 10  # a line of units may come first, or a few of errors
 
 
 class DelimitedTable(Table):
-    def __init__(self, lines: Lines, subject: Subject, head: Block, layout: Layout) -> None:
-        super().__init__(lines, subject, layout.names)
+    def __init__(self, lines: Lines, schema: Schema, head: Block, layout: Layout) -> None:
+        super().__init__(lines, schema, layout.names)
         self._layout, self._head = layout, head.after(layout.first_row)
         self._is_spaced = layout.separator in (SPACES, ALIGNED)
         # Files with other separators have been through a spreadsheet, where 1.695 may be 1695.
         self.decimal = "." if layout.separator == "," or self._is_spaced else None
         self._headings = set(head.head[: layout.first_row][-1:])
         self._previous = Block(0, "")
-        below = [without_entity(line) for line in self._head.head]
+        below = [without_dcgmi_prefix(line) for line in self._head.head]
         if self._is_spaced and below and not re.search(r"\d", below[0]):
             self._headings.add(self._tidy(below[0]))  # a line of units
         rows = (layout.split(line) for line in below if re.search(r"\d", line))
@@ -68,7 +68,7 @@ class DelimitedTable(Table):
         types = {place: self._cheapest_type(place) for place in quantities}
         types |= dict.fromkeys(texts, _SHORT_TEXT) | dict.fromkeys(raw, "object")
         for block in itertools.chain([self._head], self.lines.blocks):
-            numbers, rows = self._sift(block)
+            numbers, rows = self._filter_rows(block)
             if numbers:
                 yield self._parse(numbers, rows, types)
 
@@ -77,7 +77,7 @@ class DelimitedTable(Table):
             return
         if (found := self._as_header(line)) is None:
             super().reject(number, line, problem)
-        elif found == self.subject.find_columns(self.labels):
+        elif found == self.schema.find_columns(self.labels):
             self._headings.add(line)
         else:
             raise InputError(
@@ -85,7 +85,7 @@ class DelimitedTable(Table):
             )
 
     def _cheapest_type(self, place: int) -> str | None:
-        """Plain numbers are parsed as such. Any other spelling is handed on once, as a category."""
+        """Plain numbers parse as numbers. As a category, other text is parsed once per value."""
         if self.decimal is None:  # pandas would make 20 of 20.000, even in a category
             return "object"
         return None if _PLAIN_NUMBER.fullmatch(self.first_row[place]) else "category"
@@ -115,18 +115,18 @@ class DelimitedTable(Table):
         split = self._layout.split
         return Chunk(numbers, lambda at: rows.lines[at], cells, lambda at: split(rows.lines[at]))
 
-    def _as_header(self, line: str) -> Found | None:
+    def _as_header(self, line: str) -> ColumnMap | None:
         """Neither a line of units nor a message with a column's name in it is a header."""
         if self._is_spaced and not line.startswith("#") and self._layout.names[0] not in line:
             return None
         names = self._layout.split(line.lstrip("# "))
         if len(names) < 2 or is_mostly_numbers(names):
             return None
-        found = self.subject.find_columns(names)
+        found = self.schema.find_columns(names)
         named = [columns for columns in found.values() if len(columns[0].known_as) > 2]
         return found if len(named) > 1 else None
 
-    def _sift(self, block: Block) -> tuple[Sequence[int], Block]:
+    def _filter_rows(self, block: Block) -> tuple[Sequence[int], Block]:
         """The lines that have a cell for each column, and their numbers."""
         block = self._without_cut_line(block)
         if count := _count_if_regular(block, self._layout):
@@ -157,15 +157,15 @@ class DelimitedTable(Table):
             number, line = queue.popleft()
             cells = self._layout.split(line) if '"' in line else line.split(self._layout.separator)
             # Where bad rows are skipped, a stray quote must cost one row and not all that follow.
-            if not (cells or self.subject.skips_bad_rows or line.startswith(("# ", "//"))):
-                line = self._with_its_rest(line, queue)
+            if not (cells or self.schema.skips_bad_rows or line.startswith(("# ", "//"))):
+                line = self._join_quoted_lines(line, queue)
                 cells = self._layout.split(line)
             yield number, line, cells
 
     def _tidy(self, line: str) -> str:
-        return self._layout.separator.join(self._layout.split(without_entity(line)))
+        return self._layout.separator.join(self._layout.split(without_dcgmi_prefix(line)))
 
-    def _with_its_rest(self, line: str, queue: deque[tuple[int, str]]) -> str:
+    def _join_quoted_lines(self, line: str, queue: deque[tuple[int, str]]) -> str:
         """Join the lines over which a quoted cell runs, such as a prompt."""
         parts = [line]
 
@@ -189,7 +189,7 @@ class DelimitedTable(Table):
 
     def _without_cut_line(self, block: Block) -> Block:
         previous, self._previous = self._previous, block
-        if not (self.subject.skips_bad_rows and self.lines.unfinished_at):
+        if not (self.schema.skips_bad_rows and self.lines.unfinished_at):
             return block
         if self.lines.unfinished_at != block.first_number + block.text.count("\n"):
             return block
@@ -206,15 +206,18 @@ def _count_if_regular(block: Block, layout: Layout) -> int:
     if layout.separator == SPACES or '"' in block.text:
         return 0
     starts = np.append(0, np.flatnonzero(block.codes == ord("\n"))[:-1] + 1)
-    is_mark, marks = block.codes == ord(layout.separator), len(layout.names) - 1
-    # Sums in bytes are quick, and the total shows any that wrapped round.
-    is_even = np.all(np.add.reduceat(is_mark.view(np.uint8), starts, dtype=np.uint8) == marks % 256)
-    is_even &= np.count_nonzero(is_mark) == marks * len(starts)
+    is_separator, separators_per_row = block.codes == ord(layout.separator), len(layout.names) - 1
+    # Summing in uint8 is fast. The total count then catches any sum that overflowed.
+    is_even = np.all(
+        np.add.reduceat(is_separator.view(np.uint8), starts, dtype=np.uint8)
+        == separators_per_row % 256
+    )
+    is_even &= np.count_nonzero(is_separator) == separators_per_row * len(starts)
     return len(starts) if is_even and block.codes[starts].tobytes().isdigit() else 0
 
 
 def _is_cut(ending: str, endings: list[str]) -> bool:
-    """Whether the last cell of a file with no last line end stops short of how the others end."""
+    """Whether an unfinished last line was cut, going by the last cells of earlier lines."""
     ours, others = re.sub(r"\d", "0", ending), {re.sub(r"\d", "0", other) for other in endings}
     tail, tails = ours.lstrip("0"), {other.lstrip("0") for other in others}
     if ours in others or (tail and tail in tails):
@@ -245,18 +248,18 @@ def split(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def find_header(head: list[str], subject: Subject) -> Layout | None:
+def find_header(head: list[str], schema: Schema) -> Layout | None:
     """The line that names the most columns that we know, above the first row."""
     best, best_score = None, 0
     for place, line in enumerate(head):
         if best and len(best.names) > 1 and _is_row(line, best):
             break
-        for layout in _as_names(head, place):
-            score = len(subject.find_columns(layout.names))
-            # Any sentence splits at spaces, so that takes more: a mark, or rows that fit.
+        for layout in _header_candidates(head, place):
+            score = len(schema.find_columns(layout.names))
+            # Any sentence splits at spaces, so such a header needs rows that fit, or a leading #.
             if layout.separator == SPACES and not has_rows(head, layout):
                 score *= line.startswith("#") and score > 1 and not any(head[place + 2 :])
-            # Of two lines that are as good, the first is a title.
+            # If two lines score the same, the first is a title.
             if score > best_score or (best and score == best_score and place >= best.first_row):
                 best, best_score = layout, score
     return best
@@ -294,12 +297,12 @@ def is_mostly_numbers(cells: list[str]) -> bool:
     return 2 * _count_numbers(cells) >= sum(map(bool, cells)) > 0
 
 
-def without_entity(line: str) -> str:
+def without_dcgmi_prefix(line: str) -> str:
     """`dcgmi dmon` writes `GPU 0` in one of its columns, though spaces separate them."""
     return line.replace("GPU ", "", 1) if line.lstrip().startswith("GPU ") else line
 
 
-def _as_names(head: list[str], place: int) -> Iterator[Layout]:
+def _header_candidates(head: list[str], place: int) -> Iterator[Layout]:
     if _NO_HEADER.search(line := head[place]):  # a title, or a line of some server's log
         return
     text = line.lstrip("# ") if not line.startswith(("#,", "#;", "#\t")) else line
@@ -319,7 +322,7 @@ def _as_names(head: list[str], place: int) -> Iterator[Layout]:
 
 def _is_row(line: str, layout: Layout) -> bool:
     if layout.separator in (SPACES, ALIGNED):
-        cells = layout.split(without_entity(line))
+        cells = layout.split(without_dcgmi_prefix(line))
         return len(cells) == len(layout.names) and is_mostly_numbers(cells) and ", " not in line
     cells = layout.split(line)
     return len(cells) >= len(layout.names) and _count_numbers(cells) > 0

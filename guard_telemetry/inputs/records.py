@@ -22,7 +22,7 @@ from guard_telemetry.inputs.table import (
     NumberedLines,
     Record,
     RecordParser,
-    Subject,
+    Schema,
     Table,
 )
 
@@ -38,8 +38,8 @@ _Batch = list[tuple[int, str, dict[str, Any]]]
 class RecordTable(Table):
     """Its columns are all the keys of the first records, since any one of them may lack some."""
 
-    def __init__(self, lines: Lines, subject: Subject, head: Block, parse: RecordParser) -> None:
-        super().__init__(lines, subject, [])
+    def __init__(self, lines: Lines, schema: Schema, head: Block, parse: RecordParser) -> None:
+        super().__init__(lines, schema, [])
         blocks = itertools.chain([head], lines.blocks)
         numbered = (pair for block in blocks for pair in enumerate(block.lines, block.first_number))
         self._batches = self._batched(parse(numbered))
@@ -73,7 +73,7 @@ class RecordTable(Table):
         for number, line, record in records:
             if not isinstance(record, dict):
                 self.count(0, 1)
-                problem = f"expected a whole {self.subject.row_noun} on one line: mend or remove it"
+                problem = f"expected a whole {self.schema.row_noun} on one line: mend or remove it"
                 self.reject(number, line, record or problem)
                 continue
             self.count(1, 0)
@@ -85,10 +85,10 @@ class RecordTable(Table):
             yield batch
 
     def _refuse_late_keys(self, batch: _Batch) -> None:
-        known, found = set(self.labels), self.subject.find_columns(self.names)
+        known, found = set(self.labels), self.schema.find_columns(self.names)
         late = [key for key in _keys(batch) if key not in known]
-        for meaning, columns in self.subject.find_columns(self.names + late).items():
-            if meaning not in found and meaning in self.subject.essentials:
+        for meaning, columns in self.schema.find_columns(self.names + late).items():
+            if meaning not in found and meaning in self.schema.required:
                 key = late[columns[0].place - len(self.names)]
                 number = next(number for number, _, record in batch if key in record)
                 raise self.lines.error(
@@ -96,7 +96,7 @@ class RecordTable(Table):
                 )
 
 
-def parse_json(subject: Subject, lines: NumberedLines) -> Iterator[Record]:
+def parse_json(schema: Schema, lines: NumberedLines) -> Iterator[Record]:
     for number, line in lines:
         if line.count(",") > _MOST_VALUES:  # parsing takes 80 bytes of memory for each
             raise InputError(
@@ -105,7 +105,7 @@ def parse_json(subject: Subject, lines: NumberedLines) -> Iterator[Record]:
         try:
             if not isinstance(document := json.loads(line), dict):
                 raise ValueError
-            for row in subject.expand(document):
+            for row in schema.expand(document):
                 yield number, line if row is document else line[:LONGEST_TEXT], dict(_flat(row))
         except InputError:
             raise
@@ -117,7 +117,7 @@ def parse_json(subject: Subject, lines: NumberedLines) -> Iterator[Record]:
             yield number, line, None
 
 
-def parse_indented_json(subject: Subject, lines: NumberedLines) -> Iterator[Record]:
+def parse_indented_json(schema: Schema, lines: NumberedLines) -> Iterator[Record]:
     """As jq prints it: an object ends at a brace that is not indented."""
     first, text = 0, io.StringIO()
     for number, line in lines:
@@ -125,7 +125,7 @@ def parse_indented_json(subject: Subject, lines: NumberedLines) -> Iterator[Reco
         if text.tell() + text.write(line) > MAX_JSON_CHARS:
             raise InputError(f"the JSON at line {first} is over {MAX_JSON_CHARS:,} characters")
         if line.startswith("}"):
-            yield from parse_json(subject, [(first, text.getvalue())])
+            yield from parse_json(schema, [(first, text.getvalue())])
             first, text = 0, io.StringIO()
     yield first, text.getvalue(), "the JSON is cut short: save it again"
 

@@ -28,7 +28,7 @@ _BLOCK_CHARS = 1 << 22
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 Texts = NDArray[Any]  # of str
-Found = dict[str, list[Column]]
+ColumnMap = dict[str, list[Column]]
 NumberedLines = Iterable[tuple[int, str]]
 # A line's number, the line, and what it holds or else what is wrong with it, if that is known.
 Record = tuple[int, str, dict[str, Any] | str | None]
@@ -37,7 +37,7 @@ RecordParser = Callable[[NumberedLines], Iterator[Record]]
 BLANK = re.compile(r'[\s,;|"\x1a]*')
 # Excel's #DIV/0! is no comment.
 COMMENT = re.compile(r"\s*(//|```|[-=]{5}|#(?![A-Z/0]+[!?]|N/A|#+([,;\t]|$)))")
-_WORD = re.compile(r"(?![\d.]+ |\[|N/A).*[A-Za-z]")  # and no quantity or placeholder
+_WORD = re.compile(r"(?![\d.]+ |\[|N/A).*[A-Za-z]")  # text, and no number or placeholder
 _CODES = {"id", "type", "kind", "field", "sensor", "channel", "rail"}
 _MOST_KIND_COLUMNS = 8  # each one is read to the end of the file
 _MOST_JUNK_BEFORE_A_ROW = 1000
@@ -143,18 +143,18 @@ def _count_lines(path: str) -> int:
 
 
 @dataclass(frozen=True)
-class Subject:
+class Schema:
     """What a file is to be read as: a power log, or a trace."""
 
     row_noun: str
     max_rows: int
     max_line_chars: int
     skips_bad_rows: bool  # and counts them; otherwise the first one is an error
-    find_columns: Callable[[Sequence[str]], Found]  # empty for names that are no header of this
-    essentials: Collection[str]  # meanings that would make the figures wrong if they were missed
-    tools: Mapping[re.Pattern[str], RecordParser]  # output that is no table, by a line of it
+    find_columns: Callable[[Sequence[str]], ColumnMap]  # empty if the names are no such header
+    required: Collection[str]  # meanings whose columns may not first appear late in the file
+    tools: Mapping[re.Pattern[str], RecordParser]  # a parser for each tool's own format
     expand: Callable[[dict[str, Any]], Iterable[dict[str, Any]]]  # the rows in a JSON object
-    lacks: str  # begins the message for a file that has no column that will do
+    no_columns_message: str  # for a file with no usable column
     example: str  # of --columns
 
 
@@ -174,13 +174,13 @@ class Chunk(NamedTuple):
 
 
 class Table(abc.ABC):
-    """`labels` are the file's own names for its columns, and `names` those that count."""
+    """`labels` are the file's own column names, and `names` are those after `--columns`."""
 
     decimal: str | None = "."  # None where it may be a point or a comma
     first_rows: list[list[str]]  # a few, and at least one
 
-    def __init__(self, lines: Lines, subject: Subject, labels: list[str]) -> None:
-        self.lines, self.subject, self.source = lines, subject, lines.source
+    def __init__(self, lines: Lines, schema: Schema, labels: list[str]) -> None:
+        self.lines, self.schema, self.source = lines, schema, lines.source
         self.labels = self.names = labels
         self.skipped_rows = 0
         self.first_skipped: tuple[str, str] | None = None  # the line, and its problem
@@ -204,10 +204,10 @@ class Table(abc.ABC):
         cells as the lists that they are in JSON.
         """
 
-    def find_columns(self) -> Found:
+    def find_columns(self) -> ColumnMap:
         """A column that the user named keeps the unit of its header, unless they gave another."""
-        found = self.subject.find_columns(self.names)
-        for meaning, columns in self.subject.find_columns(self.labels).items():
+        found = self.schema.find_columns(self.names)
+        for meaning, columns in self.schema.find_columns(self.labels).items():
             scales = {column.place: column.scale for column in columns}
             if meaning in found:
                 found[meaning] = [
@@ -219,7 +219,7 @@ class Table(abc.ABC):
     def rename(self, columns: list[str]) -> None:
         if len(columns) == len(self.labels):
             self.names = columns
-        elif self.subject.find_columns(self.labels):  # it may be meant for another of several files
+        elif self.schema.find_columns(self.labels):  # it may be meant for another of several files
             self.note(
                 f"--columns names {len(columns)} columns and the header {len(self.labels)}, so "
                 "the header was used"
@@ -231,7 +231,7 @@ class Table(abc.ABC):
             )
 
     def kind_columns(self, understood: Collection[int]) -> list[Column]:
-        """The other columns of a few words or codes, which may say what each row is of."""
+        """The unused columns with few distinct labels, which may mark rows of several kinds."""
         kinds = []
         for place, name in enumerate(self.names):
             cells, words = {row[place] for row in self.first_rows}, words_of(name)
@@ -253,7 +253,7 @@ class Table(abc.ABC):
         return ColumnUse(used, ignored)
 
     def replacing(self, table: Table) -> Table:
-        """Take over from a table that has been read to its end."""
+        """Inherit the notes and counts of the table that this one was made from."""
         self.decimal, self._notes = table.decimal, table._notes
         self.skipped_rows, self.first_skipped = table.skipped_rows, table.first_skipped
         return self
@@ -283,10 +283,10 @@ class Table(abc.ABC):
             raise self._too_much_junk()
 
     def reject(self, number: int, line: str, problem: str) -> None:
-        """Deal with a line that is no row. Blank lines and comments pass without a word."""
+        """Skip or refuse a line that is no row. Blank lines and comments are ignored."""
         if BLANK.fullmatch(line) or COMMENT.match(line):
             return
-        if not self.subject.skips_bad_rows:
+        if not self.schema.skips_bad_rows:
             raise self.lines.error(number, problem)
         self.skipped_rows += 1
         self.first_skipped = self.first_skipped or (line, problem)

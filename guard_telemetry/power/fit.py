@@ -16,7 +16,7 @@ from guard_telemetry.power.model import Level, Profile
 from guard_telemetry.power.series import Log, Mask, Series, Values, known, median
 
 _HOW = "record the server idle, then under load, then idle for a minute, as powerlog cycle does"
-_LEAST_POLLED_STEP_DOWN_S = 1.0  # the level was seen to last from one copy to the next
+_LEAST_POLLED_STEP_DOWN_S = 1.0  # a polled card stays awake from one copy to the next
 
 _Samples = Sequence[tuple[Series, Mask]]
 
@@ -53,7 +53,7 @@ def fit_profile(log: Log, gpu: int | None = None, polled: Log | None = None) -> 
     elif step_down_s >= LASTING_S and any(found.awake.any() for found in phases):
         awake = _level([(found.gpu, found.awake) for found in phases], log)
     else:
-        awake, step_down_s = idle, 0.0  # so short a fall is the sensor's lag, and no level
+        awake, step_down_s = idle, 0.0  # so short a step down is only the sensor's lag
         source += ", which shows no awake level, so polling is taken to cost nothing"
     if awake.power_w < idle.power_w:
         awake = replace(awake, power_w=idle.power_w)
@@ -75,7 +75,7 @@ def _phases(gpu: Series) -> _Phases:
     loads = Loads(gpu, states)
     awake, idle, step_downs_s = np.zeros(len(gpu), bool), np.zeros(len(gpu), bool), []
     processes = gpu["compute_processes"]
-    for last, back, end in zip(loads.lasts, loads.backs, loads.nexts, strict=True):
+    for last, back, end in zip(loads.lasts, loads.idle_starts, loads.next_starts, strict=True):
         # A card whose process has left, or that was not watched, shows nothing of a live server.
         if back < 0 or processes[back] < processes[last]:
             continue

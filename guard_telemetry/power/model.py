@@ -94,9 +94,9 @@ class ModelledGpu:
         self._not_idle.add(at_s, (at_s if until_s is None else until_s) + self.profile.step_down_s)
 
     def copy(self) -> ModelledGpu:
-        twin = ModelledGpu(self.profile)
-        twin._loaded, twin._not_idle = self._loaded.copy(), self._not_idle.copy()
-        return twin
+        other = ModelledGpu(self.profile)
+        other._loaded, other._not_idle = self._loaded.copy(), self._not_idle.copy()
+        return other
 
     def level_at(self, at_s: float) -> Level:
         if self._loaded.holds(at_s):
@@ -148,9 +148,9 @@ class _Spans:
         self._edges[first:last] = [start_s] * (first % 2 == 0) + [end_s] * (last % 2 == 0)
 
     def copy(self) -> _Spans:
-        twin = _Spans()
-        twin._edges = self._edges.copy()
-        return twin
+        other = _Spans()
+        other._edges = self._edges.copy()
+        return other
 
     def holds(self, at_s: float) -> bool:
         return bisect.bisect_right(self._edges, at_s) % 2 == 1

@@ -113,7 +113,7 @@ class Log:
         return sorted({xid for gpu in self.gpus for xid in gpu.xids})
 
 
-class Meter:
+class EnergyIntegral:
     """Energy and measured time up to each sample. No step spans a gap."""
 
     def __init__(self, gpu: Series) -> None:

@@ -110,7 +110,7 @@ class PrefixCache:
                 del leaf.parent.children[self.block_key(leaf.request, leaf.start)]
 
     def block_key(self, request: Request, block: int) -> Hashable:
-        """Equal for two requests that agree so far just when they agree on this block too."""
+        """Two requests with the same earlier blocks have equal keys if this block is the same."""
         first_token = block * self._block_tokens
         end_token = first_token + self._block_tokens
         end_hash = -(-end_token // self._hash_tokens)

@@ -12,18 +12,24 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.inputs.cells import Floats, choose_times, is_stamp, spelling_of, with_dates
+from guard_telemetry.inputs.cells import (
+    Floats,
+    choose_times,
+    is_timestamp,
+    time_format_of,
+    with_dates,
+)
 from guard_telemetry.inputs.names import TIME_FILLERS, TIME_UNITS, Column, Vocabulary
-from guard_telemetry.inputs.table import COMMENT, Chunk, Found, Table, Texts
+from guard_telemetry.inputs.table import COMMENT, Chunk, ColumnMap, Table, Texts
 from guard_telemetry.replay.server_logs import DURATION, RAN_MODEL
 
 MAX_HASH_IDS = 20_000_000
 A_TIME = "a number, or a date and time such as 2025-01-31 09:00:00.250"
-_LACKS = "it has no {!r}: mend or remove it"
+_MISSING = "it has no {!r}: mend or remove it"
 _PROBE = r"(?:GET|HEAD|OPTIONS)(?: /|$)"
 _STARTS = "start(ed)?|begin|arriv(al|ed)|received|sent|submit(ted)?|(en)?queued?"
 _ARRIVAL = re.compile(rf"(\w+[_. ]|req\w*)?({_STARTS})|request", re.IGNORECASE)
-_TOTAL = re.compile(r"(grand )?totals?:?|sum", re.IGNORECASE)
+_TOTALS_ROW = re.compile(r"(grand )?totals?:?|sum", re.IGNORECASE)
 
 _NAMES = {
     "time": "arrived_at arrival_time arrival request_timestamp timestamp ts start_time created_at "
@@ -57,7 +63,7 @@ _VAGUE_IDS = ("trace_id", "id", "uuid")  # which several requests may share
 _MAY_HOLD_TEXT = ("input", "prompt", "output", "completion")
 
 
-def find_columns(names: Sequence[str]) -> Found:
+def find_columns(names: Sequence[str]) -> ColumnMap:
     """Each meaning's columns, the best first; nothing if none has arrival times."""
     found = _VOCABULARY.find(names)
     # A number marks one of several, such as the first of a list of a prompt's tokens.
@@ -66,7 +72,7 @@ def find_columns(names: Sequence[str]) -> Found:
 
 
 class Columns:
-    """The cells of a whole trace, since only a whole column can settle how it is to be read."""
+    """The cells of a whole trace, since only a whole column shows how it is to be read."""
 
     def __init__(self, table: Table) -> None:
         self.table = table
@@ -78,8 +84,8 @@ class Columns:
                 raise _summary(table, repr(column.name))
         assert time is not None
         chosen = {meaning: columns[0] for meaning, columns in found.items()}
-        if time.known_as == "time" and not is_stamp(table, time):  # it may be a latency
-            others = (c for c in found["time"] + found.get("date", []) if is_stamp(table, c))
+        if time.known_as == "time" and not is_timestamp(table, time):  # it may be a latency
+            others = (c for c in found["time"] + found.get("date", []) if is_timestamp(table, c))
             time = next((c for c in others if len(set(table.first_cells(c))) > 1), time)
         self.found = {key: c for key, c in (chosen | {"time": time, "date": date}).items() if c}
         kinds = table.kind_columns({column.place for column in self.found.values()})
@@ -103,16 +109,16 @@ class Columns:
             raise InputError(f"{table.source} holds no request: give a trace with a row for each")
         self.cells = {name: np.concatenate(parts.pop(name)) for name in list(parts)}
         if "date" in self.cells and not (has_date := self.cells["date"] != "").all():
-            raise self.lacks("date", int(has_date.argmin()))
+            raise self.missing("date", int(has_date.argmin()))
         self.cells["time"] = with_dates(self.cells["time"], self.cells.pop("date", None))
         self._drop_misnamed()
         self._check_ids(kinds)
         sides = [column.name for key, column in self.found.items() if key in ("input", "output")]
         is_bare = len(table.names) == 1 or "ran_model" in self.found
-        is_of_one = is_bare or any(not name.lower().startswith("total") for name in sides)
-        if len(self.cells["time"]) == 1 and not is_of_one:
+        is_one_request = is_bare or any(not name.lower().startswith("total") for name in sides)
+        if len(self.cells["time"]) == 1 and not is_one_request:
             raise _summary(table, "its one row")
-        if _TOTAL.fullmatch(last_row[0]):
+        if _TOTALS_ROW.fullmatch(last_row[0]):
             raise table.lines.error(self.cells["line"][-1], "this is a row of totals: remove it")
 
     def _drop_misnamed(self) -> None:
@@ -183,13 +189,15 @@ class Columns:
             self._ids = array("q", np.asarray(self._ids)[is_kept.repeat(self.id_counts)].tobytes())
             self.id_counts = array("q", itertools.compress(self.id_counts, is_kept))
 
-    def settle(self, name: str, readings: list[Floats], expected: str, option: str) -> Floats:
-        """The one reading that fits every row. Dates that differ by a constant are as one."""
+    def choose_reading(
+        self, name: str, readings: list[Floats], expected: str, option: str
+    ) -> Floats:
+        """The one reading that fits every row. Two that differ by a constant time are equal."""
         whole = [values for values in readings if not np.isnan(values).any()]
         if not whole:
             row = max(int(np.isnan(values).argmax()) for values in readings)
             if not self.cells[name][row]:
-                raise self.lacks(name, row)
+                raise self.missing(name, row)
             raise self.error(name, row, f"is not {expected}")
         differences = whole[0] - whole[-1]
         differs = np.abs(differences - (differences[0] if option == "--date-order" else 0)) > 1e-4
@@ -202,20 +210,20 @@ class Columns:
         cell = self.cells[name][row][:40]
         return self.table.lines.error(self.cells["line"][row], f"{cell!r} {problem}")
 
-    def lacks(self, name: str, row: int) -> InputError:
+    def missing(self, name: str, row: int) -> InputError:
         label = self.table.labels[self.found[name].place]
-        return self.table.lines.error(self.cells["line"][row], _LACKS.format(label))
+        return self.table.lines.error(self.cells["line"][row], _MISSING.format(label))
 
     def _rows(self, chunk: Chunk) -> list[int]:
         """A line that begins like a comment is a row if it has a time, as `#general,5,100` has."""
         rows, cells = [], chunk.texts(self.found["time"].place)
         for row, cell in enumerate(cells):
-            if cell[:1].isdigit() or (not COMMENT.match(cell) and spelling_of([cell])):
+            if cell[:1].isdigit() or (not COMMENT.match(cell) and time_format_of([cell])):
                 rows.append(row)
                 continue
             self.table.count(-1, 1)
             label = self.table.labels[self.found["time"].place]
-            problem = f"{cell[:40]!r} is not {A_TIME}" if cell else _LACKS.format(label)
+            problem = f"{cell[:40]!r} is not {A_TIME}" if cell else _MISSING.format(label)
             self.table.reject(chunk.line_numbers[row], chunk.line(row), problem)
         return rows
 

@@ -14,14 +14,14 @@ from guard_telemetry.config import Settings
 from guard_telemetry.errors import InputError
 from guard_telemetry.idle import Action, IdlePolicy
 from guard_telemetry.power.model import RTX_3090, ModelledGpu, Profile
-from guard_telemetry.replay.fleet import Service, Span
+from guard_telemetry.replay.fleet import ServingStats, Span
 
 DEFAULT_TAILS_S = (300.0, 60.0, 10.0, Settings.idle_tail_s, 0.0)
 _MAX_LONE_COPIES = 2_000_000
 
 
 @dataclass(frozen=True)
-class Site:
+class Deployment:
     """Where the engines run, and how their guard is set."""
 
     profile: Profile = RTX_3090
@@ -50,26 +50,26 @@ class Outcome:
 
 
 def compare_policies(
-    service: Service,
+    service: ServingStats,
     window_s: float,
-    site: Site,
+    deployment: Deployment,
     progress: Callable[[float], None] = lambda _: None,
 ) -> list[Outcome]:
     """Always-poll, the tails from the longest down, then the guard off, from time 0 on."""
-    tails_s: list[float | None] = [*sorted({math.inf, *site.tails_s}, reverse=True), None]
-    loaded = [ModelledGpu(site.profile) for _ in service.engines]
+    tails_s: list[float | None] = [*sorted({math.inf, *deployment.tails_s}, reverse=True), None]
+    loaded = [ModelledGpu(deployment.profile) for _ in service.engines]
     for gpu, engine in zip(loaded, service.engines, strict=True):
         gpu.touch(0.0)  # the engine has just started, under every policy
         for start_s, end_s in engine.busy:
             gpu.load(start_s, end_s)
     outcomes = []
     for tail_s in tails_s:
-        outcomes.append(_outcome(service, loaded, window_s, site, tail_s))
+        outcomes.append(_outcome(service, loaded, window_s, deployment, tail_s))
         progress(len(outcomes) / len(tails_s))
     return outcomes
 
 
-def longest_gap_s(service: Service, window_s: float) -> float:
+def longest_gap_s(service: ServingStats, window_s: float) -> float:
     """The longest time for which one of the engines had nothing to do."""
     return max(
         after[0] - before[1]
@@ -79,22 +79,22 @@ def longest_gap_s(service: Service, window_s: float) -> float:
 
 
 def _outcome(
-    service: Service,
+    service: ServingStats,
     loaded: Sequence[ModelledGpu],
     window_s: float,
-    site: Site,
+    deployment: Deployment,
     tail_s: float | None,
 ) -> Outcome:
     copies, idle_skips, gpus = 0, 0, [gpu.copy() for gpu in loaded]
     if tail_s is not None:
         for engine, gpu in zip(service.engines, gpus, strict=True):
-            polling = predict_polling(engine.busy, window_s, site.interval_s, tail_s)
+            polling = predict_polling(engine.busy, window_s, deployment.interval_s, tail_s)
             copies += polling.copies
             idle_skips += polling.idle_skips
             _touch(gpu, polling)
     usages = [gpu.usage(0, window_s) for gpu in gpus]
     idle_s = sum(usage.idle_s for usage in usages) / len(usages)
-    energy_j = sum(usage.energy_j for usage in usages) * site.gpus_per_engine
+    energy_j = sum(usage.energy_j for usage in usages) * deployment.gpus_per_engine
     return Outcome(tail_s, copies, idle_skips, idle_s, energy_j, gpus)
 
 
@@ -117,10 +117,10 @@ class Polling:
     copies: int
     idle_skips: int
     interval_s: float
-    runs: list[Span]  # the first and last copy between two rests
+    runs: list[Span]  # the first and last copy of each spell of polling
 
     def copy_times_s(self) -> Iterator[float]:
-        """The first copy after a rest is made at once, and the others keep the cadence."""
+        """A reader that wakes copies at once, and then keeps to its interval."""
         for first_s, last_s in self.runs:
             yield first_s
             later = math.ceil((last_s - first_s) / self.interval_s - 1e-6)
@@ -133,7 +133,7 @@ def predict_polling(
     """What a reader that starts at time 0 does until `end_s`, beside an engine that is `busy`."""
     policy, runs = IdlePolicy(interval_s, tail_s, 0.0), []
     first_copy_s = last_copy_s = math.inf
-    for marks, (from_s, until_s) in enumerate(_stretches(busy, end_s, tail_s)):
+    for marks, (from_s, until_s) in enumerate(_quiet_and_busy_spans(busy, end_s, tail_s)):
         is_busy = marks % 2 == 1  # a step makes one mark as it begins, and one as it ends
         now_s = from_s if policy.resting else policy.wake_at_s()
         while now_s < until_s:
@@ -154,8 +154,8 @@ def predict_polling(
     return Polling(policy.polls, policy.idle_skips(end_s), interval_s, runs)
 
 
-def _stretches(busy: Sequence[Span], end_s: float, tail_s: float) -> Iterator[Span]:
-    """Quiet and busy in turn. No tail can run out within a shorter gap, so those count as busy."""
+def _quiet_and_busy_spans(busy: Sequence[Span], end_s: float, tail_s: float) -> Iterator[Span]:
+    """Quiet and busy in turn. A gap shorter than the tail counts as busy."""
     quiet_from_s, busy_from_s = 0.0, None
     for start_s, stop_s in busy:
         if busy_from_s is None or start_s - quiet_from_s >= tail_s:

@@ -18,10 +18,10 @@ from guard_telemetry.replay.cache import Node, PrefixCache
 from guard_telemetry.replay.records import (
     Admission,
     EngineConfig,
-    Order,
     Pass,
     Request,
     Role,
+    SchedulePolicy,
     TokenGaps,
     Work,
 )
@@ -49,7 +49,7 @@ class Engine:
         self.waiting = Queue(prompts_are_computed=config.role is Role.DECODE)
         self.running = Batch(config.block_tokens)
         self.prefilling: Job | None = None  # between two chunks of its prompt
-        self._calm_passes = 0
+        self._decay_passes = 0
         self._is_full = False  # nothing is admitted until a request leaves the batch
         self._joined: list[Job] = []  # since the last decode pass
         self._last_decode_s = 0.0
@@ -60,14 +60,14 @@ class Engine:
 
     @property
     def new_token_ratio(self) -> float:
-        decayed = FIRST_RATIO - (FIRST_RATIO - LEAST_RATIO) * self._calm_passes / DECAY_PASSES
+        decayed = FIRST_RATIO - (FIRST_RATIO - LEAST_RATIO) * self._decay_passes / DECAY_PASSES
         return max(LEAST_RATIO, decayed)
 
     def submit(self, request: Request) -> None:
         if not fits(request, self.config):
             raise ValueError(f"request {request.id} can never fit in the KV cache")
         if not self.has_work:
-            self._calm_passes = 0
+            self._decay_passes = 0
         tokens_left = request.output_tokens
         if self.config.role is Role.PREFILL:
             tokens_left = min(1, tokens_left)
@@ -76,7 +76,7 @@ class Engine:
         self.waiting.add(Job(request, self.cache.root, tokens, tokens_left, first_key))
 
     def step(self, now_s: float, until_s: float = -math.inf) -> Pass:
-        """Run one pass, and with it the like decode passes that would start before `until_s`."""
+        """Run one pass, or all decode passes over one batch that start before `until_s`."""
         done = Pass(now_s, now_s)
         if self.prefilling or (self.waiting.jobs and not self._is_full):
             self._prefill(done)
@@ -119,7 +119,7 @@ class Engine:
     def _admit(self, done: Pass, admitted: int, reserved_tokens: float) -> Job | None:
         if not self.waiting.jobs:
             return None
-        if self.config.order is Order.LONGEST_PREFIX and not done.admissions:
+        if self.config.order is SchedulePolicy.LONGEST_PREFIX and not done.admissions:
             self._sort_by_prefix()
         job, block = self.waiting.jobs[0], self.config.block_tokens
         reusable = (job.tokens - 1) // block  # the last token is computed, to sample from it
@@ -179,7 +179,7 @@ class Engine:
         share, growth = batch.context_tokens / self.config.kv_tokens, size / self.config.kv_tokens
         first_s = timing.decode_s(share)
         if not done.retracted and until_s > done.start_s + first_s:
-            done.count = self._like_passes(share, growth, first_s, until_s - done.start_s)
+            done.count = self._decode_run_length(share, growth, first_s, until_s - done.start_s)
         self.cache.allocate(batch.blocks_opened(done.count))
         done.end_s += timing.decode_run_s(share, growth, done.count)
         done.scheduled = Work(0, 0, 0, size, batch.context_tokens)
@@ -199,14 +199,16 @@ class Engine:
         self._joined.clear()
         self._last_decode_s = done.end_s
 
-        self._calm_passes = 0 if done.retracted else self._calm_passes + done.count
+        self._decay_passes = 0 if done.retracted else self._decay_passes + done.count
         for job in batch.advance(done.count):
             self._finish(job, done)
 
-    def _like_passes(self, share: float, growth: float, first_s: float, within_s: float) -> int:
+    def _decode_run_length(
+        self, share: float, growth: float, first_s: float, within_s: float
+    ) -> int:
         """How many decode passes start within `within_s`, before a job ends or KV runs out."""
         batch, timing, available = self.running, self.config.timing, self.cache.available_blocks
-        count = batch.passes_to_next_ending()
+        count = batch.passes_to_next_finish()
         if count * first_s > within_s:
             count = math.ceil(within_s / first_s)  # an upper bound, since passes only get slower
         if timing.decode_run_s(share, growth, count - 1) >= within_s:
@@ -291,27 +293,27 @@ class Batch:
         self._block_tokens = block_tokens
         self._passes = 0
         self._tokens_left = 0
-        self._endings: list[tuple[int, int]] = []  # a heap of (last pass, request id)
-        self._long: set[Job] = set()  # those that joined with more left than is ever reserved
+        self._finishes: list[tuple[int, int]] = []  # a heap of (last pass, request id)
+        self._long: set[Job] = set()  # with over MAX_RESERVED_TOKENS left when they joined
         # How many jobs open a new block at each pass, modulo the block size.
         self._openings = [0] * block_tokens
 
     def add(self, job: Job) -> None:
         job.joined_at_pass = self._passes
         self.jobs[job.request.id] = job
-        heapq.heappush(self._endings, (self._passes + job.tokens_left, job.request.id))
+        heapq.heappush(self._finishes, (self._passes + job.tokens_left, job.request.id))
         if job.tokens_left > MAX_RESERVED_TOKENS:
             self._long.add(job)
         self._count(job, 1)
 
     def advance(self, passes: int) -> list[Job]:
-        """Decode for up to `passes_to_next_ending` passes, and remove the jobs that end."""
+        """Decode for up to `passes_to_next_finish` passes, and remove the jobs that end."""
         self._passes += passes
         self.context_tokens += passes * len(self.jobs)
         self._tokens_left -= passes * len(self.jobs)
         ended = []
-        while self._endings and self._endings[0][0] == self._passes:
-            ended.append(self._remove(heapq.heappop(self._endings)[1]))
+        while self._finishes and self._finishes[0][0] == self._passes:
+            ended.append(self._remove(heapq.heappop(self._finishes)[1]))
         return ended
 
     def retract(self) -> Job:
@@ -322,11 +324,11 @@ class Batch:
             return job.tokens - job.joined_at_pass - prompt, -prompt
 
         victim = min(self.jobs.values(), key=loss).request.id
-        self._endings = sorted(ending for ending in self._endings if ending[1] != victim)
+        self._finishes = sorted(ending for ending in self._finishes if ending[1] != victim)
         return self._remove(victim)
 
-    def passes_to_next_ending(self) -> int:
-        return self._endings[0][0] - self._passes
+    def passes_to_next_finish(self) -> int:
+        return self._finishes[0][0] - self._passes
 
     def blocks_opened(self, passes: int) -> int:
         """The blocks that the next `passes` passes need."""

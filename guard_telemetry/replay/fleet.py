@@ -25,13 +25,13 @@ class Fleet:
     engines: int = 1
     prefill_engines: int = 0
 
-    def for_hashes_of(self, tokens: int) -> Fleet:
+    def with_hash_tokens(self, tokens: int) -> Fleet:
         """The same fleet, for a trace in which each hash id stands for this many tokens."""
         return replace(self, config=replace(self.config, hash_tokens=tokens))
 
 
 @dataclass(frozen=True)
-class Share:
+class Assignment:
     """The requests that one engine gets, in order of arrival."""
 
     config: EngineConfig
@@ -39,32 +39,32 @@ class Share:
     hands_over: bool = False
 
 
-def spread(requests: Sequence[Request], fleet: Fleet) -> tuple[list[Share], list[Request]]:
+def spread(requests: Sequence[Request], fleet: Fleet) -> tuple[list[Assignment], list[Request]]:
     """Deal the requests out in turn. Those that can never fit are returned apart."""
     config = replace(fleet.config, role=Role.DECODE) if fleet.prefill_engines else fleet.config
     rejected = [request for request in requests if not fits(request, config)]
     if rejected:
         requests = [request for request in requests if fits(request, config)]
-    shares = [
-        Share(replace(config, role=Role.PREFILL), requests[n :: fleet.prefill_engines], True)
+    assignments = [
+        Assignment(replace(config, role=Role.PREFILL), requests[n :: fleet.prefill_engines], True)
         for n in range(fleet.prefill_engines)
     ]
-    if shares:
+    if assignments:
         handed_over = (
             request._replace(arrival_s=done.end_s)
-            for share in shares
-            for done in run(Engine(share.config), share.requests)
+            for assignment in assignments
+            for done in run(Engine(assignment.config), assignment.requests)
             for request in done.finished
         )
         requests = sorted(handed_over, key=lambda request: request.arrival_s)
-    shares += [Share(config, requests[n :: fleet.engines]) for n in range(fleet.engines)]
-    return shares, rejected
+    assignments += [Assignment(config, requests[n :: fleet.engines]) for n in range(fleet.engines)]
+    return assignments, rejected
 
 
 def run(
     engine: Engine, requests: Sequence[Request], longest_jump_s: float = math.inf
 ) -> Iterator[Pass]:
-    """Serve the requests, jumping over idle gaps and over runs of like decode passes."""
+    """Serve the requests, jumping over idle gaps and over runs of decode passes over one batch."""
     now_s = 0.0
     for request in requests:
         while now_s < request.arrival_s and engine.has_work:
@@ -124,7 +124,7 @@ class EngineLog:
 
 
 @dataclass
-class Service:
+class ServingStats:
     """The token counts are those of the completed requests."""
 
     requests: int
@@ -147,32 +147,32 @@ class Service:
 
 def serve(
     requests: Sequence[Request], fleet: Fleet, progress: Callable[[float], None] = lambda _: None
-) -> Service:
-    """`requests` are in order of arrival, and numbered so. `progress` is told the share done."""
-    shares, rejected = spread(requests, fleet)
-    service = Service(len(requests), rejected, requests[0].arrival_s, requests[-1].arrival_s)
-    total, before = sum(len(share.requests) for share in shares), 0
+) -> ServingStats:
+    """`requests` are in order of arrival, and numbered so. `progress` gets the fraction done."""
+    assignments, rejected = spread(requests, fleet)
+    service = ServingStats(len(requests), rejected, requests[0].arrival_s, requests[-1].arrival_s)
+    total, before = sum(len(assignment.requests) for assignment in assignments), 0
 
     def report(finished: int) -> None:
         progress((before + finished) / total)
 
-    for share in shares:
-        service.engines.append(_serve_share(share, requests, service, fleet, report))
-        before += len(share.requests)
+    for assignment in assignments:
+        service.engines.append(_serve_assignment(assignment, requests, service, fleet, report))
+        before += len(assignment.requests)
     return service
 
 
-def _serve_share(
-    share: Share,
+def _serve_assignment(
+    assignment: Assignment,
     requests: Sequence[Request],
-    service: Service,
+    service: ServingStats,
     fleet: Fleet,
     report: Callable[[int], None],
 ) -> EngineLog:
-    log = EngineLog(share.config.role, len(share.requests))
-    sees_prompts = share.hands_over or not fleet.prefill_engines
+    log = EngineLog(assignment.config.role, len(assignment.requests))
+    sees_prompts = assignment.hands_over or not fleet.prefill_engines
     finished, start_s, end_s = 0, 0.0, 0.0
-    for done in run(Engine(share.config), share.requests):
+    for done in run(Engine(assignment.config), assignment.requests):
         if done.start_s > end_s:
             if end_s > start_s:
                 log.busy.append((start_s, end_s))
@@ -188,10 +188,10 @@ def _serve_share(
             finished += 1
             if not finished % _PROGRESS_EVERY:
                 report(finished)
-            if not share.hands_over:
+            if not assignment.hands_over:
                 service.completed += 1
                 service.input_tokens += request.input_tokens
-        if share.hands_over:
+        if assignment.hands_over:
             continue
         service.output_tokens += done.output_tokens
         for request in done.first_tokens:

@@ -13,7 +13,7 @@ from typing import Any
 from guard_telemetry.config import StateSettings
 from guard_telemetry.errors import InputError
 from guard_telemetry.replay.engine import Engine
-from guard_telemetry.replay.fleet import Share, run
+from guard_telemetry.replay.fleet import Assignment, run
 from guard_telemetry.replay.records import Pass
 from guard_telemetry.state import EnginePublisher, StateWriter
 from guard_telemetry.state.record import Status, new_record
@@ -22,28 +22,31 @@ from guard_telemetry.version import __version__
 MAX_LIVE_ENGINES = 64
 
 
-def play(shares: Sequence[Share], uri: str, name: str, end_s: float) -> None:
+def play(assignments: Sequence[Assignment], uri: str, name: str, end_s: float) -> None:
     """Publish `name_0`, `name_1`, ... from the first arrival until `end_s`, then remove them."""
-    if len(shares) > MAX_LIVE_ENGINES:
+    if len(assignments) > MAX_LIVE_ENGINES:
         raise InputError(f"--live runs at most {MAX_LIVE_ENGINES} engines: lower --engines")
     settings, stop = StateSettings.from_env(), threading.Event()
     with StateWriter(uri, f"{name}_0") as probe:
         if not probe.publish(new_record(probe.engine_id, Status.STARTING, {})):
             raise InputError("cannot write to the state store: check --uri")
-    first_s = min((share.requests[0].arrival_s for share in shares if share.requests), default=0)
+    first_s = min(
+        (assignment.requests[0].arrival_s for assignment in assignments if assignment.requests),
+        default=0,
+    )
     zero_s = time.monotonic() - first_s
     with ExitStack() as stack:
         publishers = [
             stack.enter_context(
-                closing(EnginePublisher(uri, f"{name}_{n}", _identity(share), settings))
+                closing(EnginePublisher(uri, f"{name}_{n}", _identity(assignment), settings))
             )
-            for n, share in enumerate(shares)
+            for n, assignment in enumerate(assignments)
         ]
-        pool = stack.enter_context(ThreadPoolExecutor(len(shares), "replay-engine"))
+        pool = stack.enter_context(ThreadPoolExecutor(len(assignments), "replay-engine"))
         stack.callback(stop.set)
         engines = [
-            pool.submit(_play_share, share, publisher, zero_s, settings.period_s, stop)
-            for share, publisher in zip(shares, publishers, strict=True)
+            pool.submit(_play_assignment, assignment, publisher, zero_s, settings.period_s, stop)
+            for assignment, publisher in zip(assignments, publishers, strict=True)
         ]
         for engine in engines:
             engine.result()
@@ -74,26 +77,30 @@ def load_fields(engine: Engine) -> dict[str, Any]:
     }
 
 
-def _identity(share: Share) -> dict[str, Any]:
+def _identity(assignment: Assignment) -> dict[str, Any]:
     return {
         "engine_type": "replay",
         "engine_version": __version__,
         "model": "modelled",
-        "role": share.config.role.value,
+        "role": assignment.config.role.value,
     }
 
 
-def _play_share(
-    share: Share, publisher: EnginePublisher, zero_s: float, period_s: float, stop: threading.Event
+def _play_assignment(
+    assignment: Assignment,
+    publisher: EnginePublisher,
+    zero_s: float,
+    period_s: float,
+    stop: threading.Event,
 ) -> None:
-    engine, totals = Engine(share.config), Counter[str]()
+    engine, totals = Engine(assignment.config), Counter[str]()
 
     def snapshot() -> dict[str, Any]:
         return {**load_fields(engine), **totals}
 
     totals.update(_totals(Pass(0, 0, count=0)))
     publisher.update(snapshot, urgent=True)
-    for done in run(engine, share.requests, longest_jump_s=period_s / 2):
+    for done in run(engine, assignment.requests, longest_jump_s=period_s / 2):
         if stop.wait(zero_s + done.start_s - time.monotonic()):
             return
         publisher.step_began()

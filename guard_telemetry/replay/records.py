@@ -60,7 +60,7 @@ class Role(enum.Enum):
     DECODE = "decode"  # is handed the prompt's KV and the first token
 
 
-class Order(enum.Enum):
+class SchedulePolicy(enum.Enum):
     FIRST_COME = "fcfs"
     LONGEST_PREFIX = "lpm"
 
@@ -68,7 +68,7 @@ class Order(enum.Enum):
 @dataclass(frozen=True)
 class EngineConfig:
     role: Role = Role.AGGREGATED
-    order: Order = Order.FIRST_COME
+    order: SchedulePolicy = SchedulePolicy.FIRST_COME
     kv_blocks: int = 16_384
     block_tokens: int = 64
     hash_tokens: int = 512  # the prompt tokens that one of a request's hash_ids stands for

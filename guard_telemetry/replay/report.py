@@ -12,8 +12,8 @@ from guard_telemetry.config import Settings
 from guard_telemetry.errors import InputError, import_extra
 from guard_telemetry.power.energy import kwh_per_year
 from guard_telemetry.power.model import ASSUMPTIONS, profile_document
-from guard_telemetry.replay.energy import Outcome, Site, longest_gap_s
-from guard_telemetry.replay.fleet import Fleet, Latencies, Service
+from guard_telemetry.replay.energy import Deployment, Outcome, longest_gap_s
+from guard_telemetry.replay.fleet import Fleet, Latencies, ServingStats
 
 REPORT_FORMAT = 1
 _NEGLIGIBLE_SHARE = 0.001
@@ -25,9 +25,9 @@ _STEPS = 240
 
 
 def build_report(
-    service: Service,
+    service: ServingStats,
     fleet: Fleet,
-    site: Site,
+    deployment: Deployment,
     window_s: float,
     outcomes: Sequence[Outcome],
     notes: Sequence[str] = (),
@@ -35,10 +35,10 @@ def build_report(
     def per_second(count: int) -> float | None:
         return count / service.duration_s if service.duration_s else None
 
-    policies = [_policy(outcome, outcomes, window_s, site) for outcome in outcomes]
+    policies = [_policy(outcome, outcomes, window_s, deployment) for outcome in outcomes]
     gap_s = longest_gap_s(service, window_s)
     saves = any(p["saved_frac"] >= _NEGLIGIBLE_SHARE for p in policies if p["tail_s"] is not None)
-    saving = _saving(policies) if saves else _no_saving(gap_s, site)
+    saving = _saving(policies) if saves else _no_saving(gap_s, deployment)
     return {
         "format": REPORT_FORMAT,
         "modelled": True,
@@ -69,10 +69,10 @@ def build_report(
             }
             for engine in service.engines
         ],
-        "gpus": len(service.engines) * site.gpus_per_engine,
-        "profile": profile_document(site.profile),
-        "interval_s": site.interval_s,
-        "price_per_kwh": site.price_per_kwh,
+        "gpus": len(service.engines) * deployment.gpus_per_engine,
+        "profile": profile_document(deployment.profile),
+        "interval_s": deployment.interval_s,
+        "price_per_kwh": deployment.price_per_kwh,
         "policies": policies,
         "tail_saves_energy": saves,
         "conclusion": f"{_cost(policies)} {saving}",
@@ -89,7 +89,7 @@ def _percentiles(latencies: Latencies) -> dict[str, float | None]:
 
 
 def _policy(
-    outcome: Outcome, outcomes: Sequence[Outcome], window_s: float, site: Site
+    outcome: Outcome, outcomes: Sequence[Outcome], window_s: float, deployment: Deployment
 ) -> dict[str, Any]:
     always, off = outcomes[0], outcomes[-1]
     yearly_kwh = kwh_per_year(outcome.energy_j / window_s)
@@ -103,23 +103,23 @@ def _policy(
         "modelled_mean_power_w": outcome.energy_j / window_s,
         "modelled_energy_j": outcome.energy_j,
         "modelled_kwh_per_year": yearly_kwh,
-        "modelled_cost_per_year": yearly_kwh * site.price_per_kwh,
+        "modelled_cost_per_year": yearly_kwh * deployment.price_per_kwh,
         "modelled_extra_kwh_per_year": extra_kwh,
-        "modelled_extra_cost_per_year": extra_kwh * site.price_per_kwh,
+        "modelled_extra_cost_per_year": extra_kwh * deployment.price_per_kwh,
         "saved_frac": round(1 - outcome.energy_j / always.energy_j, 9) + 0
         if always.energy_j
         else 0,
     }
 
 
-def featured(policies: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The tail to speak of: the guard's default if it was tried, or else the shortest."""
+def headline_policy(policies: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The tail that the conclusion names: the default if it was tried, or else the shortest."""
     return next((p for p in policies if p["tail_s"] == Settings.idle_tail_s), policies[-2])
 
 
 def _cost(policies: Sequence[dict[str, Any]]) -> str:
     """Against no guard, which is what a stock engine has."""
-    tail, shortest = featured(policies), policies[-2]
+    tail, shortest = headline_policy(policies), policies[-2]
     extra_kwh, least_kwh = (p["modelled_extra_kwh_per_year"] for p in (tail, shortest))
     cost = (
         f"In the model, a {tail['tail_s']:g} s tail uses {extra_kwh:,.0f} kWh a year more than no "
@@ -131,7 +131,7 @@ def _cost(policies: Sequence[dict[str, Any]]) -> str:
 
 
 def _saving(policies: Sequence[dict[str, Any]]) -> str:
-    always, tail = policies[0], featured(policies)
+    always, tail = policies[0], headline_policy(policies)
     saved_kwh = always["modelled_kwh_per_year"] - tail["modelled_kwh_per_year"]
     return (
         f"Against a reader that never parks, a {tail['tail_s']:g} s tail saves {saved_kwh:,.0f} "
@@ -139,11 +139,11 @@ def _saving(policies: Sequence[dict[str, Any]]) -> str:
     )
 
 
-def _no_saving(gap_s: float, site: Site) -> str:
-    card = site.profile
+def _no_saving(gap_s: float, deployment: Deployment) -> str:
+    card = deployment.profile
     if card.awake.power_w <= card.idle.power_w:
         return "The tail saves nothing: this card draws no more when it is polled than when idle."
-    needed_s = min(site.tails_s) + card.step_down_s
+    needed_s = min(deployment.tails_s) + card.step_down_s
     little, few = ("nothing", "no") if gap_s <= needed_s else ("under 0.1%", "hardly any")
     return (
         f"The tail saves {little}: this traffic has {few} gaps in which the GPU could idle. That "
@@ -151,7 +151,7 @@ def _no_saving(gap_s: float, site: Site) -> str:
     )
 
 
-def _warnings(service: Service, fleet: Fleet) -> list[str]:
+def _warnings(service: ServingStats, fleet: Fleet) -> list[str]:
     warnings = []
     if service.rejected:
         largest = max(r.input_tokens + r.output_tokens for r in service.rejected)
@@ -185,7 +185,11 @@ def plot(report: Report, outcomes: Sequence[Outcome], title: str, path: str) -> 
     cards = f"{report['gpus']} \N{MULTIPLICATION SIGN} {report['profile']['name']}"
     figure.suptitle(f"{title} on {cards}: modelled, not measured", parse_math=False)
     policies = report["policies"]
-    colours = {featured(policies)["policy"]: _TAIL, "always poll": _ALWAYS, "guard off": _OFF}
+    colours = {
+        headline_policy(policies)["policy"]: _TAIL,
+        "always poll": _ALWAYS,
+        "guard off": _OFF,
+    }
     _draw_power(over_time, [o for o in outcomes if o.name in colours], colours, report)
     bars = per_year.barh(
         [policy["policy"] for policy in policies],

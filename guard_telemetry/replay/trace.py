@@ -20,16 +20,16 @@ from guard_telemetry.inputs.cells import (
     HOUR_S,
     SPREADSHEET_DAYS,
     Floats,
-    Spelling,
+    TimeFormat,
     known_unit_s,
     past_midnight,
     read_numbers,
     read_times,
-    spelling_of,
+    time_format_of,
 )
 from guard_telemetry.inputs.detect import open_table
 from guard_telemetry.inputs.names import UNITS_S, ColumnUse
-from guard_telemetry.inputs.table import Subject
+from guard_telemetry.inputs.table import Schema
 from guard_telemetry.replay.columns import A_TIME, Columns, find_columns
 from guard_telemetry.replay.records import EngineConfig, Request
 from guard_telemetry.replay.server_logs import TOOLS, expand_benchmark
@@ -38,16 +38,16 @@ MAX_REQUESTS = 5_000_000
 MAX_TOKENS = 100_000_000
 MAX_SPAN_S = 400 * DAY_S
 
-TRACE = Subject(
+TRACE = Schema(
     row_noun="request",
     max_rows=MAX_REQUESTS,
     max_line_chars=1_000_000,
     skips_bad_rows=False,
     find_columns=find_columns,
-    essentials=("date", "input", "output", "hash_ids"),
+    required=("date", "input", "output", "hash_ids"),
     tools=TOOLS,
     expand=expand_benchmark,
-    lacks="found no column of arrival times",
+    no_columns_message="found no column of arrival times",
     example="timestamp,input_tokens,output_tokens",
 )
 _HASH_TOKENS = (EngineConfig.hash_tokens, 16, 32, 64, 128, 256, 1024)
@@ -60,7 +60,7 @@ _LENGTH_SPREAD = 0.5  # of the logarithm
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What a file may leave unsaid. The lengths are for a trace that has none."""
+    """What the user says about a file. The lengths are for a trace that has none."""
 
     input_tokens: int = 1000
     output_tokens: int = 250
@@ -158,7 +158,7 @@ def _read_lengths(columns: Columns, side: str, default: int, options: ReadOption
         for values in read_numbers(cells, options.decimal or columns.table.decimal)
     ]
     expected = f"a whole number of tokens from 0 to {MAX_TOKENS:,}"
-    return list(columns.settle(side, readings, expected, "--decimal").astype(int).tolist())
+    return list(columns.choose_reading(side, readings, expected, "--decimal").astype(int).tolist())
 
 
 def _hash_tokens(inputs: list[int], id_counts: Sequence[int]) -> int | None:
@@ -176,21 +176,23 @@ def _read_arrivals_s(
 ) -> Floats:
     """Seconds since the first arrival, in the order of the rows."""
     cells = columns.cells["time"]
-    spelling = spelling_of(cells[:1])
-    if spelling is None or spelling is Spelling.MINUTES:  # which has lost its hours
+    time_format = time_format_of(cells[:1])
+    if time_format is None or time_format is TimeFormat.MINUTES:  # which has lost its hours
         raise columns.error("time", 0, f"is not {A_TIME}")
-    readings = read_times(cells, spelling, options.decimal or columns.table.decimal)
+    readings = read_times(cells, time_format, options.decimal or columns.table.decimal)
     unit_s = 1.0
-    if spelling is Spelling.NUMBER:
-        values = columns.settle("time", readings, A_TIME, "--decimal")
+    if time_format is TimeFormat.NUMBER:
+        values = columns.choose_reading("time", readings, A_TIME, "--decimal")
         named = options.time_unit
         unit_s = UNITS_S[named] if named else _unit_s(columns, values, hash_tokens, notes)
     else:
         if order := options.date_order or ("dmy" if "." in cells[0][:3] else None):
             readings = [readings[DATE_ORDERS.index(order)]]
-        kind = "a date and time" if spelling is Spelling.DATE else "a time"
-        values = columns.settle("time", readings, f"{kind} like the first row's", "--date-order")
-        if spelling is Spelling.CLOCK:
+        kind = "a date and time" if time_format is TimeFormat.DATE else "a time"
+        values = columns.choose_reading(
+            "time", readings, f"{kind} like the first row's", "--date-order"
+        )
+        if time_format is TimeFormat.CLOCK:
             values = _with_days(values, notes)
         if len(values) >= 20 and not np.any(values % 60):
             notes.append(
@@ -199,7 +201,9 @@ def _read_arrivals_s(
     if "duration" in columns.cells:
         took = [re.sub(r"[^ -~]+", "u", cell) for cell in columns.cells["duration"]]
         took_s = pd.to_timedelta(took, errors="coerce").total_seconds().to_numpy()
-        values = values - columns.settle("duration", [took_s], "a duration such as 1m5s", "")
+        values = values - columns.choose_reading(
+            "duration", [took_s], "a duration such as 1m5s", ""
+        )
         notes.append("A request is logged as it ends, so its duration was taken off its time.")
     first, last = float(values.min()), float(values.max())
     if (last - first) * unit_s > MAX_SPAN_S:

@@ -77,7 +77,7 @@ def test_measured_watts_come_from_the_card_that_cuda_uses(driver, cuda, monkeypa
 
     monkeypatch.setattr(runs.MeasuredCard, "sample", sample)
     monkeypatch.setattr(runs.MeasuredCard, "speed", SPEED)
-    monkeypatch.setattr(runs.MeasuredCard, "settle_s", 0)
+    monkeypatch.setattr(runs.MeasuredCard, "cooldown_s", 0)
     monkeypatch.setattr(runs, "READERS", (runs.IDLE_AWARE,))
     build = sys.modules["guard_telemetry.demo.engine"].build_decoder
     on_cpu = lambda _: build(torch.device("cpu"))  # noqa: E731

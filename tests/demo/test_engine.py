@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import guard_telemetry as gt
-from guard_telemetry.demo.engine import BLOCK_TOKENS, Engine
+from guard_telemetry.demo.engine import BLOCK_TOKENS, DecodeLoop
 
 
 def decode(engine, steps):
@@ -12,13 +12,13 @@ def decode(engine, steps):
 def test_guards_change_no_token_and_raise_no_false_alarm(decoder):
     gt.start_reader()
     steps = decoder.shape.max_tokens + 3  # past the point where the requests start over
-    assert decode(Engine(decoder, True), steps) == decode(Engine(decoder, False), steps)
+    assert decode(DecodeLoop(decoder, True), steps) == decode(DecodeLoop(decoder, False), steps)
     assert gt.drain()
     assert (gt.stats().violations, gt.stats().steps_seen) == ({}, steps)
 
 
 def test_paged_decoding_equals_causal_attention_over_the_whole_sequence(decoder):
-    engine, length = Engine(decoder, guarded=False), 2 * BLOCK_TOKENS + 3
+    engine, length = DecodeLoop(decoder, guarded=False), 2 * BLOCK_TOKENS + 3
     ids = torch.tensor([engine.token_ids.tolist(), *decode(engine, length)]).T
 
     hidden = decoder.tokens(ids[:, :-1]) + decoder.positions(torch.arange(length))
@@ -56,13 +56,13 @@ def corrupt(engine, site):
     "site", ["token_ids", "positions", "block_table", "slot_mapping", "sampled_ids"]
 )
 def test_a_bad_entry_ends_the_unguarded_model_and_spares_the_guarded_ones_neighbours(decoder, site):
-    expected = torch.tensor(decode(Engine(decoder, guarded=False), 5))
-    corrupt(unguarded := Engine(decoder, guarded=False), site)
+    expected = torch.tensor(decode(DecodeLoop(decoder, guarded=False), 5))
+    corrupt(unguarded := DecodeLoop(decoder, guarded=False), site)
     with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)"):
         decode(unguarded, 2)
 
     gt.start_reader()
-    corrupt(engine := Engine(decoder, guarded=True), site)
+    corrupt(engine := DecodeLoop(decoder, guarded=True), site)
     assert torch.equal(torch.tensor(decode(engine, 5))[:, [0, 2, 3]], expected[:, [0, 2, 3]])
     assert gt.drain()
     assert [(v.site, v.count, v.value, v.row) for v in gt.recent_violations()] == [

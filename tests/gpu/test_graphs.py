@@ -7,7 +7,7 @@ import torch
 import guard_telemetry as gt
 from guard_telemetry.config import Settings
 from guard_telemetry.demo import engine as demo
-from guard_telemetry.demo.engine import Engine
+from guard_telemetry.demo.engine import DecodeLoop
 from guard_telemetry.device.launch import KvGroup, Launch, Rows
 from guard_telemetry.runtime import guard
 from guard_telemetry.violations import NO_ROW, NO_STEP
@@ -81,7 +81,7 @@ def test_the_built_in_model_decodes_the_same_when_guarded_and_survives_a_bad_id(
     decoder, tokens = demo.build_decoder(device), []
     for guarded in (False, True):
         with gt.suspended():
-            engine = Engine(decoder, guarded)
+            engine = DecodeLoop(decoder, guarded)
         tokens.append([engine.step() for _ in range(40)])
     assert tokens[0] == tokens[1]
     engine.token_ids[2] = 10**6

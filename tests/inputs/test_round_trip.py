@@ -64,9 +64,13 @@ def files(draw, rows):
     rows = [row if remark is None else row | {"remark": remark} for row in rows]
     order = draw(st.permutations(list(rows[0])))
     rows = [{name: row[name] for name in order} for row in rows]
-    if marks := draw(st.sampled_from([",.", ";,", ";.", "\t.", "\t,", "|.", None, None])):
+    if separators_per_row := draw(
+        st.sampled_from([",.", ";,", ";.", "\t.", "\t,", "|.", None, None])
+    ):
         quoting = draw(st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
-        text = as_table(rows, *marks, quoting, draw(st.sampled_from(["", "Run 3, rack 2\n\n"])))
+        text = as_table(
+            rows, *separators_per_row, quoting, draw(st.sampled_from(["", "Run 3, rack 2\n\n"]))
+        )
     else:
         text = "".join(json.dumps(row) + "\n" for row in rows)
     return draw(st.sampled_from(ENCODERS))(text)

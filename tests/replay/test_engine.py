@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from guard_telemetry.replay.engine import FIRST_RATIO, LEAST_RATIO, Engine, fits
 from guard_telemetry.replay.fleet import run
-from guard_telemetry.replay.records import EngineConfig, Order, Request, Role, Timing, Work
+from guard_telemetry.replay.records import EngineConfig, Request, Role, SchedulePolicy, Timing, Work
 
 
 def numbered(*rows):
@@ -27,7 +27,7 @@ def crowded_engines(draw):
     """A cache so small, and prompts so alike, that they evict, share and retract."""
     config = EngineConfig(
         role=draw(st.sampled_from([Role.AGGREGATED, *Role])),
-        order=draw(st.sampled_from(Order)),
+        order=draw(st.sampled_from(SchedulePolicy)),
         kv_blocks=draw(st.integers(20, 60)),
         block_tokens=draw(st.sampled_from([1, 3, 4])),
         hash_tokens=draw(st.sampled_from([2, 4, 8])),
@@ -46,7 +46,9 @@ def crowded_engines(draw):
 
 # Outputs so long that the ratio decays, and lets in more than will fit.
 THRASHING = (
-    EngineConfig(order=Order.LONGEST_PREFIX, kv_blocks=300, block_tokens=16, hash_tokens=32),
+    EngineConfig(
+        order=SchedulePolicy.LONGEST_PREFIX, kv_blocks=300, block_tokens=16, hash_tokens=32
+    ),
     numbered(*((0, 70 + 9 * n, 700 + 37 * n, (0, n % 3, n)) for n in range(16))),
 )
 
@@ -170,7 +172,10 @@ def test_a_long_prompt_is_computed_in_chunks_and_fills_the_last_with_the_next_re
 
 @pytest.mark.parametrize(
     ("order", "expected"),
-    [(Order.FIRST_COME, [(1, 0), (2, 512)]), (Order.LONGEST_PREFIX, [(2, 512), (1, 0)])],
+    [
+        (SchedulePolicy.FIRST_COME, [(1, 0), (2, 512)]),
+        (SchedulePolicy.LONGEST_PREFIX, [(2, 512), (1, 0)]),
+    ],
 )
 def test_the_order_decides_who_goes_first(order, expected):
     rows = (0, 512, 1, (7,)), (1, 1024, 1, (8, 9)), (1, 1024, 1, (7, 10))
@@ -179,7 +184,7 @@ def test_the_order_decides_who_goes_first(order, expected):
 
 def test_longest_prefix_holds_back_a_twin_until_the_first_is_cached():
     rows = (0, 1024, 1, (1, 2)), (0, 1024, 1, (1, 3)), (0, 1024, 1, (4, 5))
-    done = passes(*rows, order=Order.LONGEST_PREFIX, chunk_tokens=2048)
+    done = passes(*rows, order=SchedulePolicy.LONGEST_PREFIX, chunk_tokens=2048)
     assert admissions(done) == [(0, 0), (2, 0), (1, 512)]
 
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from guard_telemetry.errors import InputError
 from guard_telemetry.power.model import RTX_3090
-from guard_telemetry.replay.energy import Site, compare_policies
+from guard_telemetry.replay.energy import Deployment, compare_policies
 from guard_telemetry.replay.engine import Engine
-from guard_telemetry.replay.fleet import EngineLog, Fleet, Latencies, Service, run, serve
+from guard_telemetry.replay.fleet import EngineLog, Fleet, Latencies, ServingStats, run, serve
 from guard_telemetry.replay.records import EngineConfig, Request, Role
 from guard_telemetry.replay.trace import ReadOptions, synthesize
 
@@ -70,9 +70,9 @@ def test_memory_does_not_grow_with_the_tokens_generated():
     assert peak_bytes(500_000) < peak_bytes(5000) + 100_000
 
 
-def outcomes(busy, window_s, **site):
-    service = Service(1, [], 0, window_s, engines=[EngineLog(Role.AGGREGATED, 1, busy=busy)])
-    return {o.name: o for o in compare_policies(service, window_s, Site(**site))}
+def outcomes(busy, window_s, **deployment):
+    service = ServingStats(1, [], 0, window_s, engines=[EngineLog(Role.AGGREGATED, 1, busy=busy)])
+    return {o.name: o for o in compare_policies(service, window_s, Deployment(**deployment))}
 
 
 def test_the_energy_of_each_policy_is_what_pencil_and_paper_give():

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     screen = console()
-    tallies: dict[Gpu, Tally] = defaultdict(lambda: Tally(args.interval))
+    totals_by_gpu: dict[Gpu, RunningTotals] = defaultdict(lambda: RunningTotals(args.interval))
     with Signals() as signals, GpuWatch(args.gpus, args.interval) as gpus:
         if not screen.is_terminal:
             print(_line(_HEADERS))
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
                 if not (samples := gpus.sample()):
                     continue
                 for sample in samples:
-                    tallies[sample.gpu].add(time_s, sample)
+                    totals_by_gpu[sample.gpu].add(time_s, sample)
                 rows = [_row(time_s, sample) for sample in samples]
                 if screen.is_terminal:
                     live.update(table(_HEADERS, rows), refresh=True)
@@ -52,7 +52,9 @@ def run(args: argparse.Namespace) -> int:
                     print("\n".join(map(_line, rows)), flush=True)
     say()
     headers = ("GPU", "Name", "Mean", "Min", "Max", "Energy", "P-states", "Xids")
-    screen.print(table(headers, [_totals(gpu, tally) for gpu, tally in tallies.items()]))
+    screen.print(
+        table(headers, [_summary_row(gpu, totals) for gpu, totals in totals_by_gpu.items()])
+    )
     return Exit.OK
 
 
@@ -76,19 +78,22 @@ def _line(cells: tuple[str, ...]) -> str:
     return " ".join(f"{cell:>8}" for cell in cells)
 
 
-def _totals(gpu: Gpu, tally: Tally) -> tuple[object, ...]:
-    count = tally.pstates.total()
+def _summary_row(gpu: Gpu, totals: RunningTotals) -> tuple[object, ...]:
+    count = totals.pstates.total()
     return (
         gpu.number,
         gpu.name,
-        *(number(w, unit=" W") for w in (tally.mean_power_w, tally.min_power_w, tally.max_power_w)),
-        energy(tally.energy_j),
-        ", ".join(f"P{s} {n / count:.0%}" for s, n in sorted(tally.pstates.items())) or None,
-        " ".join(map(str, sorted(tally.xids))) or None,
+        *(
+            number(w, unit=" W")
+            for w in (totals.mean_power_w, totals.min_power_w, totals.max_power_w)
+        ),
+        energy(totals.energy_j),
+        ", ".join(f"P{s} {n / count:.0%}" for s, n in sorted(totals.pstates.items())) or None,
+        " ".join(map(str, sorted(totals.xids))) or None,
     )
 
 
-class Tally:
+class RunningTotals:
     """Running totals of one GPU, so that a table left open for weeks holds no history."""
 
     def __init__(self, interval_s: float) -> None:

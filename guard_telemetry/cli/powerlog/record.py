@@ -28,8 +28,8 @@ from guard_telemetry.power.record.watch import GpuWatch
 from guard_telemetry.power.sample import IDLE_PSTATE
 
 LONGEST_RECOVERY_S = 35.0  # past verify's default of 30 s, with time for idle to last
-SETTLED_S = 5.0
-_LOOK_S = 0.1
+IDLE_FOR_S = 5.0
+_POLL_S = 0.1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=between(0),
         metavar="S",
         help=f"seconds of recovery after the command (default: {LONGEST_RECOVERY_S:g}, or until "
-        f"every GPU has been in P8 for {SETTLED_S:g})",
+        f"every GPU has been in P8 for {IDLE_FOR_S:g})",
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
 
@@ -119,9 +119,9 @@ def _record_around(
 
 def _await_recovery(recorder: Recorder, signals: Signals, after_s: float | None) -> None:
     awake_s = 0.0
-    for time_s in ticks(_LOOK_S, after_s or LONGEST_RECOVERY_S, signals.wait):
+    for time_s in ticks(_POLL_S, after_s or LONGEST_RECOVERY_S, signals.wait):
         latest = recorder.latest
         if not all((s.pstate or 0) >= IDLE_PSTATE or s.status == "asleep" for s in latest):
             awake_s = time_s
-        if not recorder.is_running or (after_s is None and time_s - awake_s >= SETTLED_S):
+        if not recorder.is_running or (after_s is None and time_s - awake_s >= IDLE_FOR_S):
             return

@@ -18,7 +18,7 @@ from guard_telemetry.cli.common import Exit, print_json
 from guard_telemetry.cli.display import console, number, table
 from guard_telemetry.cli.powerlog import output
 from guard_telemetry.cli.powerlog.output import energy, say, say_notes
-from guard_telemetry.power.judge.card import mishaps
+from guard_telemetry.power.judge.card import fault_notes
 from guard_telemetry.power.judge.summary import DEFAULT_MOST_PHASES, GpuSummary, Summary, summarize
 from guard_telemetry.power.logs.parse import read_log
 
@@ -46,12 +46,12 @@ def run(args: argparse.Namespace) -> int:
         return Exit.OK
     output.say_heading(log)
     _say_totals(summary)
-    _say_shares(summary)
+    _say_load_and_idle(summary)
     output.say_costs([(gpu.gpu, gpu) for gpu in summary.gpus], summary.total)
     _say_phases(summary.gpus)
     for gpu, series in zip(summary.gpus, log.gpus, strict=True):
         counter = [f"the card's own energy counter gives {energy(gpu.counter_energy_j)}"]
-        notes = [*gpu.remarks, *counter * gpu.counter_disagrees, *mishaps(series)]
+        notes = [*gpu.remarks, *counter * gpu.counter_disagrees, *fault_notes(series)]
         say_notes(notes, f"{series.title}: ")
     say_notes(log.notes)
     return Exit.OK
@@ -78,13 +78,15 @@ def _say_totals(summary: Summary) -> None:
     say()
 
 
-def _say_shares(summary: Summary) -> None:
+def _say_load_and_idle(summary: Summary) -> None:
     rows: list[tuple[object, ...]] = []
     for gpu in summary.gpus:
         times = [f"{state} {time_s:.1f} s" for state, time_s in (gpu.pstate_s or {}).items()]
         counts = [f"{state} x{count}" for state, count in (gpu.pstate_samples or {}).items()]
-        shares = [_share(s.duration_s, s.mean_power_w, s.energy_j) for s in (gpu.load, gpu.idle)]
-        rows.append((gpu.gpu, *shares, ", ".join(times or counts) or None))
+        totals = [
+            _phase_totals(s.duration_s, s.mean_power_w, s.energy_j) for s in (gpu.load, gpu.idle)
+        ]
+        rows.append((gpu.gpu, *totals, ", ".join(times or counts) or None))
     if len(rows) > 1:
         total = summary.total
         rows.append(("total", energy(total.load_energy_j), energy(total.idle_energy_j), ""))
@@ -92,7 +94,9 @@ def _say_shares(summary: Summary) -> None:
     say()
 
 
-def _share(duration_s: float | None, power_w: float | None, energy_j: float | None) -> str | None:
+def _phase_totals(
+    duration_s: float | None, power_w: float | None, energy_j: float | None
+) -> str | None:
     if not duration_s:
         return None if power_w is None else number(power_w, unit=" W")
     watts = "" if power_w is None else f" at {power_w:.1f} W, {energy(energy_j)}"

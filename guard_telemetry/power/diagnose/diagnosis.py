@@ -16,11 +16,11 @@ from guard_telemetry.power.judge.card import (
     EMPTY_MIB,
     PINNED_PCT,
     describe_level,
+    fault_notes,
     find_loss,
     holds_context,
     is_geforce,
     is_workstation,
-    mishaps,
 )
 from guard_telemetry.power.judge.idle_state import USUAL_IDLE_W, classify
 from guard_telemetry.power.judge.recovery import burst_starts_s, fixed_period
@@ -33,7 +33,7 @@ STEP_DOWN_S = 20.0  # no card needs longer than this
 _LATE_S = 10.0
 
 _HIGH_IDLE_SHARE = 0.11  # a card in P8 draws about 6% of its limit
-_ABOVE_EQUALS = 1.7
+_ABOVE_PEERS = 1.7
 # For a log that gives no power limit: the lowest that each kind of card is sold with.
 _LOWEST_LIMITS_W = {
     r"\bG?[HB][128]00\b": 350.0,
@@ -125,7 +125,7 @@ class Finding:
     cause: str
     remedy: str
     processes: list[Process]
-    period_s: float | None = None  # of a cause that comes like clockwork
+    period_s: float | None = None  # of a periodic cause
 
     @classmethod
     def of(
@@ -156,13 +156,13 @@ def diagnose(
     observations: Sequence[Observation], price_per_kwh: float | None = None
 ) -> list[Diagnosis]:
     all_gpus = [seen.series for seen in observations]
-    cards = [Ending(seen, all_gpus) for seen in observations]
+    cards = [FinalState(seen, all_gpus) for seen in observations]
     return [_diagnose(card, find_causes(card, cards), price_per_kwh) for card in cards]
 
 
-def _diagnose(card: Ending, findings: list[Finding], price_per_kwh: float | None) -> Diagnosis:
+def _diagnose(card: FinalState, findings: list[Finding], price_per_kwh: float | None) -> Diagnosis:
     gpu, states, state = card.gpu, card.states, card.state
-    # A card that is woken like clockwork is not idle, wherever in its period the watch ends.
+    # A card that is woken periodically is not idle, wherever in its period the watch ends.
     if (state == "busy" and findings) or any(finding.period_s for finding in findings):
         state = "awake"
     return Diagnosis(
@@ -175,12 +175,12 @@ def _diagnose(card: Ending, findings: list[Finding], price_per_kwh: float | None
         findings=findings,
         processes=card.seen.processes,
         xids=gpu.xids,
-        notes=[*mishaps(gpu), *_notes(card, state, findings)],
+        notes=[*fault_notes(gpu), *_notes(card, state, findings)],
         **vars(idle_cost(gpu, states, price_per_kwh)),
     )
 
 
-def _notes(card: Ending, state: State, findings: list[Finding]) -> Iterator[str]:
+def _notes(card: FinalState, state: State, findings: list[Finding]) -> Iterator[str]:
     if any(finding.period_s or card.state == "busy" for finding in findings):
         return
     if state == "busy":
@@ -199,7 +199,7 @@ def _notes(card: Ending, state: State, findings: list[Finding]) -> Iterator[str]
         )
 
 
-class Ending:
+class FinalState:
     """A card at the end of its watch. At the start it may still be stepping down from a load."""
 
     def __init__(self, seen: Observation, all_gpus: Sequence[Series]) -> None:
@@ -214,7 +214,9 @@ class Ending:
         # In a container, memory may be all that shows of a process.
         holds_memory = (self.level("memory_used_mib") or 0) > DESKTOP_MIB
         self.has_context = self.has_process or (holds_memory and not self.settings.display_active)
-        self.bursts_s = time_s[:0] if self._only_draws() else burst_starts_s(self.gpu, self.states)
+        self.bursts_s = (
+            time_s[:0] if self._only_draws_a_desktop() else burst_starts_s(self.gpu, self.states)
+        )
         self.period = fixed_period(self.bursts_s, time_s[0], time_s[-1], self.gpu.interval_s)
 
     def level(self, reading: str) -> float | None:
@@ -240,7 +242,7 @@ class Ending:
         shows_cuda = self.has_process or self.level("pstate") in CUDA_PSTATES
         return is_geforce(self.gpu) and has_no_model and not shows_cuda
 
-    def _only_draws(self) -> bool:
+    def _only_draws_a_desktop(self) -> bool:
         """Whether all its work is a desktop's blips, which are neither requests nor a probe."""
         gpu, display_active = self.gpu, self.settings.display_active
         worked = self.states.busy.any() or np.isin(gpu["pstate"], CUDA_PSTATES).any()
@@ -248,7 +250,7 @@ class Ending:
         return bool(display_active or would_show) and self.may_be_a_desktop and not worked
 
     def _state(self) -> State:
-        """`verify` passes a card that only its CUDA context holds up; those watts count here."""
+        """Unlike in `verify`, a card whose power is raised by its CUDA context is awake."""
         states, judged = self.states, self.late & self.states.judged
         if self.loss:
             return "lost"
@@ -259,7 +261,7 @@ class Ending:
         return "idle" if (states.idle & ~states.boosted)[judged].mean() > 0.5 else "awake"
 
 
-def find_causes(card: Ending, all_cards: Sequence[Ending]) -> list[Finding]:
+def find_causes(card: FinalState, all_cards: Sequence[FinalState]) -> list[Finding]:
     """The likeliest first, and each signature once."""
     if card.loss:
         return [Finding.of("gpu_lost", card.loss)]
@@ -268,13 +270,13 @@ def find_causes(card: Ending, all_cards: Sequence[Ending]) -> list[Finding]:
     if card.state == "busy" and not card.period:
         return []
     found: dict[str, Finding] = {}
-    for finding in (*_wakers(card), *_high_floor(card, all_cards), *_on_the_host(card)):
+    for finding in (*_wakeup_causes(card), *_high_floor(card, all_cards), *_on_the_host(card)):
         found.setdefault(finding.signature, finding)
     return list(found.values())
 
 
-def _spins(card: Ending) -> bool:
-    """Nobody diagnoses under load, so a watch needs less evidence of a spin than `verify` does."""
+def _spins(card: FinalState) -> bool:
+    """`diagnose` runs with no load, so it needs less evidence of a spin than `verify`."""
     if card.states.spinning_from is not None:
         return True
     gpu, power_w = card.gpu, card.level("power_w")
@@ -287,7 +289,7 @@ def _spins(card: Ending) -> bool:
     return is_pinned and power_w < 0.45 * limit_w and is_flat(gpu["power_w"], 0.05)
 
 
-def _spin(card: Ending) -> Finding:
+def _spin(card: FinalState) -> Finding:
     shows_holders = card.gpu.has("compute_processes") or card.gpu.has("memory_used_mib")
     if shows_holders and not (card.has_context or holds_context(card.gpu)[-1]):
         return Finding.of("stuck_utilization", f"{card.summary}, flat, with no process at all")
@@ -295,7 +297,7 @@ def _spin(card: Ending) -> Finding:
     return Finding.of("spinning_kernel", evidence, card.seen.processes)
 
 
-def _wakers(card: Ending) -> Iterator[Finding]:
+def _wakeup_causes(card: FinalState) -> Iterator[Finding]:
     if period := card.period:
         bursts = f"{period.bursts} short bursts, one every {period.period_s:.1f} s"
         if card.has_context or not card.gpu.has("compute_processes"):
@@ -309,7 +311,7 @@ def _wakers(card: Ending) -> Iterator[Finding]:
         yield from _held_awake(card)
 
 
-def _held_awake(card: Ending) -> Iterator[Finding]:
+def _held_awake(card: FinalState) -> Iterator[Finding]:
     settings, summary = card.settings, card.summary
     set_mhz, default_mhz = settings.application_clock_mhz, settings.default_application_clock_mhz
     is_empty = bool(np.all(card.gpu["memory_used_mib"][card.late] < EMPTY_MIB))
@@ -325,7 +327,7 @@ def _held_awake(card: Ending) -> Iterator[Finding]:
         yield Finding.of("fixed_clocks", f"{summary}, with no compute process and no display")
 
 
-def _display(card: Ending) -> Iterator[Finding]:
+def _display(card: FinalState) -> Iterator[Finding]:
     # A load that the card never came down from is the likelier cause, where nothing else is known.
     is_left_up = card.states.busy.any() and not card.gpu.has("pstate")
     if card.settings.display_active:
@@ -334,11 +336,13 @@ def _display(card: Ending) -> Iterator[Finding]:
         yield Finding.of("display", f"{card.summary}; the log shows no process, and a display fits")
 
 
-def _held_by_a_process(card: Ending) -> Finding:
-    gpu, bar, cost_w = card.gpu, card.states.bar, card.states.context_cost_w
+def _held_by_a_process(card: FinalState) -> Finding:
+    gpu, threshold, cost_w = card.gpu, card.states.threshold, card.states.context_cost_w
     held = "with a CUDA context" if card.has_process or cost_w else "with no record of processes"
     evidence = f"{card.summary}, {held}" + (f", which added {cost_w:.0f} W" if cost_w else "")
-    steps_down = not gpu.name and bar and bar.reading in ("pstate", "mem_clock_mhz", "pcie_gen")
+    steps_down = (
+        not gpu.name and threshold and threshold.reading in ("pstate", "mem_clock_mhz", "pcie_gen")
+    )
     if _needs_no_model(card) or _KNOWN_TO_BOOST.search(gpu.name or ""):
         signature = "context_boost"
     elif is_workstation(gpu):
@@ -348,7 +352,7 @@ def _held_by_a_process(card: Ending) -> Finding:
     return Finding.of(signature, evidence, card.seen.processes)
 
 
-def _needs_no_model(card: Ending) -> bool:
+def _needs_no_model(card: FinalState) -> bool:
     """Whether a context holds the card up with no model in it, as a video player's does."""
     gpu, names = card.gpu, [process.name or "" for process in card.seen.processes]
     if names and all(map(_DESKTOP_PROGRAMS.fullmatch, names)):
@@ -361,9 +365,9 @@ def _needs_no_model(card: Ending) -> bool:
     return bool(bare[-1] or gpu.steps_s()[bare[:-1]].sum() > STEP_DOWN_S)
 
 
-def _high_floor(card: Ending, all_cards: Sequence[Ending]) -> Iterator[Finding]:
+def _high_floor(card: FinalState, all_cards: Sequence[FinalState]) -> Iterator[Finding]:
     power_w, name = card.level("power_w") or 0.0, card.gpu.name
-    equals_w = median(
+    peers_w = median(
         np.array(
             [
                 other.level("power_w")
@@ -377,19 +381,19 @@ def _high_floor(card: Ending, all_cards: Sequence[Ending]) -> Iterator[Finding]:
     )
     is_settled = card.state == "idle" or not (card.period or card.is_stepping_down)
     is_settled &= not (card.has_context and card.level("pstate") in CUDA_PSTATES)
-    is_unequal = name and is_settled and equals_w and power_w > _ABOVE_EQUALS * equals_w + 3
+    is_above_peers = name and is_settled and peers_w and power_w > _ABOVE_PEERS * peers_w + 3
     most_w = max(USUAL_IDLE_W, _HIGH_IDLE_SHARE * (card.gpu.power_limit_w or 350.0))
     is_high = (card.level("pstate") or 0) >= IDLE_PSTATE and power_w > most_w
     rests_in_p5 = card.state == "idle" and card.level("pstate") == DISPLAY_PSTATE
-    if rests_in_p5 or (card.settings.display_active and (is_high or is_unequal)):
+    if rests_in_p5 or (card.settings.display_active and (is_high or is_above_peers)):
         yield from _display(card)
-    elif is_unequal:
-        yield Finding.of("fixed_clocks", f"{card.summary}, where its equals draw {equals_w:.0f} W")
+    elif is_above_peers:
+        yield Finding.of("fixed_clocks", f"{card.summary}, where its equals draw {peers_w:.0f} W")
     elif is_high:
         yield Finding.of("high_idle_power", card.summary)
 
 
-def _on_the_host(card: Ending) -> Iterator[Finding]:
+def _on_the_host(card: FinalState) -> Iterator[Finding]:
     if spinning := [process for process in card.seen.processes if process.spins]:
         use = ", ".join(f"{process.cpu_pct:.0f}%" for process in spinning)
         yield Finding.of("cpu_spin", f"no GPU load, and {use} of a CPU core", spinning)

@@ -28,13 +28,13 @@ from guard_telemetry.state.inspection import (
     rank_socket_name,
 )
 
-LOOK_EVERY_S = 0.5
+INTERVAL_S = 0.5
 TIMEOUT_S = 10.0
 
 REQUESTS = "requests"  # a cause, but no fault
 MOST_SUSPECTS = 3  # of a rank
 _FEWEST_WAKEUPS_PER_S = 0.5
-_FEWEST_LOOP_WAKEUPS_PER_S = 20.0  # the main thread of a sleeping loop still keeps house
+_FEWEST_LOOP_WAKEUPS_PER_S = 20.0  # a sleeping loop still wakes for housekeeping
 _SPINNING_SHARE = 0.2  # of a core
 _FEWEST_PROBES = 4  # on a route that people use too
 # The libraries' own threads, which wake in every healthy engine.
@@ -49,15 +49,15 @@ class ThreadWatch:
     is_main: bool
     watched_s: float = 0.0
     wakeups: int = 0
-    looks: int = 0
-    looks_with_wakeups: int = 0
+    samples: int = 0
+    samples_with_wakeups: int = 0
     cpu_s: float = 0.0
     stacks: Counter[tuple[str, ...]] = field(default_factory=Counter)
 
 
 @dataclass
 class RankWatch:
-    """Sums up the looks at one rank. It was idle between two that show the same work."""
+    """Sums up the samples of one rank. It was idle between two that show the same `work`."""
 
     state: GuardState
     last: RankLook
@@ -65,33 +65,33 @@ class RankWatch:
     has_worked: bool = False
     idle_s: float = 0.0
     idle_polls: int = 0
-    is_silent: bool = False  # at the latest look
+    is_silent: bool = False  # at the latest sample
     threads: dict[int, ThreadWatch] = field(default_factory=dict)
 
-    def add(self, look: RankLook) -> None:
-        before, self.last = self.last, look
-        self.steps += look.steps - before.steps
-        if look.work != before.work or look.threads is None or before.threads is None:
+    def add(self, sample: RankLook) -> None:
+        before, self.last = self.last, sample
+        self.steps += sample.steps - before.steps
+        if sample.work != before.work or sample.threads is None or before.threads is None:
             self.has_worked = True
             return
-        self.idle_s += look.at_s - before.at_s
-        self.idle_polls += look.polls - before.polls
+        self.idle_s += sample.at_s - before.at_s
+        self.idle_polls += sample.polls - before.polls
         earlier = {thread.id: thread for thread in before.threads}
-        for thread in look.threads:
+        for thread in sample.threads:
             if thread.id in earlier and not thread.is_ours:
-                new = ThreadWatch(thread.name, is_main=thread.id == look.pid)
+                new = ThreadWatch(thread.name, is_main=thread.id == sample.pid)
                 watch = self.threads.setdefault(thread.id, new)
-                watch.watched_s += look.at_s - before.at_s
+                watch.watched_s += sample.at_s - before.at_s
                 wakeups = thread.sleeps - earlier[thread.id].sleeps
                 watch.wakeups += wakeups
-                watch.looks += 1
-                watch.looks_with_wakeups += wakeups > 0
+                watch.samples += 1
+                watch.samples_with_wakeups += wakeups > 0
                 watch.cpu_s += thread.cpu_s - earlier[thread.id].cpu_s
                 watch.stacks[thread.stack] += 1
 
 
 class EngineWatch:
-    """A context manager. It looks from a thread of its own, so a slow rank delays no sample."""
+    """A context manager. It has a thread of its own, so a slow rank delays no GPU sample."""
 
     def __init__(self, url: str) -> None:
         self.ranks: list[RankWatch] = []
@@ -101,13 +101,13 @@ class EngineWatch:
         self._sockets: list[Path] = []
         for state in _guarded_ranks(Client(url, TIMEOUT_S)):
             path = find_socket(rank_socket_name(state.engine_id, state.rank, state.gpu_uuid))
-            if path and (look := ask(path, RankLook)):
+            if path and (sample := ask(path, RankLook)):
                 self._sockets.append(path)
-                self.ranks.append(RankWatch(state, look))
+                self.ranks.append(RankWatch(state, sample))
             else:
                 self.unseen.append(state)
         self._began_s = time.monotonic()
-        self._ending = threading.Event()
+        self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
 
     def __enter__(self) -> EngineWatch:
@@ -115,18 +115,18 @@ class EngineWatch:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._ending.set()
+        self._stop.set()
         self._thread.join()
 
     def _run(self) -> None:
         is_last = False
         while not is_last:
-            is_last = self._ending.wait(LOOK_EVERY_S)
+            is_last = self._stop.wait(INTERVAL_S)
             for rank, path in zip(self.ranks, self._sockets, strict=True):
-                look = ask(path, RankLook)
-                rank.is_silent = look is None or look.pid != rank.last.pid
-                if look and not rank.is_silent:
-                    rank.add(look)
+                sample = ask(path, RankLook)
+                rank.is_silent = sample is None or sample.pid != rank.last.pid
+                if sample and not rank.is_silent:
+                    rank.add(sample)
         for folder in {path.parent for path in self._sockets}:
             for path in folder.glob(HTTP_SOCKETS.format("*")):
                 self.arrivals += ask(path, list[Arrival]) or ()
@@ -216,7 +216,7 @@ def _join_card(
     if not (found or suspects) and all(rank.idle_s and not rank.is_silent for rank in ranks):
         card.notes.append("the engine ran no model, and none of its threads worked")
 
-    # What the card's readings could only guess at, the engine knows.
+    # The engine's findings replace those that were guessed from the card's readings.
     guesses = {"health_probe"} if found else set()
     if any(each.signature != REQUESTS for each in found):
         guesses.add("periodic_device_work")
@@ -255,8 +255,8 @@ def _is_suspect(thread: ThreadWatch) -> bool:
         return False
     fewest_per_s = _FEWEST_LOOP_WAKEUPS_PER_S if thread.is_main else _FEWEST_WAKEUPS_PER_S
     wakes = thread.wakeups >= max(2, fewest_per_s * thread.watched_s)
-    # One burst is no habit: a request wakes threads just before its step, and just after.
-    wakes = wakes and thread.looks_with_wakeups >= min(2, thread.looks)
+    # Ignore a single burst: a request wakes threads just before its step, and just after.
+    wakes = wakes and thread.samples_with_wakeups >= min(2, thread.samples)
     return wakes or thread.cpu_s >= _SPINNING_SHARE * thread.watched_s
 
 

@@ -73,7 +73,9 @@ def observe(
     with GpuWatch(select, interval_s) as gpus:
         watch = _Watch(gpus, interval_s, progress)
         watch.run("watching", duration_s or USUAL_WATCH_S)
-        if duration_s is None and any(_has_loose_bursts(o.series) for o in watch.observations()):
+        if duration_s is None and any(
+            _has_aperiodic_bursts(o.series) for o in watch.observations()
+        ):
             watch.run("watching on", LONG_WATCH_S - USUAL_WATCH_S)
     return watch.observations(), [] if sees_host_processes() else [_IN_A_CONTAINER]
 
@@ -95,7 +97,7 @@ class _Watch:
                 self._samples[sample.gpu].append(sample)
             for gpu, device in self._gpus.devices.items():
                 self._pids[gpu].update(device.pids or ())
-            self._cpus.look(set().union(*self._pids.values(), *self._holders.values()))
+            self._cpus.sample(set().union(*self._pids.values(), *self._holders.values()))
             self._progress(step, min(done_s, length_s), length_s, samples)
 
     def observations(self) -> list[Observation]:
@@ -116,30 +118,32 @@ class _Watch:
         )
 
 
-def _has_loose_bursts(gpu: Series) -> bool:
+def _has_aperiodic_bursts(gpu: Series) -> bool:
     starts_s = burst_starts_s(gpu, classify(gpu))
     return bool(starts_s.size) and not fixed_period(starts_s, 0, gpu.time_s[-1], gpu.interval_s)
 
 
-class _Look(NamedTuple):
+class _CpuSample(NamedTuple):
     at_s: float
     name: str
     cpu_s: float
 
 
 class CpuWatch:
-    """Measures each process's CPU use between its first and its latest `look`."""
+    """Measures each process's CPU use between its first and its latest `sample`."""
 
     def __init__(self) -> None:
-        self._first: dict[int, _Look] = {}
-        self._last: dict[int, _Look] = {}
+        self._first: dict[int, _CpuSample] = {}
+        self._last: dict[int, _CpuSample] = {}
         self._slept: set[int] = set()
 
-    def look(self, pids: set[int]) -> None:
+    def sample(self, pids: set[int]) -> None:
         for pid in pids:
             with contextlib.suppress(psutil.Error), (process := psutil.Process(pid)).oneshot():
                 cpu = process.cpu_times()
-                self._last[pid] = _Look(time.monotonic(), process.name(), cpu.user + cpu.system)
+                self._last[pid] = _CpuSample(
+                    time.monotonic(), process.name(), cpu.user + cpu.system
+                )
                 self._first.setdefault(pid, self._last[pid])
                 if process.status() != psutil.STATUS_RUNNING:
                     self._slept.add(pid)

@@ -51,7 +51,7 @@ class Reference(NamedTuple):
 
 
 class Card:
-    """One card's log, with whatever else the user gave to judge it by."""
+    """One card's log, with the user's baseline and idle limit, if any."""
 
     def __init__(
         self, gpu: Series, busy: Mask, baseline: Series | None, max_idle_w: float | None
@@ -92,7 +92,7 @@ class Card:
             return Reference(baseline_w, "in the baseline")
         bare_w, context_w = self._level_w(~self.held), self._level_w(self.held)
         origin = "before the load" if self._had_load else "with no process"
-        # With no load to compare with, only a card that nothing holds is known to be at rest.
+        # With no load to compare with, only a card with no process is known to be at rest.
         if not (self._had_load or (bare_w and self._was_free())):
             return None
         if not (bare_w and context_w and context_w > allowance_w(bare_w)):
@@ -125,7 +125,7 @@ class Card:
             return frozen
         # A sensor that is read more often than it measures holds every reading for a time.
         hold_s = median(np.diff(time_s[1:][steps_w != 0])) or 0
-        # A steady load can hold whole watts for long, but not the fractions of a finer sensor.
+        # A steady load may repeat a whole number of watts for long, but never a fraction.
         is_fine = np.count_nonzero(steps_w[self._busy[rows[1:]]] % 1) >= _FROZEN_SAMPLES
         is_long = lengths_s >= max(_FROZEN_S, _FROZEN_SAMPLES * hold_s)
         for first, last in zip(rows[firsts[is_long]], rows[lasts[is_long] + 1], strict=True):
@@ -173,7 +173,7 @@ def holds_context(gpu: Series) -> Mask:
         return gpu["compute_processes"] > 0
     memory_mib = gpu["memory_used_mib"]
     free_mib = np.nanmin(memory_mib)
-    if free_mib < EMPTY_MIB:  # with no desktop to make it waver, even a T4's small context shows
+    if free_mib < EMPTY_MIB:  # with no desktop, even a T4's small context shows
         return memory_mib > free_mib + EMPTY_MIB
     return memory_mib > (free_mib if free_mib < DESKTOP_MIB else 0) + CONTEXT_MIB
 
@@ -191,7 +191,7 @@ def find_loss(gpu: Series, all_gpus: Sequence[Series]) -> str | None:
     return None
 
 
-def mishaps(gpu: Series) -> list[str]:
+def fault_notes(gpu: Series) -> list[str]:
     notes = [f"Xid {', '.join(map(str, sorted(set(gpu.xids))))} was raised"] if gpu.xids else []
     if np.any(gpu["lost"] == 1) and gpu["lost"][-1] != 1:
         notes.append("the card was lost for a time, and answered again")

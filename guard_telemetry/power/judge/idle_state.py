@@ -1,7 +1,7 @@
 """The one rule that says "idle", for `verify`, `diagnose`, `report` and the daemon.
 
-No one reading tells: an H100 idles in P0, and an A100 may not even lower its clock. `RULES` lists
-the kinds of evidence, the best first, and the first row that applies to a card sets its bar.
+No single reading is enough: an H100 idles in P0, and an A100 may not even lower its clock. `RULES`
+lists the kinds of evidence, the best first. The first that applies to a card sets its threshold.
 """
 
 from __future__ import annotations
@@ -29,12 +29,12 @@ USUAL_IDLE_W = 30.0  # most cards in P8 draw less, and hardly any that is awake
 
 @dataclass(frozen=True)
 class Rule:
-    """`limit` gives the bar's value, or `None` where the row does not apply to the card."""
+    """`limit` gives the threshold, or `None` where the rule does not apply to the card."""
 
     reading: str
     limit: Callable[[Card], float | None]
     description: str
-    is_proof: bool = True  # if not, a CUDA context alone may be why a card misses the bar
+    is_proof: bool = True  # if not, a CUDA context alone may explain a miss
 
 
 def _p8(card: Card) -> float | None:
@@ -87,7 +87,7 @@ RULES = (
 
 
 @dataclass(frozen=True)
-class Bar:
+class Threshold:
     """What counts as idle: `reading` at or below `limit`, or at or above it for a P-state."""
 
     reading: str
@@ -103,13 +103,13 @@ class Bar:
 class States:
     busy: Mask
     idle: Mask
-    boosted: Mask  # it meets its bar, but at a level that is itself raised, as by a CUDA context
-    judged: Mask  # the samples that are busy, or have the reading that the bar needs
-    bar: Bar | None
+    boosted: Mask  # idle by its threshold, but at a raised level, as with a CUDA context
+    judged: Mask  # the samples that are busy, or have the reading that the threshold needs
+    threshold: Threshold | None
     spinning_from: int | None  # where a last stretch of full utilization at low, flat power begins
     reference_w: float | None  # the card's own level, before the load or in the baseline
     context_cost_w: float | None
-    context_unknown: bool  # a CUDA context alone may be why it misses the bar
+    context_unknown: bool  # a CUDA context alone may be why it misses the threshold
     frozen: Mask  # the power reading is stuck
     frozen_sensor: bool  # and still is as the log ends
 
@@ -124,54 +124,62 @@ def classify(
     spinning = np.arange(len(gpu)) >= (len(gpu) if spinning_from is None else spinning_from)
     busy &= ~spinning
     card, asleep = Card(gpu, busy | spinning, baseline, max_idle_w), gpu["asleep"] == 1
-    bar = _find_bar(card) or (Bar("pstate", IDLE_PSTATE, "suspended") if asleep.any() else None)
+    threshold = _find_threshold(card) or (
+        Threshold("pstate", IDLE_PSTATE, "suspended") if asleep.any() else None
+    )
     idle, judged = asleep.copy(), busy | asleep | spinning
-    if bar is not None:
-        idle |= bar.is_met(gpu[bar.reading])
-        judged |= ~np.isnan(gpu[bar.reading])
+    if threshold is not None:
+        idle |= threshold.is_met(gpu[threshold.reading])
+        judged |= ~np.isnan(gpu[threshold.reading])
     idle &= ~busy & ~spinning
     return States(
         busy=busy,
         idle=idle,
-        boosted=idle & _is_raised(card, bar),
+        boosted=idle & _is_raised(card, threshold),
         judged=judged,
-        bar=bar,
+        threshold=threshold,
         spinning_from=spinning_from,
         reference_w=card.reference.power_w if card.reference else None,
         context_cost_w=card.reference.context_cost_w if card.reference else None,
-        context_unknown=bar is not None and _may_be_the_context(card, bar, idle),
+        context_unknown=threshold is not None and _may_be_the_context(card, threshold, idle),
         frozen=card.frozen,
         frozen_sensor=card.has_frozen_sensor,
     )
 
 
-def _find_bar(card: Card) -> Bar | None:
+def _find_threshold(card: Card) -> Threshold | None:
     rules = RULES if card.max_idle_w is None else RULES[:1]
     for rule in rules:
         is_frozen = rule.reading == "power_w" and card.has_frozen_sensor
         if card.gpu.has(rule.reading) and not is_frozen and (limit := rule.limit(card)) is not None:
             description = rule.description.format(limit=limit, own=card.reference)
-            bar = Bar(rule.reading, limit, description, rule.is_proof)
-            if bar.reading == "power_w" or not bar.is_proof or _is_within_reach(card, bar):
-                return bar
+            threshold = Threshold(rule.reading, limit, description, rule.is_proof)
+            if (
+                threshold.reading == "power_w"
+                or not threshold.is_proof
+                or _is_reachable(card, threshold)
+            ):
+                return threshold
     return None
 
 
-def _is_within_reach(card: Card, bar: Bar) -> bool:
-    """A state is not asked of a card that the baseline, or a bare CUDA context, keeps out of it."""
+def _is_reachable(card: Card, threshold: Threshold) -> bool:
+    """False if the card misses the threshold even in its baseline, or with a bare context."""
     if card.must_step_down:
         return True
-    if (at_rest := card.in_baseline(bar.reading)).size:
-        return bool(bar.is_met(at_rest).mean() >= 0.5)
+    if (at_rest := card.in_baseline(threshold.reading)).size:
+        return bool(threshold.is_met(at_rest).mean() >= 0.5)
     if card.reference and card.reference.context_cost_w:
-        return bool(np.any(bar.is_met(card.gpu[bar.reading]) & card.held & ~card.before))
+        return bool(
+            np.any(threshold.is_met(card.gpu[threshold.reading]) & card.held & ~card.before)
+        )
     return True
 
 
-def _is_raised(card: Card, bar: Bar | None) -> Mask:
+def _is_raised(card: Card, threshold: Threshold | None) -> Mask:
     gpu, own = card.gpu, card.reference
     is_held_in_p0: Mask = (gpu["pstate"] == 0) & is_workstation(gpu)
-    if bar is None or bar.reading != "power_w":
+    if threshold is None or threshold.reading != "power_w":
         return is_held_in_p0 & card.held  # a T4 stays under 600 MHz even so
     if gpu.has("sm_clock_mhz"):
         return gpu["sm_clock_mhz"] > IDLE_SM_CLOCK_MHZ
@@ -180,11 +188,11 @@ def _is_raised(card: Card, bar: Bar | None) -> Mask:
     return is_held_in_p0
 
 
-def _may_be_the_context(card: Card, bar: Bar, idle: Mask) -> bool:
-    """Also where the bar comes from a card with no process, which has had one since."""
-    if not bar.is_proof:
+def _may_be_the_context(card: Card, threshold: Threshold, idle: Mask) -> bool:
+    """Whether a CUDA context may explain a miss, as when the level at rest had no context."""
+    if not threshold.is_proof:
         return True
     if card.must_step_down or card.max_idle_w or card.was_seen_at_rest_with_context:
         return False
     is_new = card.held[~card.before].any() and not np.any(idle & card.held)
-    return bool(is_new) and bar.reading in ("power_w", "sm_clock_mhz")
+    return bool(is_new) and threshold.reading in ("power_w", "sm_clock_mhz")

@@ -31,16 +31,18 @@ class Loads:
             is_break = gpu.time_s[firsts[1:] - 1] - gpu.time_s[lasts[:-1]] >= LASTING_S
             firsts, lasts = firsts[np.append(True, is_break)], lasts[np.append(is_break, True)]
         self.firsts, self.lasts = firsts, lasts
-        self.nexts = np.append(firsts[1:], len(gpu))[: len(lasts)]  # where the pause after it ends
+        self.next_starts = np.append(firsts[1:], len(gpu))[
+            : len(lasts)
+        ]  # where the pause after it ends
         self._stretches = IdleRuns(gpu, states.idle, states.judged)
-        self.backs = self._stretches.recoveries(lasts, self.nexts)
+        self.idle_starts = self._stretches.recoveries(lasts, self.next_starts)
 
     def late_count(self, within_s: float) -> int:
         """After how many loads, the last one aside, the card was seen awake for longer."""
         # A card that idled in time may since have been woken, and have idled again.
         lasting = np.append(self._stretches.lasting, 0)
         firsts = lasting[np.searchsorted(lasting[:-1], self.lasts, "right")]
-        untils = np.where(self.backs < 0, self.nexts, firsts) - 1
+        untils = np.where(self.idle_starts < 0, self.next_starts, firsts) - 1
         rows = np.searchsorted(self._stretches.rows, [self.lasts[:-1], untils[:-1]])
         return int(np.sum(np.diff(self._stretches.seen_s[rows], axis=0) > within_s))
 
@@ -82,7 +84,7 @@ class IdleRuns:
 
     def recoveries(self, after: Indices, before: Indices) -> Indices:
         """Between each pair of samples, where the idle state that lasts begins, or else -1."""
-        # The ramp into the next load undoes nothing, and ends no earlier than that load begins.
+        # A long wake-up cancels a recovery, unless it is the ramp into the next load.
         undone = np.append(-1, self._excursion_lasts)
         since = np.maximum(after, undone[np.searchsorted(undone, before) - 1])
         candidates = np.append(self.lasting, np.iinfo(np.intp).max)
@@ -110,7 +112,11 @@ def wakeups_s(gpu: Series, states: States) -> Values:
 def burst_starts_s(gpu: Series, states: States) -> Values:
     """When each short burst of work began, whether it woke the card or found it awake."""
     time_s, power_w = gpu.time_s, gpu["power_w"]
-    up = states.judged & ~(states.idle & ~states.boosted) if states.bar else np.ones(len(gpu), bool)
+    up = (
+        states.judged & ~(states.idle & ~states.boosted)
+        if states.threshold
+        else np.ones(len(gpu), bool)
+    )
     usual_w = median(power_w[up]) or np.inf
     is_used = gpu["utilization_pct"] >= BUSY_PCT
     is_sure = up & (is_used | (power_w > 1.25 * usual_w + 5))
@@ -136,7 +142,7 @@ def burst_starts_s(gpu: Series, states: States) -> Values:
 def fixed_period(
     starts_s: Values, from_s: float, until_s: float, interval_s: float
 ) -> Period | None:
-    """The period of events that still come like clockwork at the end of a watch, if there is one.
+    """The period of events that still come regularly at the end of a watch, if there is one.
 
     People's requests can fall into step too, so a series counts only if that is unlikely: the
     fewer its events, the more exact they must be, and the more of the watch they must account for.
@@ -149,36 +155,36 @@ def fixed_period(
             slack_s = max(_JITTER_SHARE * guess_s, _JITTER_S, 1.1 * interval_s)
             if guess_s < 2.5 * slack_s or until_s - times_s[last] > guess_s + slack_s:
                 continue
-            beats_s = _beats_s(times_s[: last + 1], guess_s, slack_s)
-            for first in range(len(beats_s) - 2):
-                period, chance = _weigh(beats_s[first:], guess_s, times_s, interval_s)
-                if beats_s[first] - from_s > guess_s + slack_s:
+            series_s = _series_s(times_s[: last + 1], guess_s, slack_s)
+            for first in range(len(series_s) - 2):
+                period, chance = _period_and_chance(series_s[first:], guess_s, times_s, interval_s)
+                if series_s[first] - from_s > guess_s + slack_s:
                     chance *= _LATE_START_ODDS
                 found.append((chance, period))
     return min(found)[1] if found and min(found)[0] <= _MOST_CHANCE else None
 
 
-def _beats_s(times_s: list[float], period_s: float, slack_s: float) -> list[float]:
+def _series_s(times_s: list[float], period_s: float, slack_s: float) -> list[float]:
     """The events that lead up to the last one in steps of whole periods, the earliest first."""
-    beats_s, stride = [times_s[-1]], 1
+    series_s, stride = [times_s[-1]], 1
     while stride <= _LONGEST_STRIDE:
-        due_s = beats_s[0] - stride * period_s
+        due_s = series_s[0] - stride * period_s
         off_s, time_s = min((abs(time_s - due_s), time_s) for time_s in times_s)
-        beats_s, stride = ([time_s, *beats_s], 1) if off_s <= slack_s else (beats_s, stride + 1)
-    return beats_s
+        series_s, stride = ([time_s, *series_s], 1) if off_s <= slack_s else (series_s, stride + 1)
+    return series_s
 
 
-def _weigh(
-    beats_s: list[float], guess_s: float, times_s: list[float], interval_s: float
+def _period_and_chance(
+    series_s: list[float], guess_s: float, times_s: list[float], interval_s: float
 ) -> tuple[Period, float]:
-    """The beats' period, and roughly how often as many random events would keep one as well."""
-    gaps_s, count = np.diff(beats_s), len(beats_s)
+    """The series' period, and roughly the chance that random events would be as regular."""
+    gaps_s, count = np.diff(series_s), len(series_s)
     strides = np.round(gaps_s / guess_s)
     period_s = float(gaps_s.sum() / strides.sum())
     # How near to its due time an event had to fall. Sampling makes a near miss look exact.
     off_s = float(np.abs(gaps_s - strides * period_s).mean())
     window_s = max(8 * (off_s - _SCHEDULING_S), 0.4 * interval_s, 4 * _SCHEDULING_S)
-    events = sum(time_s > beats_s[0] - period_s for time_s in times_s)
+    events = sum(time_s > series_s[0] - period_s for time_s in times_s)
     # The ways to pick these events among all, and their places among those that were due.
     ways = math.comb(events, count) * math.comb(int(strides.sum()) + 1, count)
     return Period(round(period_s, 1), count), ways * (window_s / period_s) ** (count - 2)

@@ -14,10 +14,10 @@ from guard_telemetry.power.judge.idle_state import States, classify
 from guard_telemetry.power.judge.recovery import Loads, at_floor, wakeups_s
 from guard_telemetry.power.series import (
     PHASE_LOAD,
+    EnergyIntegral,
     Indices,
     Log,
     Mask,
-    Meter,
     Series,
     Values,
     known,
@@ -26,7 +26,7 @@ from guard_telemetry.power.series import (
 
 DEFAULT_MOST_PHASES = 200
 
-_OF_THE_WORST_CARD = ("watched_s", "wakeups", "awake_s")
+_MAX_OVER_CARDS = ("watched_s", "wakeups", "awake_s")
 
 
 @dataclass(kw_only=True)
@@ -57,7 +57,7 @@ class Phase:
 
 
 @dataclass
-class Share:
+class PhaseTotals:
     """All the phases of one kind together."""
 
     duration_s: float | None
@@ -81,8 +81,8 @@ class GpuSummary(IdleCost):
     counter_energy_j: float | None
     pstate_samples: dict[str, int] | None
     pstate_s: dict[str, float] | None
-    load: Share
-    idle: Share
+    load: PhaseTotals
+    idle: PhaseTotals
     loads: int
     phases: list[Phase]
     phases_omitted: int
@@ -178,21 +178,21 @@ def serving_of(log: Log) -> Serving | None:
 def _summarize(
     gpu: Series, log: Log, most_phases: int | None, price_per_kwh: float | None
 ) -> GpuSummary:
-    states, meter = classify(gpu), Meter(gpu)
+    states, integral = classify(gpu), EnergyIntegral(gpu)
     power_w = known(gpu["power_w"])
     edges, is_load, recoveries_s = _phase_edges(gpu, states)
-    energies_j, measured_s = np.diff(meter.energy_j[edges]), np.diff(meter.measured_s[edges])
+    energies_j, measured_s = np.diff(integral.energy_j[edges]), np.diff(integral.measured_s[edges])
     seen_s = np.diff(np.append(0, np.cumsum(gpu.steps_s()))[edges])
 
     def timed(value: float) -> float | None:
         return _figure(value) if gpu.has_times else None
 
-    def share(rows: Mask | slice) -> Share:
+    def totals(rows: Mask | slice) -> PhaseTotals:
         energy_j, time_s = energies_j[rows].sum(), measured_s[rows].sum()
-        return Share(
+        return PhaseTotals(
             timed(seen_s[rows].sum()),
             _figure(energy_j / time_s) if time_s else None,
-            timed(energy_j) if meter.measured_s[-1] else None,
+            timed(energy_j) if integral.measured_s[-1] else None,
         )
 
     listed = range(len(is_load) if gpu.has_times else 0)
@@ -208,11 +208,11 @@ def _summarize(
         )
         for i in listed
     ]
-    whole = share(slice(None))
+    whole = totals(slice(None))
     sample_mean_w = _figure(power_w.mean(dtype=float), 4) if power_w.size else None
     pstate_samples, pstate_s = _pstates(gpu)
     is_frozen = states.frozen[:-1] & states.frozen[1:]
-    frozen_j = np.diff(meter.energy_j)[is_frozen].sum()
+    frozen_j = np.diff(integral.energy_j)[is_frozen].sum()
     return GpuSummary(
         gpu=gpu.number,
         name=gpu.name,
@@ -228,15 +228,17 @@ def _summarize(
         counter_energy_j=_counter_energy_j(gpu),
         pstate_samples=pstate_samples,
         pstate_s=pstate_s if gpu.has_times else None,
-        load=share(is_load),
-        idle=share(~is_load),
+        load=totals(is_load),
+        idle=totals(~is_load),
         loads=int(is_load.sum()),
         phases=phases,
         phases_omitted=listed.start,
         xids=gpu.xids,
         frozen_sensor=bool(states.frozen.any()),
-        frozen_s=timed(np.diff(meter.measured_s)[is_frozen].sum()),
-        frozen_energy_frac=_figure(frozen_j / meter.energy_j[-1]) if meter.energy_j[-1] else None,
+        frozen_s=timed(np.diff(integral.measured_s)[is_frozen].sum()),
+        frozen_energy_frac=_figure(frozen_j / integral.energy_j[-1])
+        if integral.energy_j[-1]
+        else None,
         lost=find_loss(gpu, log.gpus) is not None,
         **vars(idle_cost(gpu, states, price_per_kwh)),
     )
@@ -245,8 +247,8 @@ def _summarize(
 def _phase_edges(gpu: Series, states: States) -> tuple[Indices, Mask, Values]:
     """The samples at which phases meet, which phases are loads, and each load's recovery time."""
     loads = Loads(gpu, states)
-    back = loads.backs
-    # A load began at some time after the sample before it, and owns that step.
+    back = loads.idle_starts
+    # A load began before its first sample, so the step before that counts as load.
     starts = np.maximum(loads.firsts - 1, 0)
     edges = np.concatenate([[0], np.column_stack([starts, loads.lasts]).ravel(), [len(gpu) - 1]])
     is_load = np.arange(len(edges) - 1) % 2 == 1
@@ -291,10 +293,10 @@ def _load_power_w(log: Log) -> float | None:
     """Unknown if a card gave no power, or if none showed the load: the server is elsewhere."""
     total_w = 0.0
     for gpu in log.gpus:
-        rows, meter = np.flatnonzero(gpu["phase"] == PHASE_LOAD), Meter(gpu)
-        if not rows.size or not (time_s := np.ptp(meter.measured_s[rows])):
+        rows, integral = np.flatnonzero(gpu["phase"] == PHASE_LOAD), EnergyIntegral(gpu)
+        if not rows.size or not (time_s := np.ptp(integral.measured_s[rows])):
             return None
-        total_w += float(np.ptp(meter.energy_j[rows]) / time_s)
+        total_w += float(np.ptp(integral.energy_j[rows]) / time_s)
     return total_w if any(find_load(gpu).any() for gpu in log.gpus) else None
 
 
@@ -306,13 +308,13 @@ def idle_cost(gpu: Series, states: States, price_per_kwh: float | None = None) -
         return round(kwh, 1), None if price_per_kwh is None else round(kwh * price_per_kwh, 2)
 
     cost, floor = IdleCost(), at_floor(gpu, states)
-    if states.bar is not None:
+    if states.threshold is not None:
         cost.wakeups = len(wakeups_s(gpu, states))
     if gpu.has_times:
         steps_s = gpu.steps_s()
         cost.watched_s = round(float(steps_s.sum()), 3)
         awake_s = steps_s[(states.judged & ~floor)[:-1]].sum()
-        cost.awake_s = None if states.bar is None else round(float(awake_s), 3)
+        cost.awake_s = None if states.threshold is None else round(float(awake_s), 3)
     if (asleep := gpu["asleep"] == 1).any():  # it is powered off, and so gives no reading
         gpu = replace(gpu, readings={"power_w": np.where(asleep, 0, gpu["power_w"])})
     if states.frozen_sensor or cost.watched_s == 0 or (mean_w := _mean_w(gpu)) is None:
@@ -331,14 +333,14 @@ def total_cost(costs: Sequence[IdleCost]) -> IdleCost:
     total = IdleCost()
     for name in (field.name for field in fields(IdleCost)):
         if None not in (values := [getattr(cost, name) for cost in costs]):
-            figure = max(values) if name in _OF_THE_WORST_CARD else round(sum(values), 2)
+            figure = max(values) if name in _MAX_OVER_CARDS else round(sum(values), 2)
             setattr(total, name, figure)
     return total
 
 
 def _mean_w(gpu: Series) -> float | None:
-    """As if the watch came round again: one more step leads from its last sample to its first."""
-    power_w, meter = known(gpu["power_w"]), Meter(gpu)
-    if not (time_s := meter.measured_s[-1] + gpu.interval_s) or not power_w.size:
+    """The mean if the log were repeated, so with one step from its last sample to its first."""
+    power_w, integral = known(gpu["power_w"]), EnergyIntegral(gpu)
+    if not (time_s := integral.measured_s[-1] + gpu.interval_s) or not power_w.size:
         return median(power_w)
-    return float((meter.energy_j[-1] + np.mean(power_w[[0, -1]]) * gpu.interval_s) / time_s)
+    return float((integral.energy_j[-1] + np.mean(power_w[[0, -1]]) * gpu.interval_s) / time_s)

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.judge.card import CONTEXT_MIB, describe_level, find_loss, mishaps
+from guard_telemetry.power.judge.card import CONTEXT_MIB, describe_level, fault_notes, find_loss
 from guard_telemetry.power.judge.idle_state import States, classify
 from guard_telemetry.power.judge.recovery import LASTING_S, IdleRuns, Loads
 from guard_telemetry.power.series import (
@@ -32,10 +32,10 @@ class GpuVerdict:
     verdict: Verdict = "inconclusive"
     recovery_s: float | None = None
     reason: str = ""
-    idle_power_w: float | None = None  # what it settled at with no load, stuck or not
-    idle_state: str | None = None  # the bar that it had to meet
+    idle_power_w: float | None = None  # with no load, whether stuck or not
+    idle_state: str | None = None  # the threshold that it had to meet
     load_end_s: float | None = None
-    awake_s: float | None = None  # out of its idle state since then, or in a log with no load
+    awake_s: float | None = None  # since the load ended, or in the whole log if it has none
     context_cost_w: float | None = None
     xids: list[int] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -57,8 +57,8 @@ def judge(
 ) -> Judgement:
     gpus, saw_load = [], False
     for gpu in log.gpus:
-        states = classify(gpu, _counterpart(gpu, baseline) if baseline else None, max_idle_w)
-        gpus.append(_Case(gpu, states, within_s).decide(find_loss(gpu, log.gpus)))
+        states = classify(gpu, _baseline_of(gpu, baseline) if baseline else None, max_idle_w)
+        gpus.append(_AfterLoad(gpu, states, within_s).decide(find_loss(gpu, log.gpus)))
         saw_load |= bool(states.busy.any())
     phases = log.gpus[0]["phase"]
     for result in gpus:
@@ -75,7 +75,7 @@ def judge(
     return Judgement(overall, simulated, within_s, gpus)
 
 
-def _counterpart(gpu: Series, baseline: Log) -> Series:
+def _baseline_of(gpu: Series, baseline: Log) -> Series:
     same_card = [other for other in baseline.gpus if gpu.uuid and other.uuid == gpu.uuid]
     same_place = [other for other in baseline.gpus if other.number == gpu.number]
     if matches := same_card or same_place or (baseline.gpus if len(baseline.gpus) == 1 else []):
@@ -85,7 +85,7 @@ def _counterpart(gpu: Series, baseline: Log) -> Series:
     raise InputError(f"the baseline {baseline.source} lacks {gpu.title}; record the same GPUs")
 
 
-class _Case:
+class _AfterLoad:
     """One card's samples from the end of its last load, for as long as its process stays."""
 
     def __init__(self, gpu: Series, states: States, within_s: float) -> None:
@@ -93,27 +93,27 @@ class _Case:
         self._had_load = bool(states.busy.any())
         self._start = int(np.flatnonzero(states.busy)[-1]) if self._had_load else 0
         self._end = self._process_exit()
-        self._back = len(gpu) - 1  # where its lasting idle state begins, once that is found
+        self._idle_start = len(gpu) - 1  # where its lasting idle state begins, once that is found
         self._result = GpuVerdict(gpu.number, xids=gpu.xids)
 
     def decide(self, loss: str | None) -> GpuVerdict:
         gpu, states, result = self._gpu, self._states, self._result
-        result.idle_state = states.bar.description if states.bar else None
+        result.idle_state = states.threshold.description if states.threshold else None
         result.context_cost_w = _rounded(states.context_cost_w)
         if self._had_load and gpu.has_times:
             result.load_end_s = round(float(gpu.time_s[self._start]), 3)
-        self._settle_at((self._start + self._end + 1) // 2)
+        self._measure_idle_power((self._start + self._end + 1) // 2)
         if loss:
             result.reason = f"{loss}; look for an Xid in the kernel log"
         else:
-            result.verdict, result.reason = self._obstacle() or self._weigh()
+            result.verdict, result.reason = self._check_data() or self._verdict()
         self._add_notes()
         return result
 
-    def _obstacle(self) -> tuple[Verdict, str] | None:
+    def _check_data(self) -> tuple[Verdict, str] | None:
         gpu, states = self._gpu, self._states
         wait = f"record for more than {self._within_s:g} s after the load ends"
-        if states.frozen_sensor and states.bar is None:
+        if states.frozen_sensor and states.threshold is None:
             reason = "the power sensor is frozen; record the P-state, clocks and utilization too"
         elif not gpu.has_times:
             reason = "the log has no times; pass --interval S"
@@ -121,15 +121,15 @@ class _Case:
             reason = f"the log ends under load; {wait}"
         elif states.spinning_from is not None:
             return self._spinning(states.spinning_from, wait)
-        elif states.bar is None and not (gpu.has("power_w") or gpu.has("pstate")):
+        elif states.threshold is None and not (gpu.has("power_w") or gpu.has("pstate")):
             reason = "there is no reading of power or P-state; record with powerlog record"
-        elif states.bar is None:
+        elif states.threshold is None:
             reason = (
                 "nothing shows this card's idle level; record some idle time before a load, or "
                 "pass --baseline FILE or --max-idle-w W"
             )
         elif gpu.time_s[-1] - gpu.time_s[states.judged][-1] > gpu.longest_step_s:
-            reason = f"the card stopped giving its {states.bar.reading}; record it again"
+            reason = f"the card stopped giving its {states.threshold.reading}; record it again"
         else:
             return None
         return "inconclusive", reason
@@ -141,7 +141,7 @@ class _Case:
             return "stuck", shows
         return "inconclusive", f"{shows}; {wait}"
 
-    def _weigh(self) -> tuple[Verdict, str]:
+    def _verdict(self) -> tuple[Verdict, str]:
         gpu, states, result = self._gpu, self._states, self._result
         rows = np.zeros(len(gpu), bool)
         rows[self._start : self._end] = states.judged[self._start : self._end]
@@ -155,13 +155,16 @@ class _Case:
             return "recovered", f"no load, and at {result.idle_state} throughout"
         overdue_s = stretches.overdue_s(self._within_s, self._had_load)
         if back >= 0:
-            self._back, took_s = back, round(float(gpu.time_s[back] - gpu.time_s[self._start]), 3)
+            self._idle_start, took_s = (
+                back,
+                round(float(gpu.time_s[back] - gpu.time_s[self._start]), 3),
+            )
             result.recovery_s = took_s if self._had_load else None
-            # A wake-up with no load has no deadline but its length, which a gap could hide.
+            # With no load, a wake-up is judged by its length, and a gap may hide a long one.
             unseen_s = max(gpu.interval_s, took_s - gpu.steps_s(slice(back + 1)).sum())
             is_brief = not self._had_load and overdue_s is None and unseen_s <= self._within_s
             if took_s <= self._within_s or is_brief:
-                self._settle_at((back + self._end) // 2)
+                self._measure_idle_power((back + self._end) // 2)
                 when = f"{took_s:.1f} s {since}"
                 if not self._had_load:
                     when = f"after {result.awake_s:.1f} s awake {since}"
@@ -214,7 +217,7 @@ class _Case:
             return self._start + 1 + int(gone[0]) if gone.size else len(gpu)
         return len(gpu)
 
-    def _settle_at(self, first: int) -> None:
+    def _measure_idle_power(self, first: int) -> None:
         rows = slice(first, self._end)
         quiet_s = self._gpu.time_s[self._end - 1] - self._gpu.time_s[self._start]
         if not self._states.frozen_sensor and (quiet_s >= LASTING_S or not self._had_load):
@@ -230,13 +233,13 @@ class _Case:
         gpu, states, result = self._gpu, self._states, self._result
         if result.context_cost_w:
             result.notes.append(f"a bare CUDA context costs {result.context_cost_w:.0f} W")
-        if states.frozen.any() and states.bar is not None:
+        if states.frozen.any() and states.threshold is not None:
             tense = "is frozen" if states.frozen_sensor else "was frozen for a time"
             result.notes.append(f"the power sensor {tense}")
-        result.notes += mishaps(gpu)
+        result.notes += fault_notes(gpu)
         if (
             gpu.has_times
-            and states.bar
+            and states.threshold
             and (count := Loads(gpu, states).late_count(self._within_s))
         ):
             result.notes.append(
@@ -250,15 +253,17 @@ class _Case:
                 "that is the card or its driver, not the engine"
             )
         clock_mhz = median(gpu["sm_clock_mhz"][(self._start + self._end) // 2 : self._end])
-        if states.bar and states.boosted[self._end - 1]:
-            evidence = "watts" if states.bar.reading == "power_w" else "its clock"
+        if states.threshold and states.boosted[self._end - 1]:
+            evidence = "watts" if states.threshold.reading == "power_w" else "its clock"
             level = f"{clock_mhz:.0f} MHz" if clock_mhz else self._level()
             result.notes.append(
                 f"it passes on {evidence} alone, at {level}; powerlog diagnose says what may hold "
                 "the clock up"
             )
         memory_mib = gpu["memory_used_mib"]
-        idled = min(np.searchsorted(gpu.time_s, gpu.time_s[self._back] + LASTING_S), len(gpu) - 1)
+        idled = min(
+            np.searchsorted(gpu.time_s, gpu.time_s[self._idle_start] + LASTING_S), len(gpu) - 1
+        )
         was_freed = memory_mib[idled] + CONTEXT_MIB < memory_mib[self._start] / 2
         if self._had_load and was_freed and not gpu.has("compute_processes"):
             result.notes.append(

@@ -13,35 +13,35 @@ from guard_telemetry.inputs.cells import (
     HOUR_S,
     SPREADSHEET_DAYS,
     Floats,
-    Spelling,
+    TimeFormat,
     choose_times,
     known_unit_s,
     past_midnight,
     read_times,
-    spelling_of,
+    time_format_of,
     with_dates,
 )
 from guard_telemetry.inputs.names import Column
-from guard_telemetry.inputs.table import Chunk, Found, Table, Texts
+from guard_telemetry.inputs.table import Chunk, ColumnMap, Table, Texts
 from guard_telemetry.power.series import Indices, Log, Mask, Values
 
-_SURE_NAMES = ("timestamp", "time", "datetime", "epoch")  # others yield to a date and time
+_SURE_NAMES = ("timestamp", "time", "datetime", "epoch")  # for others, a date column wins
 _LONGEST_STEP_DAYS = 0.0045  # about 6 minutes; as seconds, it is faster than any sensor
 _LARGEST_COUNT = 1e19  # past any Unix time in nanoseconds
 _DOUBTFUL_STEP_S = 10  # which may as well be milliseconds
 
 
 class Clock:
-    def __init__(self, table: Table, found: Found) -> None:
+    def __init__(self, table: Table, found: ColumnMap) -> None:
         self._table, first_row = table, table.first_row
-        named = [c for c in found.get("time", []) if not _counts_passes(c, first_row[c.place])]
+        named = [c for c in found.get("time", []) if not _is_training_epoch(c, first_row[c.place])]
         vague_names = {column.known_as for column in named}.difference(_SURE_NAMES)
         self._column, self._date = choose_times(table, found | {"time": named}, vague_names)
-        self._stamp = None
+        self._timestamp = None
         if "elapsed_s" in found:
-            self._stamp, self._date = self._column, None
+            self._timestamp, self._date = self._column, None
             self._column = found["elapsed_s"][0]._replace(scale=1)
-        self._spelling: Spelling | None = None
+        self._time_format: TimeFormat | None = None
         self._latest: list[Floats] = []
         self._kept: list[list[Floats]] = []
         columns = {"time": self._column, "date": self._date}
@@ -51,27 +51,27 @@ class Clock:
             self._table.note(
                 "the times were read as hours and minutes; write minutes and seconds as 0:00:05"
             )
-        is_number = spelling_of([first]) is Spelling.NUMBER
+        is_number = time_format_of([first]) is TimeFormat.NUMBER
         self.quantities = set(self.meanings) if is_number else set()
         self.texts = set(self.meanings) - self.quantities
 
     def read(self, chunk: Chunk) -> Mask:
-        """Which rows have a time. `keep` must follow."""
+        """Which rows have a time. Call `keep` next."""
         if self._column is None:
             self._latest = [np.zeros(chunk.size)]
         elif (cells := chunk.cells[self._column.place]).dtype.kind in "iuf":
-            self._spelling = Spelling.NUMBER
+            self._time_format = TimeFormat.NUMBER
             self._latest = [np.where(np.abs(cells) < _LARGEST_COUNT, cells, np.nan)]
         else:
             dates = chunk.texts(self._date.place) if self._date else None
             self._latest = self._parse(with_dates(chunk.texts(self._column.place), dates))
         has_time = ~(np.isnan(self._latest[0]) & np.isnan(self._latest[-1]))
-        if self._stamp is not None:
+        if self._timestamp is not None:
             # A spreadsheet's row of totals has a leap in elapsed seconds, and no timestamp.
             steps_s = np.nan_to_num(np.diff(self._latest[0], prepend=np.inf))
             usual_s = np.median(steps_s[steps_s > 0]) if np.any(steps_s > 0) else 0
             for row in np.flatnonzero((steps_s < 0) | (steps_s > 2 * usual_s))[1:].tolist():
-                has_time[row] &= bool(re.search(r"\d", chunk.row(row)[self._stamp.place]))
+                has_time[row] &= bool(re.search(r"\d", chunk.row(row)[self._timestamp.place]))
         return np.asarray(has_time)
 
     def keep(self, is_row: Mask) -> None:
@@ -82,11 +82,13 @@ class Clock:
         kept, self._kept = self._kept, []
         seconds = np.concatenate([readings[0] for readings in kept])
         if any(len(readings) > 1 for readings in kept):
-            return self._nearer(seconds, np.concatenate([readings[-1] for readings in kept]))
-        if self._spelling is Spelling.NUMBER:
+            return self._choose_date_order(
+                seconds, np.concatenate([readings[-1] for readings in kept])
+            )
+        if self._time_format is TimeFormat.NUMBER:
             seconds *= self._unit_s(seconds)
-        elif self._spelling in (Spelling.CLOCK, Spelling.MINUTES):
-            period_s = DAY_S if self._spelling is Spelling.CLOCK else HOUR_S
+        elif self._time_format in (TimeFormat.CLOCK, TimeFormat.MINUTES):
+            period_s = DAY_S if self._time_format is TimeFormat.CLOCK else HOUR_S
             return past_midnight(seconds, period_s)
         return seconds
 
@@ -95,16 +97,16 @@ class Clock:
         if len(set(cells[:32])) <= 16:  # the GPUs of a round share a timestamp
             rows, cells = pd.factorize(cells)
         cells = np.array(list(map(str, cells)), object) if self.quantities else cells
-        self._spelling = self._spelling or spelling_of(cells)
-        readings = read_times(cells, self._spelling or Spelling.NUMBER, None)
-        if self._spelling is Spelling.NUMBER:  # 1.500 and 1,500 are both a second and a half
+        self._time_format = self._time_format or time_format_of(cells)
+        readings = read_times(cells, self._time_format or TimeFormat.NUMBER, None)
+        if self._time_format is TimeFormat.NUMBER:  # 1.500 and 1,500 are both a second and a half
             counts = np.fmin(*readings)
             readings = [np.where(np.abs(counts) < _LARGEST_COUNT, counts, np.nan)]
         elif np.array_equal(readings[0], readings[1], equal_nan=True):
             readings = readings[:1]
         return [reading[rows] for reading in readings]
 
-    def _nearer(self, day_first: Floats, month_first: Floats) -> Floats:
+    def _choose_date_order(self, day_first: Floats, month_first: Floats) -> Floats:
         best, other = sorted(
             (day_first, month_first), key=lambda s: (np.isnan(s).sum(), np.ptp(np.nan_to_num(s)))
         )
@@ -185,7 +187,7 @@ def set_times(log: Log, has_times: bool, interval_s: float | None) -> None:
         log.notes.append(f"{gaps} gap(s) of {lost_s:.0f} s in all count toward no energy or mean")
 
 
-def _counts_passes(column: Column, cell: str) -> bool:
+def _is_training_epoch(column: Column, cell: str) -> bool:
     """In a training log, `epoch` is no time."""
     return column.known_as == "epoch" and not column.scale and cell.isdecimal() and len(cell) < 6
 
@@ -198,9 +200,9 @@ def _spread(time_s: Values) -> Values:
     firsts = np.flatnonzero(np.diff(time_s, prepend=-np.inf))
     if len(firsts) < 3:
         raise InputError("the log's timestamps hardly change; give its --interval in seconds")
-    rows, stamps_s = np.arange(len(time_s)), time_s[firsts]
-    # The first and last stamps cover only part of their tick, so they go by the others' pace.
-    pace_s = np.median(np.diff(stamps_s)[1:] / np.diff(firsts)[1:])
-    knots_s = [stamps_s[1] - pace_s * firsts[1], *stamps_s[1:]]
-    knots_s.append(stamps_s[-1] + pace_s * (len(rows) - firsts[-1]))
+    rows, unique_s = np.arange(len(time_s)), time_s[firsts]
+    # The log covers only part of its first and last timestamps, so those use the median pace.
+    pace_s = np.median(np.diff(unique_s)[1:] / np.diff(firsts)[1:])
+    knots_s = [unique_s[1] - pace_s * firsts[1], *unique_s[1:]]
+    knots_s.append(unique_s[-1] + pace_s * (len(rows) - firsts[-1]))
     return np.asarray(np.interp(rows, np.append(firsts, len(rows)), knots_s))

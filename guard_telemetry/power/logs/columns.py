@@ -105,7 +105,7 @@ FIELDS = READINGS | {
     "duration": Field("duration", TIME_UNITS),
     "sum": Field("energy energy_consumed energy_used total_energy joules emissions", _JOULES),
     "uuid": Field("uuid gpu_uuid"),
-    "slot": Field("pci.bus_id gpu_bus_id serial gpu_serial bus_id"),
+    "bus_id": Field("pci.bus_id gpu_bus_id serial gpu_serial bus_id"),
     "host": Field("hostname host node node_name node_id machine"),
     "name": Field("name gpu_name device_name"),
     "power_limit_w": Field(
@@ -119,17 +119,17 @@ _VOCABULARY = Vocabulary(
     f"value guard telemetry {TIME_FILLERS}",
 )
 _GPU_READINGS = {"power_w", "pstate", "sm_clock_mhz", "utilization_pct"}
-_OF_A_CARD = (*READINGS, "name", "uuid", "power_limit_w")
-_OWN_TO_RECORDINGS = ("asleep", "phase", "xids", "workload", "label", "source")
-_ONLY_OF_A_CARD = ("power.draw", "board_", "total_board_", "clocks.", "memory.")
+_CARD_FIELDS = (*READINGS, "name", "uuid", "power_limit_w")
+_ONLY_IN_RECORDINGS = ("asleep", "phase", "xids", "workload", "label", "source")
+_CARD_ONLY_PREFIXES = ("power.draw", "board_", "total_board_", "clocks.", "memory.")
 _SECOND_BEST = re.compile(f"chip|asic|avg|average|mean|{NUMBERED}")
-_STAND_INS = ("power.draw", "power_average_w", "power_instant_w")
+_FALLBACKS = ("power.draw", "power_average_w", "power_instant_w")
 _PROMETHEUS_SERIES = re.compile(r'([\w: ]*)\{(\w+=".*")\}')
 _WANDB_SERIES = re.compile(r"(?:(.*) - )?system[./]gpu\.(?:process\.)?(\d+)\.([\w ]+)", re.I)
 _WANDB_NAMES = {"gpu": "utilization.gpu", "memory": "utilization.memory", "memoryallocated": "-"}
-LABELS = ("metric", "unit", "gpu", "uuid", "host", "name")  # what a series is of
+LABELS = ("metric", "unit", "gpu", "uuid", "host", "name")  # that identify a series
 
-Card = dict[str, list[Column]]  # for each field, its column and then any that stand in for it
+GpuColumns = dict[str, list[Column]]  # for each field, its column and then any fallbacks
 
 
 def find_columns(names: Sequence[str]) -> dict[str, list[Column]]:
@@ -144,14 +144,14 @@ def find_columns(names: Sequence[str]) -> dict[str, list[Column]]:
     if not (is_dmon or has_series or _GPU_READINGS & found.keys()):
         return {}
     if "format_version" not in found:
-        found = {name: at for name, at in found.items() if name not in _OWN_TO_RECORDINGS}
+        found = {name: at for name, at in found.items() if name not in _ONLY_IN_RECORDINGS}
     if "sm" not in names and "mem" in names:  # outside dmon, it may as well be the memory in use
         found.pop("memory_utilization_pct", None)
     return {name: _of_gpus(at) if name in READINGS else at for name, at in found.items()}
 
 
 def labels_in(name: str) -> dict[str, str]:
-    """What a column is of, if its name is that of a series in Grafana or Weights & Biases."""
+    """A column's labels, if it is named like a series in Grafana or Weights & Biases."""
     if series := _PROMETHEUS_SERIES.fullmatch(name):
         labels = dict(re.findall(r'(\w+)="([^"]*)"', series[2]))
         return series_labels({"__name__": series[1]} | labels)
@@ -162,7 +162,7 @@ def labels_in(name: str) -> dict[str, str]:
 
 
 def series_labels(labels: dict[str, str]) -> dict[str, str]:
-    """Ours, from Prometheus's."""
+    """Translate Prometheus's labels to `LABELS`."""
     ours = {key: labels[at[0].name] for key, at in _VOCABULARY.find([*labels]).items()}
     ours.setdefault("host", labels.get("instance") or labels.get("job", ""))
     ours |= {"metric": labels.get("__name__", ""), "name": labels.get("modelName", "")}
@@ -174,16 +174,16 @@ def is_reading(name: str) -> bool:
 
 
 def _of_gpus(columns: list[Column]) -> list[Column]:
-    """Beside `gpu_power`, a bare `power` or `total_power` is that of something else."""
+    """Beside `gpu_power`, a bare `power` or `total_power` measures something other than the GPU."""
     named = [c for c in columns if "gpu" in c.name.lower()]
     if all(_SECOND_BEST.search(column.known_as) for column in named):
         return columns
-    return [c for c in columns if c in named or c.known_as.startswith(_ONLY_OF_A_CARD)]
+    return [c for c in columns if c in named or c.known_as.startswith(_CARD_ONLY_PREFIXES)]
 
 
-def find_cards(found: dict[str, list[Column]]) -> dict[int | None, Card]:
+def columns_by_gpu(found: dict[str, list[Column]]) -> dict[int | None, GpuColumns]:
     """The columns of each GPU in a row, under None where a row is about one GPU."""
-    fields = {name: at for name, at in found.items() if name in _OF_A_CARD}
+    fields = {name: at for name, at in found.items() if name in _CARD_FIELDS}
     power = found.get("power_w", [])
     if power and "total" in power[0].known_as:
         power = [column for column in power if column.number is not None] or power
@@ -194,16 +194,16 @@ def find_cards(found: dict[str, list[Column]]) -> dict[int | None, Card]:
         if power[0].known_as == NUMBERED and len(numbers) < len(alike):  # of several hosts
             return {n: {"power_w": [column]} for n, column in enumerate(alike)}
         return {n: _card(fields, [c for c in power if c.number == n], n) for n in numbers}
-    twins = [column for column in power if column.name == power[0].name]
-    if len(twins) > 1 and "gpu" not in found:
-        return {n: _twin_card(fields, n, len(twins)) for n in range(len(twins))}
+    same_name = [column for column in power if column.name == power[0].name]
+    if len(same_name) > 1 and "gpu" not in found:
+        return {n: _nth_card(fields, n, len(same_name)) for n in range(len(same_name))}
     card = _card(fields, power, None)
     if "format_version" in found and power:
         card["power_w"] = power[:1]
     return {None: card}
 
 
-def _card(fields: Card, power: list[Column], number: int | None) -> Card:
+def _card(fields: GpuColumns, power: list[Column], number: int | None) -> GpuColumns:
     card = {}
     for name, columns in fields.items():
         if ours := [column for column in columns if column.number == number]:
@@ -212,12 +212,12 @@ def _card(fields: Card, power: list[Column], number: int | None) -> Card:
             card[name] = [min(best, key=lambda c: abs(c.place - power[0].place) if power else 0)]
     if power:
         # A card may give average or instant power where it gives no power.draw.
-        card["power_w"] = power[:1] + [c for c in power[1:] if c.known_as.startswith(_STAND_INS)]
+        card["power_w"] = power[:1] + [c for c in power[1:] if c.known_as.startswith(_FALLBACKS)]
     return card
 
 
-def _twin_card(fields: Card, place: int, count: int) -> Card:
-    """Where one name stands over a column for each GPU, they are in the order of the GPUs."""
+def _nth_card(fields: GpuColumns, place: int, count: int) -> GpuColumns:
+    """Where each GPU's column has the same name, the columns are in the order of the GPUs."""
     alike = {
         name: [column for column in columns if column.name == columns[0].name]
         for name, columns in fields.items()

@@ -149,7 +149,7 @@ def join_metrics(table: Table) -> Table:
 
     They come in a long table that names the metric in each row, or with a column for each series.
     """
-    found = table.subject.find_columns(table.labels) | table.find_columns()
+    found = table.schema.find_columns(table.labels) | table.find_columns()
     places = {meaning: columns[0].place for meaning, columns in found.items()}
     times = {at: table.names[at] for k, at in places.items() if k in ("date", "time", "elapsed_s")}
     series = {at: labels for at, labels in enumerate(map(labels_in, table.names)) if labels}
@@ -166,7 +166,7 @@ def join_metrics(table: Table) -> Table:
     rows = _join(table, long.reindex(columns=[*times.values(), "value", *LABELS], fill_value=""))
     names = [*rows]
     records = ((1, ", ".join(row), dict(zip(names, row, strict=True))) for row in rows.to_numpy())
-    return RecordTable(table.lines, table.subject, Block(1, ""), lambda _: records).replacing(table)
+    return RecordTable(table.lines, table.schema, Block(1, ""), lambda _: records).replacing(table)
 
 
 def _read(table: Table, names: dict[int, str]) -> pd.DataFrame:
@@ -205,7 +205,7 @@ def _join(table: Table, long: pd.DataFrame) -> pd.DataFrame:
         table.note(f"{repeats.sum()} second value(s) for one time and GPU were left out")
     values = long[~repeats].pivot(index=keys, columns="metric", values="value")
     # Another metric may have times of its own, which would pass for samples.
-    power = [column.name for column in table.subject.find_columns([*values]).get("power_w", [])]
+    power = [column.name for column in table.schema.find_columns([*values]).get("power_w", [])]
     rows = long[long["metric"].isin(power or metrics)].drop_duplicates(keys)
     if len(times) == 1 and rows[times[0]].str.match(r"\d{4}-|\d{10}").all():
         rows = rows.sort_values(times, kind="stable")  # a GPU's series changes with its pod

@@ -15,32 +15,39 @@ import pandas as pd
 from guard_telemetry.errors import InputError
 from guard_telemetry.inputs.detect import open_table
 from guard_telemetry.inputs.names import listed
-from guard_telemetry.inputs.table import Chunk, Subject, Table, Texts
+from guard_telemetry.inputs.table import Chunk, Schema, Table, Texts
 from guard_telemetry.power.logs.clock import set_times
 from guard_telemetry.power.logs.columns import FIELDS, find_columns
 from guard_telemetry.power.logs.formats import TOOLS, expand_prometheus, join_metrics
-from guard_telemetry.power.logs.rows import MOST_GPUS_OF_A_HOST, OWNER, Cells, GpuRows, RowParser
+from guard_telemetry.power.logs.rows import (
+    MOST_GPUS_OF_A_HOST,
+    ORIGIN,
+    CellParser,
+    GpuRows,
+    RowParser,
+)
 from guard_telemetry.power.record.recording import FORMAT_VERSION
 from guard_telemetry.power.series import Indices, Log, Series, Values
 
 MAX_GPUS = 64
-POWER_LOG = Subject(
+POWER_LOG = Schema(
     row_noun="sample",
     max_rows=10_000_000,
     max_line_chars=1 << 16,
     skips_bad_rows=True,
     find_columns=find_columns,
-    essentials=("power_w", "time", "gpu"),
+    required=("power_w", "time", "gpu"),
     tools=TOOLS,
     expand=expand_prometheus,
-    lacks="this is not a GPU log: it has no column such as power_w, power.draw or watts",
+    no_columns_message="this is not a GPU log: it has no column such as power_w, power.draw or "
+    "watts",
     example="timestamp,index,power.draw,utilization.gpu",
 )
-# Any other reading is a float32, whose seven digits the energy counter would pass.
+# Other readings are float32, whose seven digits are too few for the energy counter.
 _TYPES = {"row": np.int32, "lost": np.uint8, "energy_j": np.float64}
-_OF_THE_FILE = ("label", "format_version")
+_FILE_FIELDS = ("label", "format_version")
 _SHARE_OF_POWER = re.compile(r"power.*(%|percent)", re.IGNORECASE)
-_REMARKS = ("source", "workload", "xids")  # a recording's columns that are no readings
+_ANNOTATIONS = ("source", "workload", "xids")  # a recording's columns that are no readings
 
 _LEAST_BUSY_PCT = 90
 _LONGEST_STEP_IN_A_ROUND_S = 2.0  # a script may start nvidia-smi anew for each GPU
@@ -62,8 +69,8 @@ def read_log(
     log = _Reader(table, parser).read()
     if log.gpus[0].number is None:
         log.gpus = split_rounds(log, interval_s)
-    if parser.owner:
-        refuse_mixed_gpus(log, parser.owner.name)
+    if parser.origin:
+        refuse_mixed_gpus(log, parser.origin.name)
     note_doubtful_indices(log)
     set_times(log, bool(parser.clock.meanings), interval_s)
     return log
@@ -80,16 +87,16 @@ class _Reader:
         self._gpus: dict[int | None, Series] = {}
 
     def read(self) -> Log:
-        remarks = {self._places[name] for name in _REMARKS if name in self._places}
+        places = {self._places[name] for name in _ANNOTATIONS if name in self._places}
         parser = self._parser
-        for chunk in self._table.chunks(parser.clock.texts, parser.quantities | remarks):
-            sources, workloads, xids = (self._spellings(chunk, name) for name in _REMARKS)
+        for chunk in self._table.chunks(parser.clock.texts, parser.quantities | places):
+            sources, workloads, xids = (self._distinct_cells(chunk, name) for name in _ANNOTATIONS)
             self._log.simulated |= any(source.strip().lower() == "simulated" for source in sources)
             for cell in workloads:
                 self._log.workload = _workload(cell) or self._log.workload
             for rows in parser.parse(chunk):
                 if rows.number not in self._gpus:
-                    self._meet(rows, chunk.row(rows.in_chunk[0]))
+                    self._add_gpu(rows, chunk.row(rows.in_chunk[0]))
                 for name, values in (*rows.readings.items(), ("row", rows.in_log)):
                     column = values.astype(_TYPES.get(name, np.float32))
                     self._buffers[rows.number][name] += column.tobytes()
@@ -116,8 +123,8 @@ class _Reader:
                 if has_several_kinds(gpu, gpu.readings.pop(name)):
                     raise table.several_kinds(column, parser.codes[column.place])
             log.gpus.append(gpu)
-        if "format_version" not in self._places:  # a recording's columns need no telling
-            parser.refuse_runs(log.gpus[0].time_s)
+        if "format_version" not in self._places:  # only other tools' columns are reported
+            parser.refuse_summaries(log.gpus[0].time_s)
             log.columns = table.column_use(parser.meanings)
         log.skipped_rows = table.skipped_rows
         log.notes = table.notes()
@@ -155,23 +162,23 @@ class _Reader:
                 "it util[%]"
             )
 
-    def _meet(self, rows: GpuRows, row: list[str]) -> None:
+    def _add_gpu(self, rows: GpuRows, row: list[str]) -> None:
         if len(self._gpus) == MAX_GPUS:
             raise InputError(
                 f"{self._log.source} has over {MAX_GPUS} GPUs; split it by machine or, if its "
                 "index counts rows, call that column _ in --columns"
             )
-        places = {name: at for name, at in self._places.items() if name in _OF_THE_FILE}
+        places = {name: at for name, at in self._places.items() if name in _FILE_FIELDS}
         places |= {name: columns[0].place for name, columns in rows.card.items()}
         text = {name: row[place].removeprefix("'") for name, place in places.items()}
         version = text.get("format_version", "")
-        if Cells("format_version").parse([version])[0] > FORMAT_VERSION:
+        if CellParser("format_version").parse([version])[0] > FORMAT_VERSION:
             raise InputError(
                 f"{self._log.source} was written by a newer powerlog; upgrade guard-telemetry"
             )
         limit_w = math.nan
         for column in rows.card.get("power_limit_w", []):
-            limit_w = Cells("power_limit_w", column.scale).parse([row[column.place]]).item()
+            limit_w = CellParser("power_limit_w", column.scale).parse([row[column.place]]).item()
         self._log.label = self._log.label or text.get("label") or None
         self._buffers[rows.number] = defaultdict(bytearray)
         self._gpus[rows.number] = Series(
@@ -183,7 +190,7 @@ class _Reader:
             power_limit_w=limit_w if 0 < limit_w <= FIELDS["power_limit_w"].highest else None,
         )
 
-    def _spellings(self, chunk: Chunk, name: str) -> list[str]:
+    def _distinct_cells(self, chunk: Chunk, name: str) -> list[str]:
         if name not in self._places:
             return []
         return [str(cell) for cell in chunk.cells[self._places[name]].unique() if cell]
@@ -248,9 +255,9 @@ def split_rounds(log: Log, interval_s: float | None) -> list[Series]:
 def refuse_mixed_gpus(log: Log, column: str) -> None:
     """A host may be renamed or a card replaced, but two that overlap in time are two GPUs."""
     for gpu in log.gpus:
-        owners = gpu.readings.pop(OWNER, np.full(len(gpu), np.nan))
+        origins = gpu.readings.pop(ORIGIN, np.full(len(gpu), np.nan))
         order = pd.Series(gpu.time_s if gpu.time_s.any() else np.arange(len(gpu)))
-        spans = order.groupby(owners).agg(["min", "max"]).sort_values("min")
+        spans = order.groupby(origins).agg(["min", "max"]).sort_values("min")
         if (spans["min"] < spans["max"].shift()).any():
             raise InputError(
                 f"{log.source} mixes the rows of several GPUs, going by {column!r}: split it by "
@@ -260,9 +267,9 @@ def refuse_mixed_gpus(log: Log, column: str) -> None:
 
 
 def has_several_kinds(gpu: Series, kinds: Values) -> bool:
-    """Whether the rows of other kinds give other watts for the moments of the commonest kind.
+    """Whether rows with different labels give different watts at the same times.
 
-    A label such as idle and load does not: its rows take turns, and each has a moment of its own.
+    Labels such as idle and load do not, since their rows never share a time.
     """
     if kinds.min() == kinds.max():
         return False
@@ -303,7 +310,7 @@ def _places_in_rounds(steps_s: Values, pause_s: float) -> Indices | None:
 
 
 def _period(series: Series) -> int | None:
-    """How many rows apart the watts are far more alike than those of neighbouring rows."""
+    """The number of rows after which the watts repeat, as they do when GPUs take turns."""
     power_w = np.nan_to_num(series["power_w"][:_ROWS_COMPARED])
 
     def difference_w(rows: int) -> float:

@@ -18,10 +18,17 @@ from guard_telemetry.inputs.cells import Floats, read_numbers
 from guard_telemetry.inputs.names import NUMBERED, Column
 from guard_telemetry.inputs.table import Chunk, Table, Texts
 from guard_telemetry.power.logs.clock import Clock
-from guard_telemetry.power.logs.columns import FIELDS, LOST, READINGS, UNREADABLE, Card, find_cards
+from guard_telemetry.power.logs.columns import (
+    FIELDS,
+    LOST,
+    READINGS,
+    UNREADABLE,
+    GpuColumns,
+    columns_by_gpu,
+)
 from guard_telemetry.power.series import Indices, Mask, Values
 
-OWNER = "owner"  # among the readings, until the GPUs have been told apart
+ORIGIN = "origin"  # each row's host or UUID, kept as a reading until the GPUs are told apart
 MOST_GPUS_OF_A_HOST = 16
 _NO_PLACEHOLDER = r"(?i)^\s*(?!n/?a\b|unknown|err|none|null|gpu is|gpu req)\w"
 _CARD_NAME = re.compile("NVIDIA|[GR]TX|Tesla|Quadro")
@@ -37,7 +44,7 @@ class GpuRows(NamedTuple):
     """One GPU's part of a chunk."""
 
     number: int | None
-    card: Card
+    card: GpuColumns
     in_chunk: Indices
     in_log: Indices
     readings: dict[str, NDArray[Any]]
@@ -52,13 +59,13 @@ class RowParser:
         for column in draws[1:]:
             if table.first_cells(column) == table.first_cells(draws[0]):
                 self.found["power_w"].remove(column)
-        self.cards = find_cards(self.found)
+        self.cards = columns_by_gpu(self.found)
         self.clock = Clock(table, self.found)
         self.unreadable_cells = 0
-        self._cells: dict[int, Cells] = {}
+        self._cells: dict[int, CellParser] = {}
         self._index, self._identity = self._find_gpu_column()
         self.codes: defaultdict[int, dict[str, int]] = defaultdict(dict)
-        self.owner = self._find_owner()
+        self.origin = self._find_origin()
         self.meanings = dict(self.clock.meanings)
         self.quantities = set(self.clock.quantities)
         for number, card in self.cards.items():
@@ -67,7 +74,7 @@ class RowParser:
                 self.meanings |= {column.place: meaning for column in columns}
                 self.quantities |= {column.place for column in columns if name in READINGS}
         self.meanings |= {c.place: "gpu" for c in (self._index, self._identity) if c}
-        self.quantities |= {c.place for c in (self._index, self._identity, self.owner) if c}
+        self.quantities |= {c.place for c in (self._index, self._identity, self.origin) if c}
         self.kinds = {f"kind {column.place}": column for column in self._find_kinds()}
         self.quantities |= {column.place for column in self.kinds.values()}
         if self._identity:
@@ -95,8 +102,8 @@ class RowParser:
                     np.copyto(values, cells, where=is_known & np.isnan(values))
                 has_reading |= ~np.isnan(values)
                 readings[number][name] = np.nan_to_num(values) if name == "asleep" else values
-            if self.owner:
-                readings[number][OWNER] = self._numbered(chunk, self.owner, _NO_PLACEHOLDER)
+            if self.origin:
+                readings[number][ORIGIN] = self._numbered(chunk, self.origin, _NO_PLACEHOLDER)
             readings[number] |= {k: self._numbered(chunk, c, "") for k, c in self.kinds.items()}
         numbers = self._gpu_numbers(chunk)
         is_row = has_reading | (unreadable == 0) if numbers is None else numbers % 1 == 0
@@ -124,7 +131,7 @@ class RowParser:
     def _read(self, chunk: Chunk, name: str, column: Column) -> Floats:
         if column.place not in self._cells:
             scale = self._power_scale(chunk, column) if name == "power_w" else column.scale
-            self._cells[column.place] = Cells(name, scale, self._table.decimal)
+            self._cells[column.place] = CellParser(name, scale, self._table.decimal)
         return self._cells[column.place].read(chunk.cells[column.place])
 
     def _power_scale(self, chunk: Chunk, column: Column) -> float | None:
@@ -133,7 +140,7 @@ class RowParser:
             return None
         if column.scale:
             return column.scale
-        watts = Cells("power_w").read(chunk.cells[column.place][:1000])
+        watts = CellParser("power_w").read(chunk.cells[column.place][:1000])
         watts = watts[watts > 0]
         if not watts.size or np.median(watts) <= _MOST_WATTS_OF_A_CARD:
             return None
@@ -144,8 +151,8 @@ class RowParser:
         )
         return 1e-3 if is_milliwatts else None
 
-    def refuse_runs(self, time_s: Values) -> None:
-        """A row that sums up a span of time is a sample only if the next span follows on."""
+    def refuse_summaries(self, time_s: Values) -> None:
+        """Rows that each sum up a span of time are samples only if the spans are adjacent."""
         names = {column.known_as for columns in self.found.values() for column in columns}
         if not any(re.search(f"energy|joules|emissions|{_MEAN}", name) for name in names):
             return
@@ -171,22 +178,22 @@ class RowParser:
                 )
 
     def _find_kinds(self) -> list[Column]:
-        table, named = self._table, self._table.subject.find_columns(self._table.labels)
-        # `owner` tells hosts and cards apart, unless --columns ignores them.
-        owners = {column.place for name in ("host", "uuid") for column in named.get(name, [])}
-        kinds = table.kind_columns(owners | self.quantities | self.clock.texts)
+        table, named = self._table, self._table.schema.find_columns(self._table.labels)
+        # `origin` tells hosts and cards apart, unless --columns ignores them.
+        origins = {column.place for name in ("host", "uuid") for column in named.get(name, [])}
+        kinds = table.kind_columns(origins | self.quantities | self.clock.texts)
         if not self._index:  # labels such as a100-0 and a100-1 are left to `split_rounds`
             kinds = [c for c in kinds if not _is_numbered(set(table.first_cells(c)))]
         return [] if "format_version" in self.found else kinds
 
     def _first_values(self, column: Column, name: str) -> Floats:
-        return Cells(name, column.scale).parse(self._table.first_cells(column))
+        return CellParser(name, column.scale).parse(self._table.first_cells(column))
 
     def _find_gpu_column(self) -> tuple[Column | None, Column | None]:
         """The column of GPU indices or, failing that, one of UUIDs or bus ids."""
         if None not in self.cards:
             return None, None
-        identities = self.found.get("uuid", []) + self.found.get("slot", [])
+        identities = self.found.get("uuid", []) + self.found.get("bus_id", [])
         for column in self.found.get("gpu", []):
             cell = self._table.first_row[column.place]
             indices = self._first_values(column, "gpu")
@@ -201,8 +208,8 @@ class RowParser:
                 self.cards[None].setdefault("name", [column])
         return None, next(iter(identities), None)
 
-    def _find_owner(self) -> Column | None:
-        """A column that must not keep changing within one GPU's rows."""
+    def _find_origin(self) -> Column | None:
+        """The column of hosts or UUIDs, which shows whether rows of several GPUs are mixed."""
         if "format_version" in self.found:
             return None
         kinds = ["host", "uuid"] if self._index or self._identity else ["host", "gpu"]
@@ -219,17 +226,17 @@ class RowParser:
 
     def _numbered(self, chunk: Chunk, column: Column, pattern: str) -> Floats:
         """Number the cells that have this pattern as they first appear. Others are placeholders."""
-        codes, spellings = pd.factorize(chunk.cells[column.place])
+        codes, distinct = pd.factorize(chunk.cells[column.place])
         known = self.codes[column.place]
         numbers = [
             known.setdefault(text.strip(), len(known)) if re.search(pattern, text) else np.nan
-            for text in map(str, spellings)
+            for text in map(str, distinct)
         ]
         return np.asarray(np.array(numbers, np.float64)[codes])
 
 
-class Cells:
-    """Turns cells such as `112.5 W`, `P2` or `[N/A]` into our units, once for each spelling."""
+class CellParser:
+    """Turns cells such as `112.5 W`, `P2` or `[N/A]` into our units, parsing each text once."""
 
     def __init__(self, name: str, scale: float | None = None, decimal: str | None = ".") -> None:
         self._field, self._scale, self._decimal = FIELDS[name], scale or 1.0, decimal
@@ -238,8 +245,8 @@ class Cells:
         if cells.dtype.kind in "iuf":
             values = cells.to_numpy(np.float64)
             return np.where((values < 0) | np.isinf(values), UNREADABLE, values * self._scale)
-        codes, spellings = pd.factorize(cells.values)
-        return np.asarray(self.parse(list(map(str, spellings.tolist())))[codes])
+        codes, distinct = pd.factorize(cells.values)
+        return np.asarray(self.parse(list(map(str, distinct.tolist())))[codes])
 
     def parse(self, cells: list[str]) -> Floats:
         texts = [unicodedata.normalize("NFKC", cell[:100]).strip().lower() for cell in cells]

@@ -30,7 +30,7 @@ class Signals:
         self._changed = threading.Condition()
         self._is_closed = False
         self._listener = threading.Thread(target=self._listen, name="signals", daemon=True)
-        self._last_resort = threading.Timer(GRACE_S, lambda: os._exit(self.exit_status))
+        self._kill_timer = threading.Timer(GRACE_S, lambda: os._exit(self.exit_status))
         # Under nohup, a hang-up stays ignored.
         is_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
         self._watched = {*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD}
@@ -44,7 +44,7 @@ class Signals:
     def __exit__(self, *_: object) -> None:
         with self._changed:
             self._is_closed = True
-            self._last_resort.cancel()
+            self._kill_timer.cancel()
             signal.pthread_kill(self._listener.ident or 0, signal.SIGCHLD)
         self._listener.join()
         while pending := signal.sigpending() & self._watched:
@@ -96,12 +96,12 @@ class Signals:
                 if info.si_signo in _ENDING:
                     self.ended_by = info.si_signo
                 if self._child is not None:
-                    self._tend_child(self._child, info)
-                if self.ended_by and self._child is None and not self._last_resort.ident:
-                    self._last_resort.start()
+                    self._reap_or_forward(self._child, info)
+                if self.ended_by and self._child is None and not self._kill_timer.ident:
+                    self._kill_timer.start()
                 self._changed.notify_all()
 
-    def _tend_child(self, child: int, info: signal.struct_siginfo) -> None:
+    def _reap_or_forward(self, child: int, info: signal.struct_siginfo) -> None:
         pid, status = os.waitpid(child, os.WNOHANG)
         if pid:
             self._child, code = None, os.waitstatus_to_exitcode(status)

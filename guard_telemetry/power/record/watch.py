@@ -1,4 +1,4 @@
-"""Samples the GPUs for as long as one likes, and lets go of NVML where holding it does harm.
+"""Samples the GPUs for as long as one likes, and closes NVML where keeping it open does harm.
 
 An open session keeps a laptop GPU from suspending, and blocks a reset or a reload of the driver.
 It covers all cards or none, and Xids are only seen while it is open. So it is held, except:
@@ -40,7 +40,7 @@ class GpuWatch(AbstractContextManager["GpuWatch"]):
         self.gpus: list[Gpu] = []
         self.devices: dict[Gpu, Device] = {}  # as each card was last found
         self.error: NoGpuError | None = None  # why the latest try to open NVML failed
-        self.expects_work = False  # while set, only a lost card makes it let go
+        self.expects_work = False  # while set, NVML is closed only for a lost card
         self.watches_xids = False
         self._select, self._clock = select, clock
         self._is_slow = interval_s >= SLOW_INTERVAL_S
@@ -62,7 +62,7 @@ class GpuWatch(AbstractContextManager["GpuWatch"]):
         """One reading of each GPU known, or none while a laptop GPU is left alone to suspend."""
         if self._nvml is None:
             if self.gpus and all(map(self._is_suspended, self.gpus)):
-                self._open_at_s = -math.inf  # whoever wakes it has work for it
+                self._open_at_s = -math.inf  # sample again as soon as something wakes it
                 return [Sample(gpu, status="asleep") for gpu in self.gpus]
             if self._clock() >= self._open_at_s:
                 self._open()
@@ -78,7 +78,7 @@ class GpuWatch(AbstractContextManager["GpuWatch"]):
         return samples
 
     def _pause_s(self, samples: list[Sample]) -> float | None:
-        """For how long to let go after these samples, or `None` to hold on."""
+        """For how long to close NVML after these samples, or `None` to keep it open."""
         if any(sample.status == "lost" for sample in samples):
             return 0.0
         if self.expects_work or not all(map(_is_at_rest, samples)):
