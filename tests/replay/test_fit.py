@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from guard_telemetry.cli.fit import fit_profile
 from guard_telemetry.cli.main import main
 from guard_telemetry.errors import InputError
-from guard_telemetry.power.fit import fit_profile
 from guard_telemetry.power.logs.parse import read_log
 from guard_telemetry.power.model import RTX_3090, Level, ModelledGpu, read_profile
 from guard_telemetry.power.record.recording import RecordingWriter
