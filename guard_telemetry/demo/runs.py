@@ -129,28 +129,6 @@ def run_once(reader: str, decoder: Decoder, card: PowerSource, folder: Path) -> 
     return Run(reader, path, engine.steps, *polls, stats.idle_skips, violations, crash, power)
 
 
-def _settings(reader: str, speed: float) -> Settings:
-    """The defaults, on the card's clock."""
-    default = Settings()
-    return Settings(
-        mode=Mode.OFF if reader == GUARD_OFF else Mode.WARN,
-        interval_s=default.interval_s / speed,
-        idle_tail_s=math.inf if reader == ALWAYS_POLL else default.idle_tail_s / speed,
-    )
-
-
-def _inject_bad_id(engine: DecodeLoop) -> str | None:
-    if engine.checker is None and engine.token_ids.is_cuda:
-        return None  # a device-side assert would end the CUDA context, and the demo with it
-    engine.token_ids[BAD_INDEX] = BAD_ID
-    try:
-        engine.step()
-    except IndexError as error:
-        engine.token_ids[BAD_INDEX] = 0  # in place of a restart
-        return f"{type(error).__name__}: {error}"
-    return None
-
-
 class PowerSource(Protocol):
     name: str
     device: torch.device  # where the model runs
@@ -234,6 +212,28 @@ def open_card(gpu: int | None = None, simulate: bool = False) -> Iterator[PowerS
         return
     with nvml, torch.cuda.device(gpu or 0):
         yield MeasuredCard(torch.device("cuda", gpu or 0), nvml)
+
+
+def _settings(reader: str, speed: float) -> Settings:
+    """The defaults, on the card's clock."""
+    default = Settings()
+    return Settings(
+        mode=Mode.OFF if reader == GUARD_OFF else Mode.WARN,
+        interval_s=default.interval_s / speed,
+        idle_tail_s=math.inf if reader == ALWAYS_POLL else default.idle_tail_s / speed,
+    )
+
+
+def _inject_bad_id(engine: DecodeLoop) -> str | None:
+    if engine.checker is None and engine.token_ids.is_cuda:
+        return None  # a device-side assert would end the CUDA context, and the demo with it
+    engine.token_ids[BAD_INDEX] = BAD_ID
+    try:
+        engine.step()
+    except IndexError as error:
+        engine.token_ids[BAD_INDEX] = 0  # in place of a restart
+        return f"{type(error).__name__}: {error}"
+    return None
 
 
 def _open_nvml(index: int) -> Nvml:

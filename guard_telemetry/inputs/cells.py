@@ -62,16 +62,6 @@ def read_numbers(cells: Texts, decimal: str | None) -> list[Floats]:
     return readings
 
 
-def _ungrouped(cell: str, decimal: str) -> str:
-    text = unicodedata.normalize("NFKC", cell).strip().translate(_MARKS[decimal])
-    return text.replace("_", "") if _GROUPED.fullmatch(text) else text
-
-
-def _to_floats(cells: Texts | list[str]) -> Floats:
-    values = np.asarray(pd.to_numeric(np.asarray(cells, object), errors="coerce"), np.float64)
-    return np.where(np.isfinite(values), values, np.nan)
-
-
 class TimeFormat(enum.Enum):
     """How a column writes its times. A cell has the first of these whose pattern fits it."""
 
@@ -181,6 +171,16 @@ def known_unit_s(value: float, named_s: float | None, name: str = "") -> float |
         return named_s
     units_s = (1.0, 1e-3, 1e-6, 1e-9)
     return next((unit for unit in units_s if earliest_s <= value * unit < latest_s), named_s)
+
+
+def _ungrouped(cell: str, decimal: str) -> str:
+    text = unicodedata.normalize("NFKC", cell).strip().translate(_MARKS[decimal])
+    return text.replace("_", "") if _GROUPED.fullmatch(text) else text
+
+
+def _to_floats(cells: Texts | list[str]) -> Floats:
+    values = np.asarray(pd.to_numeric(np.asarray(cells, object), errors="coerce"), np.float64)
+    return np.where(np.isfinite(values), values, np.nan)
 
 
 def _read_each(cells: Texts, has_date: bool) -> Floats:

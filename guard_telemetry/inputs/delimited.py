@@ -201,31 +201,6 @@ class DelimitedTable(Table):
         return Block(block.first_number, block.text.rpartition("\n")[0])
 
 
-def _count_if_regular(block: Block, layout: Layout) -> int:
-    """The number of lines, if each begins with a digit and has its separators; otherwise 0."""
-    if layout.separator == SPACES or '"' in block.text:
-        return 0
-    starts = np.append(0, np.flatnonzero(block.codes == ord("\n"))[:-1] + 1)
-    is_separator, separators_per_row = block.codes == ord(layout.separator), len(layout.names) - 1
-    # Summing in uint8 is fast. The total count then catches any sum that overflowed.
-    is_even = np.all(
-        np.add.reduceat(is_separator.view(np.uint8), starts, dtype=np.uint8)
-        == separators_per_row % 256
-    )
-    is_even &= np.count_nonzero(is_separator) == separators_per_row * len(starts)
-    return len(starts) if is_even and block.codes[starts].tobytes().isdigit() else 0
-
-
-def _is_cut(ending: str, endings: list[str]) -> bool:
-    """Whether an unfinished last line was cut, going by the last cells of earlier lines."""
-    ours, others = re.sub(r"\d", "0", ending), {re.sub(r"\d", "0", other) for other in endings}
-    tail, tails = ours.lstrip("0"), {other.lstrip("0") for other in others}
-    if ours in others or (tail and tail in tails):
-        return False
-    is_whole_number = any(other.isdigit() and len(other) <= len(ours) for other in others)
-    return any(other.startswith(tail) for other in tails) and not is_whole_number
-
-
 class Layout(NamedTuple):
     separator: str
     names: list[str]
@@ -300,6 +275,31 @@ def is_mostly_numbers(cells: list[str]) -> bool:
 def without_dcgmi_prefix(line: str) -> str:
     """`dcgmi dmon` writes `GPU 0` in one of its columns, though spaces separate them."""
     return line.replace("GPU ", "", 1) if line.lstrip().startswith("GPU ") else line
+
+
+def _count_if_regular(block: Block, layout: Layout) -> int:
+    """The number of lines, if each begins with a digit and has its separators; otherwise 0."""
+    if layout.separator == SPACES or '"' in block.text:
+        return 0
+    starts = np.append(0, np.flatnonzero(block.codes == ord("\n"))[:-1] + 1)
+    is_separator, separators_per_row = block.codes == ord(layout.separator), len(layout.names) - 1
+    # Summing in uint8 is fast. The total count then catches any sum that overflowed.
+    is_even = np.all(
+        np.add.reduceat(is_separator.view(np.uint8), starts, dtype=np.uint8)
+        == separators_per_row % 256
+    )
+    is_even &= np.count_nonzero(is_separator) == separators_per_row * len(starts)
+    return len(starts) if is_even and block.codes[starts].tobytes().isdigit() else 0
+
+
+def _is_cut(ending: str, endings: list[str]) -> bool:
+    """Whether an unfinished last line was cut, going by the last cells of earlier lines."""
+    ours, others = re.sub(r"\d", "0", ending), {re.sub(r"\d", "0", other) for other in endings}
+    tail, tails = ours.lstrip("0"), {other.lstrip("0") for other in others}
+    if ours in others or (tail and tail in tails):
+        return False
+    is_whole_number = any(other.isdigit() and len(other) <= len(ours) for other in others)
+    return any(other.startswith(tail) for other in tails) and not is_whole_number
 
 
 def _header_candidates(head: list[str], place: int) -> Iterator[Layout]:

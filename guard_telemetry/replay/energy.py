@@ -78,40 +78,6 @@ def longest_gap_s(service: ServingStats, window_s: float) -> float:
     )
 
 
-def _outcome(
-    service: ServingStats,
-    loaded: Sequence[ModelledGpu],
-    window_s: float,
-    deployment: Deployment,
-    tail_s: float | None,
-) -> Outcome:
-    copies, idle_skips, gpus = 0, 0, [gpu.copy() for gpu in loaded]
-    if tail_s is not None:
-        for engine, gpu in zip(service.engines, gpus, strict=True):
-            polling = predict_polling(engine.busy, window_s, deployment.interval_s, tail_s)
-            copies += polling.copies
-            idle_skips += polling.idle_skips
-            _touch(gpu, polling)
-    usages = [gpu.usage(0, window_s) for gpu in gpus]
-    idle_s = sum(usage.idle_s for usage in usages) / len(usages)
-    energy_j = sum(usage.energy_j for usage in usages) * deployment.gpus_per_engine
-    return Outcome(tail_s, copies, idle_skips, idle_s, energy_j, gpus)
-
-
-def _touch(gpu: ModelledGpu, polling: Polling) -> None:
-    if polling.interval_s <= gpu.profile.step_down_s:
-        for first_s, last_s in polling.runs:
-            gpu.touch(first_s, last_s)
-    elif gpu.profile.step_down_s:  # the card steps down between two copies
-        if polling.copies > _MAX_LONE_COPIES:
-            raise InputError(
-                f"the card would step down between each of {polling.copies:,} copies: "
-                f"use an --interval of at most {gpu.profile.step_down_s:g}, or a shorter trace"
-            )
-        for at_s in polling.copy_times_s():
-            gpu.touch(at_s)
-
-
 @dataclass(frozen=True)
 class Polling:
     copies: int
@@ -152,6 +118,40 @@ def predict_polling(
     if first_copy_s < math.inf:
         runs.append((first_copy_s, last_copy_s))
     return Polling(policy.polls, policy.idle_skips(end_s), interval_s, runs)
+
+
+def _outcome(
+    service: ServingStats,
+    loaded: Sequence[ModelledGpu],
+    window_s: float,
+    deployment: Deployment,
+    tail_s: float | None,
+) -> Outcome:
+    copies, idle_skips, gpus = 0, 0, [gpu.copy() for gpu in loaded]
+    if tail_s is not None:
+        for engine, gpu in zip(service.engines, gpus, strict=True):
+            polling = predict_polling(engine.busy, window_s, deployment.interval_s, tail_s)
+            copies += polling.copies
+            idle_skips += polling.idle_skips
+            _touch(gpu, polling)
+    usages = [gpu.usage(0, window_s) for gpu in gpus]
+    idle_s = sum(usage.idle_s for usage in usages) / len(usages)
+    energy_j = sum(usage.energy_j for usage in usages) * deployment.gpus_per_engine
+    return Outcome(tail_s, copies, idle_skips, idle_s, energy_j, gpus)
+
+
+def _touch(gpu: ModelledGpu, polling: Polling) -> None:
+    if polling.interval_s <= gpu.profile.step_down_s:
+        for first_s, last_s in polling.runs:
+            gpu.touch(first_s, last_s)
+    elif gpu.profile.step_down_s:  # the card steps down between two copies
+        if polling.copies > _MAX_LONE_COPIES:
+            raise InputError(
+                f"the card would step down between each of {polling.copies:,} copies: "
+                f"use an --interval of at most {gpu.profile.step_down_s:g}, or a shorter trace"
+            )
+        for at_s in polling.copy_times_s():
+            gpu.touch(at_s)
 
 
 def _quiet_and_busy_spans(busy: Sequence[Span], end_s: float, tail_s: float) -> Iterator[Span]:

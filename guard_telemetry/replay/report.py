@@ -81,6 +81,47 @@ def build_report(
     }
 
 
+def headline_policy(policies: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The tail that the conclusion names: the default if it was tried, or else the shortest."""
+    return next((p for p in policies if p["tail_s"] == Settings.idle_tail_s), policies[-2])
+
+
+def check_plot_path(path: str) -> None:
+    """Fail now, and not after a long replay."""
+    if Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"cannot tell what to write to {path}: end it with .png, .svg or .pdf")
+    if not Path(path).parent.is_dir():
+        raise InputError(f"cannot write {path}: make its folder first")
+    import_extra("matplotlib.figure", "plot")
+
+
+def plot(report: Report, outcomes: Sequence[Outcome], title: str, path: str) -> None:
+    height = 5 + 0.3 * len(outcomes)
+    figure = import_extra("matplotlib.figure", "plot").Figure((9, height), layout="constrained")
+    over_time, per_year = figure.subplots(2, height_ratios=(3.5, 0.5 + 0.3 * len(outcomes)))
+    cards = f"{report['gpus']} \N{MULTIPLICATION SIGN} {report['profile']['name']}"
+    figure.suptitle(f"{title} on {cards}: modelled, not measured", parse_math=False)
+    policies = report["policies"]
+    colours = {
+        headline_policy(policies)["policy"]: _TAIL,
+        "always poll": _ALWAYS,
+        "guard off": _OFF,
+    }
+    _draw_power(over_time, [o for o in outcomes if o.name in colours], colours, report)
+    bars = per_year.barh(
+        [policy["policy"] for policy in policies],
+        [policy["modelled_kwh_per_year"] for policy in policies],
+        color=[colours.get(policy["policy"], _OTHER_TAIL) for policy in policies],
+    )
+    per_year.bar_label(bars, [_label(policy) for policy in policies], padding=4)
+    per_year.set_xlabel("modelled energy (kWh a year)")
+    per_year.margins(x=0.35)
+    per_year.invert_yaxis()
+    for axes in (over_time, per_year):
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=130)
+
+
 def _percentiles(latencies: Latencies) -> dict[str, float | None]:
     return {
         "mean": latencies.mean_s(),
@@ -110,11 +151,6 @@ def _policy(
         if always.energy_j
         else 0,
     }
-
-
-def headline_policy(policies: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The tail that the conclusion names: the default if it was tried, or else the shortest."""
-    return next((p for p in policies if p["tail_s"] == Settings.idle_tail_s), policies[-2])
 
 
 def _cost(policies: Sequence[dict[str, Any]]) -> str:
@@ -167,42 +203,6 @@ def _warnings(service: ServingStats, fleet: Fleet) -> list[str]:
             "If yours is not, raise --speedup or --engines."
         )
     return warnings
-
-
-def check_plot_path(path: str) -> None:
-    """Fail now, and not after a long replay."""
-    if Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise InputError(f"cannot tell what to write to {path}: end it with .png, .svg or .pdf")
-    if not Path(path).parent.is_dir():
-        raise InputError(f"cannot write {path}: make its folder first")
-    import_extra("matplotlib.figure", "plot")
-
-
-def plot(report: Report, outcomes: Sequence[Outcome], title: str, path: str) -> None:
-    height = 5 + 0.3 * len(outcomes)
-    figure = import_extra("matplotlib.figure", "plot").Figure((9, height), layout="constrained")
-    over_time, per_year = figure.subplots(2, height_ratios=(3.5, 0.5 + 0.3 * len(outcomes)))
-    cards = f"{report['gpus']} \N{MULTIPLICATION SIGN} {report['profile']['name']}"
-    figure.suptitle(f"{title} on {cards}: modelled, not measured", parse_math=False)
-    policies = report["policies"]
-    colours = {
-        headline_policy(policies)["policy"]: _TAIL,
-        "always poll": _ALWAYS,
-        "guard off": _OFF,
-    }
-    _draw_power(over_time, [o for o in outcomes if o.name in colours], colours, report)
-    bars = per_year.barh(
-        [policy["policy"] for policy in policies],
-        [policy["modelled_kwh_per_year"] for policy in policies],
-        color=[colours.get(policy["policy"], _OTHER_TAIL) for policy in policies],
-    )
-    per_year.bar_label(bars, [_label(policy) for policy in policies], padding=4)
-    per_year.set_xlabel("modelled energy (kWh a year)")
-    per_year.margins(x=0.35)
-    per_year.invert_yaxis()
-    for axes in (over_time, per_year):
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=130)
 
 
 def _draw_power(

@@ -134,6 +134,50 @@ def read_trace(path: str, options: ReadOptions | None = None) -> Trace:
     return Trace(requests, notes, use, options.hash_tokens or hash_tokens or Trace.hash_tokens)
 
 
+class Pattern(NamedTuple):
+    duration_s: float
+    rate_per_s: float
+    is_open: Callable[[float], bool]
+
+
+PATTERNS = {
+    "steady": Pattern(HOUR_S, 2.0, lambda _: True),
+    "bursty": Pattern(HOUR_S, 5.0, lambda at_s: at_s % 300 < 30),  # 30 s of every 5 minutes
+    "office-hours": Pattern(  # from 9:00 to 17:00 on weekdays
+        7 * DAY_S, 0.1, lambda at_s: at_s // DAY_S % 7 < 5 and 9 <= at_s % DAY_S / HOUR_S < 17
+    ),
+}
+
+
+def synthesize(
+    name: str, duration_s: float, rate_scale: float, lengths: ReadOptions, seed: int = 0
+) -> Trace:
+    """Poisson arrivals while the pattern is open, with log-normal lengths of the given means."""
+    pattern, rng = PATTERNS[name], random.Random(seed)
+    rate_per_s = pattern.rate_per_s * rate_scale
+    if rate_per_s * duration_s > MAX_REQUESTS:
+        raise InputError(
+            f"{name} would draw over {MAX_REQUESTS:,} arrivals: lower --duration or --rate-scale"
+        )
+
+    def arrivals() -> Iterator[float]:
+        at_s = 0.0
+        while (at_s := at_s + rng.expovariate(rate_per_s)) < duration_s:
+            yield at_s
+
+    def length(mean: int) -> int:
+        factor = math.exp(rng.gauss(-(_LENGTH_SPREAD**2) / 2, _LENGTH_SPREAD))
+        return max(1, round(mean * factor))
+
+    requests = [
+        Request(n, at_s, length(lengths.input_tokens), length(lengths.output_tokens))
+        for n, at_s in enumerate(filter(pattern.is_open, arrivals()))
+    ]
+    if not requests:
+        raise InputError(f"{name} has no request in its first {duration_s:g} s: raise --duration")
+    return Trace(requests, [f"The traffic is synthetic ({name}, seed {seed})."])
+
+
 def _keep_model_requests(columns: Columns, notes: list[str]) -> None:
     ran_model = columns.cells["ran_model"] != ""
     if ran_model.all():
@@ -254,47 +298,3 @@ def _unit_s(columns: Columns, values: Floats, hash_tokens: int | None, notes: li
             )
     notes.append(f"Arrival times are read as {unit}; --time-unit says otherwise.")
     return UNITS_S["s" if unit == "seconds" else "ms"]
-
-
-class Pattern(NamedTuple):
-    duration_s: float
-    rate_per_s: float
-    is_open: Callable[[float], bool]
-
-
-PATTERNS = {
-    "steady": Pattern(HOUR_S, 2.0, lambda _: True),
-    "bursty": Pattern(HOUR_S, 5.0, lambda at_s: at_s % 300 < 30),  # 30 s of every 5 minutes
-    "office-hours": Pattern(  # from 9:00 to 17:00 on weekdays
-        7 * DAY_S, 0.1, lambda at_s: at_s // DAY_S % 7 < 5 and 9 <= at_s % DAY_S / HOUR_S < 17
-    ),
-}
-
-
-def synthesize(
-    name: str, duration_s: float, rate_scale: float, lengths: ReadOptions, seed: int = 0
-) -> Trace:
-    """Poisson arrivals while the pattern is open, with log-normal lengths of the given means."""
-    pattern, rng = PATTERNS[name], random.Random(seed)
-    rate_per_s = pattern.rate_per_s * rate_scale
-    if rate_per_s * duration_s > MAX_REQUESTS:
-        raise InputError(
-            f"{name} would draw over {MAX_REQUESTS:,} arrivals: lower --duration or --rate-scale"
-        )
-
-    def arrivals() -> Iterator[float]:
-        at_s = 0.0
-        while (at_s := at_s + rng.expovariate(rate_per_s)) < duration_s:
-            yield at_s
-
-    def length(mean: int) -> int:
-        factor = math.exp(rng.gauss(-(_LENGTH_SPREAD**2) / 2, _LENGTH_SPREAD))
-        return max(1, round(mean * factor))
-
-    requests = [
-        Request(n, at_s, length(lengths.input_tokens), length(lengths.output_tokens))
-        for n, at_s in enumerate(filter(pattern.is_open, arrivals()))
-    ]
-    if not requests:
-        raise InputError(f"{name} has no request in its first {duration_s:g} s: raise --duration")
-    return Trace(requests, [f"The traffic is synthetic ({name}, seed {seed})."])

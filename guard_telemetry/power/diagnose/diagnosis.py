@@ -157,7 +157,7 @@ def diagnose(
 ) -> list[Diagnosis]:
     all_gpus = [seen.series for seen in observations]
     cards = [FinalState(seen, all_gpus) for seen in observations]
-    return [_diagnose(card, find_causes(card, cards), price_per_kwh) for card in cards]
+    return [_diagnose(card, _find_causes(card, cards), price_per_kwh) for card in cards]
 
 
 def _diagnose(card: FinalState, findings: list[Finding], price_per_kwh: float | None) -> Diagnosis:
@@ -261,7 +261,7 @@ class FinalState:
         return "idle" if (states.idle & ~states.boosted)[judged].mean() > 0.5 else "awake"
 
 
-def find_causes(card: FinalState, all_cards: Sequence[FinalState]) -> list[Finding]:
+def _find_causes(card: FinalState, all_cards: Sequence[FinalState]) -> list[Finding]:
     """The likeliest first, and each signature once."""
     if card.loss:
         return [Finding.of("gpu_lost", card.loss)]

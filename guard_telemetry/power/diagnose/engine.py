@@ -133,19 +133,6 @@ class EngineWatch:
         self.watched_s = time.monotonic() - self._began_s
 
 
-def _guarded_ranks(client: Client) -> list[GuardState]:
-    try:
-        if states := parse_guard_states(client.get("/metrics")):
-            return states
-    except ServerError as error:
-        if error.status != 404:  # an unguarded SGLang has no such route by default
-            raise
-    raise InputError(
-        f"{client.url} shows no guarded rank; "
-        "run guard-telemetry doctor --url on it, or leave out --url"
-    )
-
-
 @dataclass
 class EngineFinding(Finding):
     rank: int | None = None
@@ -189,6 +176,19 @@ def sort_arrivals(
         elif in_watch:
             requests[route] += in_watch
     return probes, requests
+
+
+def _guarded_ranks(client: Client) -> list[GuardState]:
+    try:
+        if states := parse_guard_states(client.get("/metrics")):
+            return states
+    except ServerError as error:
+        if error.status != 404:  # an unguarded SGLang has no such route by default
+            raise
+    raise InputError(
+        f"{client.url} shows no guarded rank; "
+        "run guard-telemetry doctor --url on it, or leave out --url"
+    )
 
 
 def _period_s(times_s: list[float], is_health: bool) -> float | None:

@@ -80,55 +80,6 @@ def observe(
     return watch.observations(), [] if sees_host_processes() else [_IN_A_CONTAINER]
 
 
-class _Watch:
-    def __init__(self, gpus: GpuWatch, interval_s: float, progress: Progress) -> None:
-        self._gpus, self._interval_s, self._progress = gpus, interval_s, progress
-        self._cpus, self._holders = CpuWatch(), device_holders()
-        self._pids: dict[Gpu, set[int]] = defaultdict(set)
-        self._times_s: dict[Gpu, list[float]] = defaultdict(list)
-        self._samples: dict[Gpu, list[Sample]] = defaultdict(list)
-        self._began_s = time.monotonic()
-
-    def run(self, step: str, length_s: float) -> None:
-        for done_s in ticks(self._interval_s, length_s):
-            time_s, samples = time.monotonic() - self._began_s, self._gpus.sample()
-            for sample in samples:
-                self._times_s[sample.gpu].append(time_s)
-                self._samples[sample.gpu].append(sample)
-            for gpu, device in self._gpus.devices.items():
-                self._pids[gpu].update(device.pids or ())
-            self._cpus.sample(set().union(*self._pids.values(), *self._holders.values()))
-            self._progress(step, min(done_s, length_s), length_s, samples)
-
-    def observations(self) -> list[Observation]:
-        return [self._observation(gpu, samples) for gpu, samples in self._samples.items()]
-
-    def _observation(self, gpu: Gpu, samples: list[Sample]) -> Observation:
-        settings = device.settings if (device := self._gpus.devices.get(gpu)) else Settings()
-        holding = self._holders.get(f"/dev/nvidia{settings.minor_number}", set())
-        users = self._pids[gpu].difference(_NO_PROCESS_IDS)
-        if self._pids[gpu] and holding and not users & holding and not sees_host_processes():
-            users = holding  # NVML gave the host's pids; these are the same processes' pids here
-        return Observation(
-            Series.of(self._times_s[gpu], samples),
-            settings,
-            [self._cpus.process(pid) for pid in sorted(users)],
-            [self._cpus.process(pid) for pid in sorted(holding)],
-            bool((samples[-1].clock_reasons or 0) & _APPLICATION_CLOCKS_REASON),
-        )
-
-
-def _has_aperiodic_bursts(gpu: Series) -> bool:
-    starts_s = burst_starts_s(gpu, classify(gpu))
-    return bool(starts_s.size) and not fixed_period(starts_s, 0, gpu.time_s[-1], gpu.interval_s)
-
-
-class _CpuSample(NamedTuple):
-    at_s: float
-    name: str
-    cpu_s: float
-
-
 class CpuWatch:
     """Measures each process's CPU use between its first and its latest `sample`."""
 
@@ -178,3 +129,52 @@ def device_holders() -> dict[str, set[int]]:
                     if (target := os.readlink(link)).startswith("/dev/nvidia"):
                         holders.setdefault(target, set()).add(pid)
     return holders
+
+
+class _Watch:
+    def __init__(self, gpus: GpuWatch, interval_s: float, progress: Progress) -> None:
+        self._gpus, self._interval_s, self._progress = gpus, interval_s, progress
+        self._cpus, self._holders = CpuWatch(), device_holders()
+        self._pids: dict[Gpu, set[int]] = defaultdict(set)
+        self._times_s: dict[Gpu, list[float]] = defaultdict(list)
+        self._samples: dict[Gpu, list[Sample]] = defaultdict(list)
+        self._began_s = time.monotonic()
+
+    def run(self, step: str, length_s: float) -> None:
+        for done_s in ticks(self._interval_s, length_s):
+            time_s, samples = time.monotonic() - self._began_s, self._gpus.sample()
+            for sample in samples:
+                self._times_s[sample.gpu].append(time_s)
+                self._samples[sample.gpu].append(sample)
+            for gpu, device in self._gpus.devices.items():
+                self._pids[gpu].update(device.pids or ())
+            self._cpus.sample(set().union(*self._pids.values(), *self._holders.values()))
+            self._progress(step, min(done_s, length_s), length_s, samples)
+
+    def observations(self) -> list[Observation]:
+        return [self._observation(gpu, samples) for gpu, samples in self._samples.items()]
+
+    def _observation(self, gpu: Gpu, samples: list[Sample]) -> Observation:
+        settings = device.settings if (device := self._gpus.devices.get(gpu)) else Settings()
+        holding = self._holders.get(f"/dev/nvidia{settings.minor_number}", set())
+        users = self._pids[gpu].difference(_NO_PROCESS_IDS)
+        if self._pids[gpu] and holding and not users & holding and not sees_host_processes():
+            users = holding  # NVML gave the host's pids; these are the same processes' pids here
+        return Observation(
+            Series.of(self._times_s[gpu], samples),
+            settings,
+            [self._cpus.process(pid) for pid in sorted(users)],
+            [self._cpus.process(pid) for pid in sorted(holding)],
+            bool((samples[-1].clock_reasons or 0) & _APPLICATION_CLOCKS_REASON),
+        )
+
+
+def _has_aperiodic_bursts(gpu: Series) -> bool:
+    starts_s = burst_starts_s(gpu, classify(gpu))
+    return bool(starts_s.size) and not fixed_period(starts_s, 0, gpu.time_s[-1], gpu.interval_s)
+
+
+class _CpuSample(NamedTuple):
+    at_s: float
+    name: str
+    cpu_s: float

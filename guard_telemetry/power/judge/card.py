@@ -204,27 +204,6 @@ def describe_level(gpu: Series, rows: Indices | Mask) -> str:
     return ", ".join(text.format(level) for text, level in levels if level is not None)
 
 
-def _spread(values: Values) -> float:
-    return float(np.ptp(values)) if (values := known(values)).size else 0.0
-
-
-def _answered(gpu: Series) -> Mask:
-    answered: Mask = gpu["asleep"] == 1
-    for reading in (*_LEVELS, "mem_clock_mhz", "utilization_pct"):
-        answered |= ~np.isnan(gpu[reading])
-    return answered
-
-
-def _resting(gpu: Series) -> Mask:
-    """A baseline's samples at rest: the later half of those after its load, or else before it."""
-    busy, rows = np.flatnonzero(find_load(gpu)), np.arange(len(gpu))
-    if not busy.size:
-        return rows >= len(gpu) // 2
-    after = rows > (busy[-1] + len(gpu)) // 2
-    resting: Mask = after if after.sum() >= 3 else rows < busy[0]
-    return resting
-
-
 def find_load(gpu: Series) -> Mask:
     utilization = gpu["utilization_pct"]
     # At idle clocks, drawing a desktop is enough to show some utilization.
@@ -272,6 +251,27 @@ def find_spin(gpu: Series, busy: Mask) -> int | None:
 def allowance_w(level_w: float) -> float:
     """The most that still counts as this level: a card that is warm from its load leaks more."""
     return 1.2 * level_w + 3
+
+
+def _spread(values: Values) -> float:
+    return float(np.ptp(values)) if (values := known(values)).size else 0.0
+
+
+def _answered(gpu: Series) -> Mask:
+    answered: Mask = gpu["asleep"] == 1
+    for reading in (*_LEVELS, "mem_clock_mhz", "utilization_pct"):
+        answered |= ~np.isnan(gpu[reading])
+    return answered
+
+
+def _resting(gpu: Series) -> Mask:
+    """A baseline's samples at rest: the later half of those after its load, or else before it."""
+    busy, rows = np.flatnonzero(find_load(gpu)), np.arange(len(gpu))
+    if not busy.size:
+        return rows >= len(gpu) // 2
+    after = rows > (busy[-1] + len(gpu)) // 2
+    resting: Mask = after if after.sum() >= 3 else rows < busy[0]
+    return resting
 
 
 def _blips(gpu: Series, used: Mask) -> Mask:

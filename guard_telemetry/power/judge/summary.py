@@ -175,6 +175,44 @@ def serving_of(log: Log) -> Serving | None:
     )
 
 
+def idle_cost(gpu: Series, states: States, price_per_kwh: float | None = None) -> IdleCost:
+    def yearly(power_w: float | None) -> tuple[float | None, float | None]:
+        if power_w is None:
+            return None, None
+        kwh = kwh_per_year(power_w)
+        return round(kwh, 1), None if price_per_kwh is None else round(kwh * price_per_kwh, 2)
+
+    cost, floor = IdleCost(), at_floor(gpu, states)
+    if states.threshold is not None:
+        cost.wakeups = len(wakeups_s(gpu, states))
+    if gpu.has_times:
+        steps_s = gpu.steps_s()
+        cost.watched_s = round(float(steps_s.sum()), 3)
+        awake_s = steps_s[(states.judged & ~floor)[:-1]].sum()
+        cost.awake_s = None if states.threshold is None else round(float(awake_s), 3)
+    if (asleep := gpu["asleep"] == 1).any():  # it is powered off, and so gives no reading
+        gpu = replace(gpu, readings={"power_w": np.where(asleep, 0, gpu["power_w"])})
+    if states.frozen_sensor or cost.watched_s == 0 or (mean_w := _mean_w(gpu)) is None:
+        return cost
+    if (floor_w := median(gpu["power_w"][floor])) is not None:
+        cost.idle_floor_w = round(floor_w, 2)
+        cost.above_floor_w = round(max(0.0, mean_w - floor_w), 2)
+    cost.floor_kwh_per_year, cost.floor_cost_per_year = yearly(cost.idle_floor_w)
+    cost.above_floor_kwh_per_year, cost.above_floor_cost_per_year = yearly(cost.above_floor_w)
+    cost.kwh_per_year, cost.cost_per_year = yearly(mean_w)
+    return cost
+
+
+def total_cost(costs: Sequence[IdleCost]) -> IdleCost:
+    """A figure that is unknown for one card is unknown for all together."""
+    total = IdleCost()
+    for name in (field.name for field in fields(IdleCost)):
+        if None not in (values := [getattr(cost, name) for cost in costs]):
+            figure = max(values) if name in _MAX_OVER_CARDS else round(sum(values), 2)
+            setattr(total, name, figure)
+    return total
+
+
 def _summarize(
     gpu: Series, log: Log, most_phases: int | None, price_per_kwh: float | None
 ) -> GpuSummary:
@@ -298,44 +336,6 @@ def _load_power_w(log: Log) -> float | None:
             return None
         total_w += float(np.ptp(integral.energy_j[rows]) / time_s)
     return total_w if any(find_load(gpu).any() for gpu in log.gpus) else None
-
-
-def idle_cost(gpu: Series, states: States, price_per_kwh: float | None = None) -> IdleCost:
-    def yearly(power_w: float | None) -> tuple[float | None, float | None]:
-        if power_w is None:
-            return None, None
-        kwh = kwh_per_year(power_w)
-        return round(kwh, 1), None if price_per_kwh is None else round(kwh * price_per_kwh, 2)
-
-    cost, floor = IdleCost(), at_floor(gpu, states)
-    if states.threshold is not None:
-        cost.wakeups = len(wakeups_s(gpu, states))
-    if gpu.has_times:
-        steps_s = gpu.steps_s()
-        cost.watched_s = round(float(steps_s.sum()), 3)
-        awake_s = steps_s[(states.judged & ~floor)[:-1]].sum()
-        cost.awake_s = None if states.threshold is None else round(float(awake_s), 3)
-    if (asleep := gpu["asleep"] == 1).any():  # it is powered off, and so gives no reading
-        gpu = replace(gpu, readings={"power_w": np.where(asleep, 0, gpu["power_w"])})
-    if states.frozen_sensor or cost.watched_s == 0 or (mean_w := _mean_w(gpu)) is None:
-        return cost
-    if (floor_w := median(gpu["power_w"][floor])) is not None:
-        cost.idle_floor_w = round(floor_w, 2)
-        cost.above_floor_w = round(max(0.0, mean_w - floor_w), 2)
-    cost.floor_kwh_per_year, cost.floor_cost_per_year = yearly(cost.idle_floor_w)
-    cost.above_floor_kwh_per_year, cost.above_floor_cost_per_year = yearly(cost.above_floor_w)
-    cost.kwh_per_year, cost.cost_per_year = yearly(mean_w)
-    return cost
-
-
-def total_cost(costs: Sequence[IdleCost]) -> IdleCost:
-    """A figure that is unknown for one card is unknown for all together."""
-    total = IdleCost()
-    for name in (field.name for field in fields(IdleCost)):
-        if None not in (values := [getattr(cost, name) for cost in costs]):
-            figure = max(values) if name in _MAX_OVER_CARDS else round(sum(values), 2)
-            setattr(total, name, figure)
-    return total
 
 
 def _mean_w(gpu: Series) -> float | None:

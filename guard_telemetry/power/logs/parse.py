@@ -68,10 +68,10 @@ def read_log(
     parser = RowParser(table)
     log = _Reader(table, parser).read()
     if log.gpus[0].number is None:
-        log.gpus = split_rounds(log, interval_s)
+        log.gpus = _split_rounds(log, interval_s)
     if parser.origin:
-        refuse_mixed_gpus(log, parser.origin.name)
-    note_doubtful_indices(log)
+        _refuse_mixed_gpus(log, parser.origin.name)
+    _note_doubtful_indices(log)
     set_times(log, bool(parser.clock.meanings), interval_s)
     return log
 
@@ -120,7 +120,7 @@ class _Reader:
                 arrays["lost"] = is_lost.astype(np.float32)
             gpu.readings = {name: a for name, a in arrays.items() if not np.isnan(a).all()}
             for name, column in parser.kinds.items():
-                if has_several_kinds(gpu, gpu.readings.pop(name)):
+                if _has_several_kinds(gpu, gpu.readings.pop(name)):
                     raise table.several_kinds(column, parser.codes[column.place])
             log.gpus.append(gpu)
         if "format_version" not in self._places:  # only other tools' columns are reported
@@ -214,7 +214,7 @@ def _workload(cell: str) -> dict[str, Any] | None:
     }
 
 
-def split_rounds(log: Log, interval_s: float | None) -> list[Series]:
+def _split_rounds(log: Log, interval_s: float | None) -> list[Series]:
     """The rows of several GPUs come in rounds of one each."""
     (whole,) = log.gpus
     steps_s = np.diff(whole.time_s)
@@ -252,7 +252,7 @@ def split_rounds(log: Log, interval_s: float | None) -> list[Series]:
     ]
 
 
-def refuse_mixed_gpus(log: Log, column: str) -> None:
+def _refuse_mixed_gpus(log: Log, column: str) -> None:
     """A host may be renamed or a card replaced, but two that overlap in time are two GPUs."""
     for gpu in log.gpus:
         origins = gpu.readings.pop(ORIGIN, np.full(len(gpu), np.nan))
@@ -266,7 +266,7 @@ def refuse_mixed_gpus(log: Log, column: str) -> None:
             )
 
 
-def has_several_kinds(gpu: Series, kinds: Values) -> bool:
+def _has_several_kinds(gpu: Series, kinds: Values) -> bool:
     """Whether rows with different labels give different watts at the same times.
 
     Labels such as idle and load do not, since their rows never share a time.
@@ -288,7 +288,7 @@ def has_several_kinds(gpu: Series, kinds: Values) -> bool:
     return bool(gap.notna().mean() > 0.9 and gap.median() > (0 if starts_over else 0.1))
 
 
-def note_doubtful_indices(log: Log) -> None:
+def _note_doubtful_indices(log: Log) -> None:
     """A column named `gpu` may as well hold the utilization."""
     sizes = [len(gpu) for gpu in log.gpus]
     is_percent = any(_LEAST_BUSY_PCT <= (gpu.number or 0) <= 100 for gpu in log.gpus)

@@ -182,7 +182,7 @@ class RowParser:
         # `origin` tells hosts and cards apart, unless --columns ignores them.
         origins = {column.place for name in ("host", "uuid") for column in named.get(name, [])}
         kinds = table.kind_columns(origins | self.quantities | self.clock.texts)
-        if not self._index:  # labels such as a100-0 and a100-1 are left to `split_rounds`
+        if not self._index:  # labels such as a100-0 and a100-1 are left to parse.py
             kinds = [c for c in kinds if not _is_numbered(set(table.first_cells(c)))]
         return [] if "format_version" in self.found else kinds
 
