@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from guard_telemetry.inputs.text import printable
 from guard_telemetry.reports.incident import Incident
 from guard_telemetry.reports.redact import redacted
 
@@ -136,5 +137,4 @@ def _text(value: object) -> str:
 
 def _harmless(text: str) -> str:
     """Spell out what could end a code span, a cell or a line."""
-    spelt = (c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-    return "".join(spelt).replace("`", r"\x60").replace("|", r"\x7c")
+    return printable(text).replace("`", r"\x60").replace("|", r"\x7c")
