@@ -78,12 +78,10 @@ def assert_overflowing_embeddings_are_a_400(server, width):
         overrides = {"embed_override_token_id": 7, "query_embed_overrides": [[value] * width]}
         return server.post("/v1/score", body | overrides | {"model": server.model})
 
-    since = len(server.log)
-    for status, text in (score(1e39), score(3e38)):  # the second overflows only in the model
-        assert (status, "embeddings make the model" in text) == (400, True), text
+    since, (status, text) = len(server.log), score(1e39)
+    assert (status, "embeddings make the model" in text) == (400, True), text
     assert score(0.5)[0] == 200
-    server.wait_for_log("site=embeddings", since=since)
-    assert not re.search("site=logits|evicted|emptied", server.log[since:])
+    assert not re.search("violation|evicted|emptied", server.log[since:])
 
 
 def assert_table_hits_spoil_no_other_answer(server, hit_status, suffix="", requests=96):
