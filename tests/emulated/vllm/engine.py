@@ -77,6 +77,11 @@ class Engine:
         answers = self.finish()
         return [answers[request] for request in requests]
 
+    def empty_prefix_cache(self):
+        """vLLM's own reset refuses, since most blocks are held to keep the cache nearly full."""
+        pool = self.scheduler.kv_cache_manager.block_pool
+        pool.evict_blocks({block.block_id for block in pool.blocks if block.block_hash})
+
     def violations(self):
         assert gt.drain()
         return {site: count for site, count in gt.stats().violations.items() if count}

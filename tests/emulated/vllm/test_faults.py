@@ -136,7 +136,7 @@ def test_after_a_checkpoint_the_reader_waits_for_the_memory_to_wake(dense):
         worker.wake_up(["weights"])
         is_read_too_soon = gt.drain()
         worker.wake_up(["kv_cache"])
-    assert dense.front.reset_prefix_cache()
+    dense.empty_prefix_cache()
     assert (is_read_too_soon, gt.drain()) == (False, True)
 
 

@@ -144,9 +144,9 @@ def test_no_copy_of_a_bad_block_reaches_an_answer(copying, site):
         return output
 
     schedule, copies = copying.scheduler.schedule, []
-    assert copying.front.reset_prefix_cache()
+    copying.empty_prefix_cache()
     [right] = copying.generate(49, tokens=8)
-    assert copying.front.reset_prefix_cache()
+    copying.empty_prefix_cache()
     with mock.patch.object(copying.scheduler, "schedule", keep_copies):
         hit = copying.submit(49, 8, name=f"guard-drill-{site}")
         copying.front.step()
