@@ -103,7 +103,10 @@ def _arguments(scenario, folder):
     }
     # vLLM's own C++ kernels are machine code, so its layers take their plain torch forms.
     in_torch = {field.name: ["native"] for field in dataclasses.fields(IrOpPriorityConfig)}
-    model = saved("model", scenario.model)
+    # vLLM sizes an extensible cache on steps that leave a convolution's output unwritten. If that
+    # holds NaN, its sampler can pick any id of a block of 1,024, and the next step embeds it.
+    meets_nan = "conv_dim" in scenario.model and not _cache_size(scenario)
+    model = saved("model", scenario.model | ({"vocab_size": 1024} if meets_nan else {}))
     if scenario.tokenizer:
         _save_a_tokenizer_of_bytes(model)
     return {

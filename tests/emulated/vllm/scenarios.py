@@ -25,9 +25,6 @@ SLIDING = DENSE | {
 HYBRID = DENSE | {
     "architectures": ["Lfm2ForCausalLM"],
     "model_type": "lfm2",
-    # vLLM sizes its cache on steps that leave the convolution's output unwritten. If that holds
-    # NaN, its sampler can pick any id of a block of 1,024, and the next step embeds it.
-    "vocab_size": 1024,
     "layer_types": ["conv", "full_attention"],
     "block_multiple_of": 16,
     "conv_dim": 64,

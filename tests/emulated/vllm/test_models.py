@@ -54,17 +54,21 @@ def pooling(shared_engine):
 def test_a_pooling_model_raises_no_alarm_and_a_drill_ends_only_its_request(pooling):
     from vllm import PoolingParams
 
+    def size_or_error(output):
+        has_failed = getattr(output, "error", None) or getattr(output.outputs, "error", None)
+        return "error" if has_failed else output.outputs.data.numel()
+
     def embed(lengths):
         for name, length in lengths.items():
             prompt = {"prompt_token_ids": [5] * length}
             pooling.front.add_request(name, prompt, PoolingParams(task="embed"))
         sizes = {}
         while pooling.front.has_unfinished_requests():
-            sizes |= {out.request_id: out.outputs.data.numel() for out in pooling.front.step()}
+            sizes |= {out.request_id: size_or_error(out) for out in pooling.front.step()}
         return sizes
 
     whole = DENSE["hidden_size"]
     assert embed({"short": 3, "chunked": 70}) == {"short": whole, "chunked": whole}
     assert pooling.violations() == {}
     drilled = "guard-drill-token_ids"
-    assert embed({drilled: 4, "healthy": 9}) == {drilled: 0, "healthy": whole}
+    assert embed({drilled: 4, "healthy": 9}) == {drilled: "error", "healthy": whole}
