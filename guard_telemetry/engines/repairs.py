@@ -24,7 +24,7 @@ SHARED_TRIES = 2
 # One request's NaN can reach another until its step has been read, which takes fewer than this.
 NAN_REACH_STEPS = 16
 
-_CLIENT_MESSAGES = {
+CLIENT_MESSAGES = {
     "masks": "bounds-guard found that this request's grammar, allowed ids, banned words and "
     "least length together leave no token to sample; loosen one of them",
     "embeddings": "bounds-guard found that this request's sound or embeddings make the model "
@@ -56,7 +56,7 @@ class Repair(NamedTuple):
     @property
     def client_message(self) -> str:
         if self.is_clients_error:
-            return _CLIENT_MESSAGES[self.sites[0]]
+            return CLIENT_MESSAGES[self.sites[0]]
         found = "NaN or infinity" if "logits" in self.sites else "an out-of-range index"
         where = "request's batch" if WHOLE_STEP in self.sites else "request"
         return f"bounds-guard repaired {found} in this {where}; send it again"

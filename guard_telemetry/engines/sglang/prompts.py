@@ -9,7 +9,7 @@ from typing import Any
 
 from guard_telemetry.config import Mode, Settings
 from guard_telemetry.engines.hooks import Hooks
-from guard_telemetry.engines.repairs import Repair
+from guard_telemetry.engines.repairs import CLIENT_MESSAGES
 from guard_telemetry.engines.sglang import seams
 from guard_telemetry.log import log
 
@@ -49,7 +49,7 @@ class PromptGuard:
     def _tokenize(self, tokenize: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Some KV pools cannot be scrubbed, so their NaN had better not get in."""
         if self._overflows(request := tokenize(*args, **kwargs)):
-            raise ValueError(Repair("", 0, ("embeddings",)).client_message)
+            raise ValueError(CLIENT_MESSAGES["embeddings"])
         return request
 
     def _validate(

@@ -13,10 +13,9 @@ from http import HTTPStatus
 from typing import Any, NoReturn
 
 from guard_telemetry.engines.hooks import Function, Hooks, around_class
-from guard_telemetry.engines.repairs import Repair
+from guard_telemetry.engines.repairs import CLIENT_MESSAGES
 from guard_telemetry.engines.seam import Seam
 from guard_telemetry.log import log
-from guard_telemetry.sites import CLIENT_SITES
 
 _PROCESSING = "vllm.v1.engine.output_processor"
 PROCESSOR = Seam(f"{_PROCESSING}:OutputProcessor").uses(
@@ -32,7 +31,7 @@ SEAMS = (
 )
 
 _OUR_MESSAGES_BEGIN = "bounds-guard "
-_CLIENTS_OWN = {Repair("", 0, (site,)).client_message for site in CLIENT_SITES}
+_CLIENTS_OWN = set(CLIENT_MESSAGES.values())
 
 
 def register() -> None:
