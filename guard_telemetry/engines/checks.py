@@ -26,6 +26,7 @@ class Hook:
     seam: Seam
     handler: str
     optional: bool = False  # not every configuration has an instance with this method
+    only_if: str | None = None  # the guard's flag for whether it has work: each hook costs a step
 
     @property
     def method(self) -> str:

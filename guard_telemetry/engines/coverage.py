@@ -45,7 +45,7 @@ class Coverage:
 
     def attach(self, hook: Hook, guard: object) -> None:
         """Call it again when the engine has replaced the instance."""
-        if hook not in self._rows:
+        if hook not in self._rows or (hook.only_if and not getattr(guard, hook.only_if)):
             return
         hooks, handler = Hooks(partial(self._hook_failed, hook)), getattr(guard, hook.handler)
         target = hook.seam.instance(guard)

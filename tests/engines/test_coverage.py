@@ -91,3 +91,11 @@ def test_a_row_that_is_off_gives_its_reason_and_costs_no_hook(skipped):
     coverage, guard = install([row], ["logits"] if skipped else [])
     assert ("SKIP_SITES" if skipped else "it samples nothing") in coverage.off["logits"]
     assert (coverage.live, coverage.lost, vars(guard.runner)) == (set(), {}, {})
+
+
+@pytest.mark.parametrize("has_work", [False, True])
+def test_a_hook_with_no_work_is_not_put_in_the_step(monkeypatch, has_work):
+    monkeypatch.setattr(Guard, "has_work", has_work, raising=False)
+    hook = Hook("after", SAMPLE.seam, "check_sampled", only_if="has_work")
+    coverage, guard = install([Check("logits", [hook])])
+    assert (coverage.live, "sample" in vars(guard.runner)) == ({"logits"}, has_work)

@@ -87,7 +87,12 @@ _SAMPLED_V1 = (
     Hook("before", s.VERIFIER_V1.uses(_get_logprobs_tensors=""), "check_verified", optional=True),
 )
 _SAMPLE_V1 = s.RUNNER_V1.uses(_sample="logits spec_decode_metadata")
-_LOGITS_V1 = (_BEGIN_V1, _PREPARED_V1, _LOGITS, Hook("after", _SAMPLE_V1, "show_nans"))
+_LOGITS_V1 = (
+    _BEGIN_V1,
+    _PREPARED_V1,
+    _LOGITS,
+    Hook("after", _SAMPLE_V1, "show_nans", only_if="counts_nans"),
+)
 _MASKS_V1 = (
     *(_BEGIN_V1, Hook("before", _ADMIT_V1.seam, "note_masks")),
     Hook("after", s.SAMPLER_V1.uses(apply_logits_processors=""), "open_last_rows"),
@@ -156,7 +161,10 @@ RUNNER_V1 = Part(
         ),
         Check(
             "embeddings",
-            (*_LOGITS_V1, Hook("before", _ADMIT_V1.seam, "note_embeddings")),
+            (
+                *_LOGITS_V1,
+                Hook("before", _ADMIT_V1.seam, "note_embeddings", only_if="takes_embeddings"),
+            ),
             (*_EMBEDDINGS, _ENDS_V1, _NAN_SETTING),
             "read_embedding_settings",
             _NO_SAMPLING | _NO_LOGITS,
@@ -191,7 +199,7 @@ _SAMPLED_V2 = (
         optional=True,
     ),
 )
-_LOGITS_V2 = (_INPUTS_V2, _LOGITS, Hook("after", _SAMPLE_V2, "show_nans"))
+_LOGITS_V2 = (_INPUTS_V2, _LOGITS, Hook("after", _SAMPLE_V2, "show_nans", only_if="counts_nans"))
 _MASKS_V2 = (
     *(_INPUTS_V2, Hook("before", _ADMIT_V2.seam, "note_masks")),
     Hook(
@@ -278,7 +286,10 @@ RUNNER_V2 = Part(
         ),
         Check(
             "embeddings",
-            (*_LOGITS_V2, Hook("before", _ADMIT_V2.seam, "note_embeddings")),
+            (
+                *_LOGITS_V2,
+                Hook("before", _ADMIT_V2.seam, "note_embeddings", only_if="takes_embeddings"),
+            ),
             (*_EMBEDDINGS, *_RAW_LOGITS_V2),
             "read_embedding_settings",
             _NO_SAMPLING_V2 | _NO_LOGITS,

@@ -43,7 +43,7 @@ class RunnerGuard:
         # How many rows of logits the step is still to compute, and where each request's end.
         self._logit_count = 0
         self._logit_ends: torch.Tensor | None = None
-        self._counts_nans = False
+        self.counts_nans = self.takes_embeddings = False
         self._was_nan: torch.Tensor | None = None  # in the step's logits, if vLLM counts them
         self._with_masks: set[str] = set()
         self._with_embeddings: set[str] = set()
@@ -72,10 +72,12 @@ class RunnerGuard:
 
     def read_nan_setting(self) -> None:
         """VLLM_RAISE_ON_LOGIT_NANS implies it."""
-        self._counts_nans = seams.ENVS.load().VLLM_COMPUTE_NANS_IN_LOGITS
+        self.counts_nans = seams.ENVS.load().VLLM_COMPUTE_NANS_IN_LOGITS
 
     def read_embedding_settings(self) -> None:
-        self._embeddings = ClientEmbeddings(self.config.model_config)
+        config = self.config.model_config
+        self._embeddings = ClientEmbeddings(config)
+        self.takes_embeddings = bool(config.enable_prompt_embeds or config.multimodal_config)
 
     def note_masks(self, scheduler_output: Any, *_: Any, **__: Any) -> None:
         if self._with_masks:
@@ -100,7 +102,7 @@ class RunnerGuard:
         ):
             self._logit_count = 0
             if logits is not None:
-                self._was_nan = logits.isnan() if self._counts_nans else None
+                self._was_nan = logits.isnan() if self.counts_nans else None
                 self.rank.check_logits(Logits(logits, self._rows.count, self._logit_ends))
 
     def _admit(self, request: Any, prompt: Sequence[int] = ()) -> None:

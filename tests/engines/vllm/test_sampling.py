@@ -29,13 +29,15 @@ NO_MASKS = {
 @pytest.fixture(params=[RunnerV1Guard, RunnerV2Guard], ids=["V1", "V2"])
 def guard(request, monkeypatch):
     stand_in.install(monkeypatch)
-    config = Fields(model_config=Fields(get_vocab_size=lambda: VOCAB, multimodal_config=None))
+    model = Fields(get_vocab_size=lambda: VOCAB, multimodal_config=None, enable_prompt_embeds=True)
+    config = Fields(model_config=model)
     runner = Fields(vllm_config=config, input_batch=Fields(block_table=None), speculator=None)
     rank = Rank(0, torch.device("cpu"), Settings(drill=True), "vllm")
     rank.prepare(max_requests=8, max_tokens=32)
     rank.coverage.install([*map(Check, (*ENGINE_SITES, END_REQUESTS, ISOLATE_KV))], None)
     guard = request.param(runner, rank)
     guard.read_embedding_settings()
+    assert guard.takes_embeddings
     yield guard
     gt.drain()
 
@@ -140,7 +142,7 @@ def test_nan_is_a_clients_error_only_while_its_request_has_embeddings(guard):
 
 
 def test_vllm_counts_the_nan_that_its_sampler_never_met(guard):
-    guard._counts_nans, logits = True, torch.zeros(2, VOCAB)
+    guard.counts_nans, logits = True, torch.zeros(2, VOCAB)
     logits[1, :3] = math.nan
     begin(guard, "ab")
     guard.check_logits(logits)
