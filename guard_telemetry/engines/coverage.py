@@ -7,6 +7,7 @@ from functools import partial
 
 from guard_telemetry.engines.checks import Check, Hook
 from guard_telemetry.engines.hooks import Function, Hooks, do_nothing
+from guard_telemetry.engines.seam import missing_of
 from guard_telemetry.sites import site_bits
 from guard_telemetry.state.death import reason_of_error
 
@@ -99,4 +100,4 @@ class Coverage:
 
 def _missing(check: Check, guard: object) -> list[str]:
     seams = [*(hook.seam for hook in check.hooks if not hook.optional), *check.reads]
-    return list(dict.fromkeys(name for seam in seams for name in seam.missing(guard)))
+    return missing_of(seams, guard)

@@ -6,7 +6,7 @@ import dataclasses
 import importlib
 import inspect
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -70,6 +70,11 @@ class Seam:
             elif ARGS not in found and found[: len(expected)] != [*expected]:
                 missing.append(f"{owner}.{method}({', '.join(expected)})")
         return missing
+
+
+def missing_of(seams: Iterable[Seam], guard: object = None) -> list[str]:
+    """What the running engine lacks of them all, with each name once."""
+    return list(dict.fromkeys(name for seam in seams for name in seam.missing(guard)))
 
 
 def _names_in(owner: Any) -> set[str]:

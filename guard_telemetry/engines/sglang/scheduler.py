@@ -12,6 +12,7 @@ from guard_telemetry.config import Mode, Settings
 from guard_telemetry.engines.coverage import REMEDY
 from guard_telemetry.engines.hooks import Function, Hooks
 from guard_telemetry.engines.rank import Rank
+from guard_telemetry.engines.seam import missing_of
 from guard_telemetry.engines.sglang import checks, history, model, seams
 from guard_telemetry.engines.sglang.drafts import DraftGuard
 from guard_telemetry.engines.sglang.quarantine import Quarantine
@@ -82,7 +83,7 @@ class GuardedScheduler:
             if self._settings.mode is Mode.OFF:
                 return
             needed = (*seams.CORE, *checks.RUNNER.seams)
-            if missing := [name for seam in needed for name in seam.missing(self)]:
+            if missing := missing_of(needed, self):
                 self._problem = f"this SGLang has no {', '.join(missing)}"
             elif self._guards:
                 self._hook(rank, *self._guards)

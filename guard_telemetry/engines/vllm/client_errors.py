@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from guard_telemetry.engines.hooks import Function, Hooks, around_class
 from guard_telemetry.engines.repairs import CLIENT_MESSAGES
-from guard_telemetry.engines.seam import Seam
+from guard_telemetry.engines.seam import Seam, missing_of
 from guard_telemetry.log import log
 
 _PROCESSING = "vllm.v1.engine.output_processor"
@@ -36,7 +36,7 @@ _CLIENTS_OWN = set(CLIENT_MESSAGES.values())
 
 def register() -> None:
     try:
-        if missing := [name for seam in SEAMS for name in seam.missing(None)]:
+        if missing := missing_of(SEAMS):
             raise AttributeError(f"this vLLM has no {', '.join(missing)}")
         around_class(PROCESSOR.load(), "process_outputs", _process_outputs)
     except (ImportError, AttributeError) as error:

@@ -11,6 +11,7 @@ from guard_telemetry.engines.batches import Batch
 from guard_telemetry.engines.checks import ISOLATE_KV
 from guard_telemetry.engines.coverage import REMEDY
 from guard_telemetry.engines.repairs import duties_of
+from guard_telemetry.engines.seam import missing_of
 from guard_telemetry.engines.vllm import checks, link, seams
 from guard_telemetry.engines.vllm.blocks import NULL_BLOCK
 from guard_telemetry.engines.vllm.runner import RunnerGuard
@@ -37,7 +38,7 @@ class Duties:
         # The scheduler is often another process, whose first word comes with the first step.
         for row in checks.SCHEDULER.checks:
             needed = (*checks.SCHEDULER.seams, *row.seams) if row.name in self._names else ()
-            if missing := [name for seam in needed for name in seam.missing(None)]:
+            if missing := missing_of(needed):
                 coverage.lose([row.name], f"this vLLM has no {', '.join(missing)}. {REMEDY}")
         coverage.install([row for row in checks.WORKER_DUTIES if row.name in self._names], self)
         self.on_step = coverage.handler(checks.TAKE_ORDERS)

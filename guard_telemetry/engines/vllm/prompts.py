@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from guard_telemetry.engines.hooks import Function, Hooks, around_class
-from guard_telemetry.engines.seam import Seam
+from guard_telemetry.engines.seam import Seam, missing_of
 from guard_telemetry.engines.vllm.client_errors import EXCEPTIONS
 from guard_telemetry.log import log
 
@@ -24,7 +24,7 @@ SEAMS = (
 
 def register() -> None:
     try:
-        if missing := [name for seam in SEAMS for name in seam.missing(None)]:
+        if missing := missing_of(SEAMS):
             raise AttributeError(f"this vLLM has no {', '.join(missing)}")
         around_class(PROCESSOR.load(), "_validate_model_input", _validate)
     except (ImportError, AttributeError) as error:

@@ -25,6 +25,7 @@ from guard_telemetry.engines.repairs import (
     duties_of,
     log_outcome,
 )
+from guard_telemetry.engines.seam import missing_of
 from guard_telemetry.engines.vllm import checks, ending, link, model
 from guard_telemetry.engines.vllm.blocks import Blocks, Reader
 from guard_telemetry.log import log
@@ -62,7 +63,7 @@ class Quarantine:
         self._unsaid: dict[str, str] = {}
 
     def start(self, settings: Settings) -> None:
-        if missing := [name for seam in checks.SCHEDULER.seams for name in seam.missing(self)]:
+        if missing := missing_of(checks.SCHEDULER.seams, self):
             stop.refuse_or_warn(
                 settings,
                 "a hit stops the server, since its request cannot be ended or kept out of the "

@@ -14,7 +14,7 @@ from guard_telemetry.engines import stop
 from guard_telemetry.engines.coverage import REMEDY
 from guard_telemetry.engines.hooks import Function, Hooks
 from guard_telemetry.engines.rank import Rank
-from guard_telemetry.engines.seam import Seam
+from guard_telemetry.engines.seam import Seam, missing_of
 from guard_telemetry.engines.vllm import history, model, seams, state
 from guard_telemetry.engines.vllm.duties import Duties
 from guard_telemetry.engines.vllm.runner import RunnerGuard
@@ -86,7 +86,7 @@ class GuardedWorker:
         return None
 
     def _missing(self, needed: Sequence[Seam]) -> list[str]:
-        return [name for seam in needed for name in seam.missing(self)]
+        return missing_of(needed, self)
 
     def _prepare_checks(self, runner_guard: RunnerGuard) -> RunnerGuard:
         from vllm.utils.platform_utils import is_uva_available
